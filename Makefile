@@ -1,0 +1,63 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BUF ?= buf
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+CPP := $(shell find worker tests -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt worker/kernels/CMakeLists.txt proto/generate_stubs.py \
+	$(filter worker/%,$(CPP)) $(shell find proto -name '*.proto')
+
+.PHONY: run test lint format install dev wheel clean
+
+run: install
+	@exec $(BIN)/paddock serve $(MODEL) $(ARGS)
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+# mypy does not follow the table in pyproject.toml that puts our folders under `paddock.`,
+# so it checks a tree of links with the installed layout.
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	rm -rf build/typed && mkdir -p build/typed
+	cp -rs "$(CURDIR)/paddock" build/typed/
+	for folder in affinity controller proto worker; do cp -rs "$(CURDIR)/$$folder" build/typed/paddock/; done
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python proto/generate_stubs.py build/typed/paddock/proto mypy mypy_grpc
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p paddock
+	@if command -v $(BUF) >/dev/null; then echo $(BUF) lint; $(BUF) lint; \
+	else echo "buf is not installed, so the .proto files were not checked: see docs/development.md"; fi
+
+format: dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP)
+
+wheel: .venv/.build-tools
+	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+
+clean:
+	rm -rf .venv build dist
+
+install: .venv/.paddock
+dev: install .venv/.dev-tools
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The build tools live in .venv, so that a rebuild compiles only what changed.
+.venv/.build-tools: pyproject.toml | $(BIN)/python
+	@$(PIP) $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["build-system"]["requires"])')
+	@command -v cmake >/dev/null || $(PIP) cmake
+	@touch $@
+
+.venv/.paddock: .venv/.build-tools $(BUILD_INPUTS)
+	@echo "Building Paddock in .venv; the first time takes a few minutes."
+	@$(PIP) --no-build-isolation --editable .
+	@touch $@
+
+.venv/.dev-tools: requirements-dev.txt | .venv/.paddock
+	@$(PIP) --requirement $<
+	@touch $@

@@ -1,0 +1,58 @@
+"""What this process was given."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddock.affinity import sysfs
+from paddock.affinity.cgroups import Bound, Cgroups
+from paddock.affinity.mempolicy import MemoryPolicy, read_policy
+from paddock.affinity.notation import parse_list, parse_mask
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None means no restriction."""
+
+    mask: frozenset[int] | None = None
+    cpuset: frozenset[int] | None = None
+    memory_nodes: frozenset[int] | None = None
+    cpu_quota: Bound | None = None
+    free_memory: Bound | None = None
+    policy: MemoryPolicy | None = None
+
+    @property
+    def cpus(self) -> frozenset[int] | None:
+        return _common(self.mask, self.cpuset)
+
+
+def read_limits(root: Path = Path("/")) -> Limits:
+    """Call it before importing an OpenMP library, which may shrink the mask to one core."""
+    cgroups = Cgroups(root)
+    return Limits(
+        mask=read_mask(root),
+        cpuset=cgroups.cpuset("cpus"),
+        memory_nodes=_common(_status_ids(root, "Mems_allowed"), cgroups.cpuset("mems")),
+        cpu_quota=cgroups.cpu_quota(),
+        free_memory=cgroups.free_memory(),
+        policy=read_policy(root),
+    )
+
+
+def read_mask(root: Path) -> frozenset[int] | None:
+    if root == Path("/"):  # sandboxed kernels leave the mask out of /proc
+        return frozenset(os.sched_getaffinity(0))
+    return _status_ids(root, "Cpus_allowed")
+
+
+def _status_ids(root: Path, key: str) -> frozenset[int] | None:
+    status = sysfs.read(root / "proc/self/status") or ""
+    if listed := re.search(rf"^{key}_list:[ \t]*([\d,-]+)", status, re.MULTILINE):
+        return parse_list(listed[1])
+    mask = re.search(rf"^{key}:[ \t]*([\da-f][\da-f,]*)", status, re.MULTILINE)
+    return parse_mask(mask[1]) if mask else None
+
+
+def _common(one: frozenset[int] | None, other: frozenset[int] | None) -> frozenset[int] | None:
+    return other if one is None else one if other is None else one & other

@@ -1,0 +1,84 @@
+"""What goes into a plan, and what comes out."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The operator's choices. They can only narrow what the process was given."""
+
+    workers: int | None = None
+    cores_per_worker: int | None = None
+    cpuset: frozenset[int] | None = None
+    memory_nodes: Literal["hbm", "ddr"] | frozenset[int] | None = None
+    kv_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """What one worker needs, in bytes."""
+
+    weights: int = 0
+    overhead: int = 0  # the process and its activations
+    kv_minimum: int = 0  # with less, a worker is not worth starting
+    kv_one_context: int = 0
+    kv_plenty: int = 0  # more than this is not taken unasked
+
+
+@dataclass(frozen=True)
+class Extent:
+    """So many bytes on one node, or interleaved over several."""
+
+    nodes: tuple[int, ...]
+    size: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One worker's part of a plan."""
+
+    cpus: tuple[int, ...]
+    # Where each compute thread may run: one core, or under a CPU quota, all of `cpus`.
+    thread_cpus: tuple[tuple[int, ...], ...]
+    # In order of preference.
+    memory_nodes: tuple[int, ...]
+    # The nodes for everything but weights and cache. Empty keeps the policy that the user set.
+    home_nodes: tuple[int, ...] = ()
+    weights: tuple[Extent, ...] = ()
+    cache: tuple[Extent, ...] = ()
+    # The memory asked for is out of first touch's reach, so a denied policy call is an error.
+    needs_policy: bool = False
+
+    @property
+    def threads(self) -> int:
+        return len(self.thread_cpus)
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(extent.size for extent in self.cache)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Placement":
+        def extents(key: str) -> tuple[Extent, ...]:
+            return tuple(Extent(tuple(one["nodes"]), one["size"]) for one in fields[key])
+
+        return cls(
+            cpus=tuple(fields["cpus"]),
+            thread_cpus=tuple(map(tuple, fields["thread_cpus"])),
+            memory_nodes=tuple(fields["memory_nodes"]),
+            home_nodes=tuple(fields["home_nodes"]),
+            weights=extents("weights"),
+            cache=extents("cache"),
+            needs_policy=fields["needs_policy"],
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: tuple[Placement, ...]
+    controller_cpus: tuple[int, ...]
+    reasons: tuple[str, ...]

@@ -1,0 +1,205 @@
+"""The plan: a pure function of a machine, its limits, the operator's wishes and a model's size."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
+
+from paddock.affinity import splitting
+from paddock.affinity.cores import Core
+from paddock.affinity.errors import PlacementError
+from paddock.affinity.limits import Limits
+from paddock.affinity.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory
+from paddock.affinity.notation import counted, format_list
+from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
+from paddock.affinity.splitting import Group
+from paddock.affinity.topology import Topology
+
+# From here up, a core for the controller costs about 3% or less, and spares one worker its stalls.
+_LARGE_HOST_CORES = 32
+
+
+def plan(
+    topology: Topology, limits: Limits, wishes: Wishes | None = None, model: ModelSize | None = None
+) -> Plan:
+    """Only ever subdivides what the limits allow. Raises PlacementError where nothing fits."""
+    return _Planner(topology, limits, wishes or Wishes(), model or ModelSize()).plan()
+
+
+class _Planner:
+    def __init__(
+        self, topology: Topology, limits: Limits, wishes: Wishes, model: ModelSize
+    ) -> None:
+        self._topology, self._limits, self._wishes = topology, limits, wishes
+        self._reasons: list[str] = []
+        self._cores = self._usable_cores()
+        self._thread_limit = self._find_thread_limit()
+        self._memory = MemoryPlanner(topology, limits, wishes, model)
+        self._check_counts()
+
+    def plan(self) -> Plan:
+        reserved = self._reserve_for_controller()
+        domains = splitting.find_domains(core for core in self._cores if core is not reserved)
+        groups, memories = self._fit(domains)
+        workers = tuple(map(self._place, groups, self._share_threads(groups), memories))
+
+        allowed = _cpus_of(self._cores)
+        idle = set(allowed).difference(*(worker.cpus for worker in workers))
+        if idle and not self._thread_limit:
+            self._reasons.append(f"the controller has CPUs {format_list(idle)} to itself")
+            allowed = tuple(sorted(idle))
+        self._explain_memory(workers)
+        return Plan(workers, allowed, tuple(self._reasons))
+
+    def _usable_cores(self) -> list[Core]:
+        online = frozenset(_cpus_of(self._topology.cores))
+        allowed = online if self._limits.cpus is None else online & self._limits.cpus
+        if not allowed:
+            raise PlacementError("none of the CPUs that this process may use is online")
+        if allowed != online:
+            by_cpuset = self._limits.cpuset and online & self._limits.cpuset == allowed
+            source = "the cgroup's cpuset" if by_cpuset else "the inherited affinity mask"
+            self._reasons.append(f"CPUs {format_list(allowed)}: all that {source} allows")
+        if (wanted := self._wishes.cpuset) is not None:
+            if not wanted or wanted - allowed:
+                raise PlacementError(
+                    f"--cpuset names CPUs that are not allowed ({format_list(wanted - allowed)}): "
+                    f"this process may use {format_list(allowed)}"
+                )
+            allowed = wanted
+        return [
+            replace(core, cpus=cpus)
+            for core in self._topology.cores
+            if (cpus := tuple(cpu for cpu in core.cpus if cpu in allowed))
+        ]
+
+    def _find_thread_limit(self) -> int | None:
+        quota = self._limits.cpu_quota
+        if quota is None or max(1, math.floor(quota.value)) >= len(self._cores):
+            return None
+        threads = max(1, math.floor(quota.value))
+        self._reasons.append(
+            f"{counted(threads, 'thread')}: {quota.source} allows {quota.value:g} CPUs; "
+            "the cores are shared with others, so threads may move within their worker's"
+        )
+        return threads
+
+    def _check_counts(self) -> None:
+        workers, size = self._wishes.workers, self._wishes.cores_per_worker
+        if (workers is not None and workers < 1) or (size is not None and size < 1):
+            raise PlacementError("--workers and --cores-per-worker must be at least 1")
+        needed = (workers or 1) * (size or 1)
+        asked = f"cannot start {counted(workers or 1, 'worker')}"
+        asked += f" of {counted(size, 'core')}" if size else ""
+        if needed > len(self._cores):
+            raise PlacementError(
+                f"{asked} on {counted(len(self._cores), 'core')} "
+                f"(CPUs {format_list(_cpus_of(self._cores))}): workers never share a core"
+            )
+        if (quota := self._limits.cpu_quota) and needed > (self._thread_limit or needed):
+            raise PlacementError(f"{asked}: {quota.source} allows {quota.value:g} CPUs")
+
+    def _reserve_for_controller(self) -> Core | None:
+        spare = len(self._cores) - (self._wishes.workers or 0)
+        if len(self._cores) < _LARGE_HOST_CORES or not spare:
+            return None
+        if self._thread_limit or self._wishes.cores_per_worker:
+            return None
+        domains = splitting.find_domains(self._cores)
+        return max(domains, key=lambda domain: (domain[0].speed_class, len(domain)))[-1]
+
+    def _fit(self, domains: list[Group]) -> tuple[list[Group], list[WorkerMemory]]:
+        most, groups_for = self._choices(domains)
+
+        def overflows(workers: int) -> bool:
+            try:
+                self._memory.fit(groups_for(workers), go_far=False)
+            except DoesNotFit:
+                return True
+            return False
+
+        workers = most
+        if not self._wishes.workers and overflows(most):
+            workers = max(1, bisect_left(range(1, most), True, key=overflows))
+            if workers < most:
+                self._reasons.append(
+                    f"{counted(workers, 'worker')}, not {most}: more copies of the model do not fit"
+                )
+        go_far = overflows(workers)
+        if go_far:
+            self._reasons.append("memory spills to farther nodes: the nearest are too small")
+        groups = sorted(groups_for(workers), key=lambda group: _cpus_of(group)[0])
+        return groups, self._memory.fit(groups, go_far)
+
+    def _choices(self, domains: list[Group]) -> tuple[int, Callable[[int], list[Group]]]:
+        """How many workers are wanted, and how to group the cores for that many or fewer."""
+        workers = self._wishes.workers
+        if self._thread_limit:
+            domains.sort(key=lambda domain: (domain[0].speed_class, -self._free_memory(domain)))
+        if size := self._wishes.cores_per_worker:
+            inside, spanning = splitting.cut(domains, size, self._topology)
+            pieces = inside + spanning
+            if len(pieces) < (workers or 1):
+                raise PlacementError(
+                    f"cannot make {counted(workers or 1, 'worker')} of {size} cores "
+                    "without mixing fast and slow ones"
+                )
+            most = min(len(inside or spanning), (self._thread_limit or len(self._cores)) // size)
+            return workers or most, lambda count: pieces[:count]
+
+        if self._thread_limit:
+            domains = self._fewest_domains(domains, self._thread_limit)
+        if not workers:
+            hybrid = len({core.speed_class for core in self._cores}) > 1
+            self._reasons.append(
+                f"{counted(len(domains), 'worker')}: one for each NUMA node in use"
+                + (", with fast and slow cores apart" if hybrid else "")
+            )
+        merged = splitting.merge(domains, self._topology)
+        return workers or len(domains), lambda n: merged.get(n) or splitting.split(domains, n)
+
+    def _free_memory(self, domain: Group) -> int:
+        return 0 if domain[0].node is None else self._topology.nodes[domain[0].node].free
+
+    def _fewest_domains(self, domains: list[Group], threads: int) -> list[Group]:
+        """A few threads do best together. The emptiest nodes come first, so neighbours spread."""
+        count = 1
+        while count < threads and sum(map(len, domains[:count])) <= threads:
+            count += 1
+        return domains[: max(count, self._wishes.workers or 0)]
+
+    def _share_threads(self, groups: list[Group]) -> list[int]:
+        sizes = [len(group) for group in groups]
+        return splitting.apportion(min(self._thread_limit or sum(sizes), sum(sizes)), sizes)
+
+    def _place(self, group: Group, threads: int, memory: WorkerMemory) -> Placement:
+        cpus = _cpus_of(group)
+        return Placement(
+            cpus=cpus,
+            thread_cpus=(cpus,) * threads if self._thread_limit else tuple(c.cpus for c in group),
+            memory_nodes=memory.nodes,
+            home_nodes=memory.home,
+            weights=memory.weights,
+            cache=memory.cache,
+            needs_policy=memory.needs_policy,
+        )
+
+    def _explain_memory(self, workers: tuple[Placement, ...]) -> None:
+        used = set(chain(*(worker.memory_nodes for worker in workers)))
+        nodes = self._topology.nodes.values()
+        if self._memory.keeps_policy and (policy := self._limits.policy):
+            self._reasons.append(
+                f"memory follows the inherited policy, {policy.mode} {format_list(policy.nodes)}"
+            )
+        elif hbm := [node.id for node in nodes if node.kind == "hbm" and node.id in used]:
+            self._reasons.append(
+                f"weights, then KV cache, go to HBM first: node {format_list(hbm)}"
+            )
+        for kind in ("cxl", "persistent", "gpu", "slow", "unknown"):
+            if unused := [node.id for node in nodes if node.kind == kind and node.id not in used]:
+                self._reasons.append(f"node {format_list(unused)} is left alone: {kind} memory")
+
+
+def _cpus_of(cores: Group | tuple[Core, ...]) -> tuple[int, ...]:
+    return tuple(sorted(cpu for core in cores for cpu in core.cpus))

@@ -1,0 +1,25 @@
+"""What a machine is: its cores and its memory nodes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddock.affinity.cores import Core, read_cores
+from paddock.affinity.nodes import FAR, Node, read_nodes
+
+
+@dataclass(frozen=True)
+class Topology:
+    cores: tuple[Core, ...]
+    nodes: dict[int, Node]
+    warnings: tuple[str, ...] = ()
+
+    def distance(self, source: int | None, target: int | None) -> int:
+        node = None if source is None else self.nodes.get(source)
+        return FAR if node is None or target is None else node.distances.get(target, FAR)
+
+
+def read_topology(root: Path = Path("/")) -> Topology:
+    """`root` stands in for `/`. Nothing outside it is read."""
+    nodes = read_nodes(root)
+    cores, warnings = read_cores(root, nodes)
+    return Topology(cores, nodes, warnings)

@@ -1,0 +1,14 @@
+version: v2
+modules:
+  - path: proto
+lint:
+  use:
+    - STANDARD
+    - COMMENTS
+  ignore_only:
+    # Generate and GenerateStream share their messages, so that the two can never drift apart.
+    RPC_REQUEST_RESPONSE_UNIQUE:
+      - proto/paddock/v1/inference.proto
+breaking:
+  use:
+    - FILE

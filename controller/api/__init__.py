@@ -1,0 +1,1 @@
+"""The front ends. They translate, and leave every decision to `generation`."""

@@ -1,0 +1,60 @@
+"""Runs the HTTP front end on uvicorn, inside the controller's event loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from paddock.controller.api.http_api import make_app
+from paddock.controller.generation.service import GenerationService
+from paddock.controller.status import StatusReporter
+from paddock.errors import PaddockError
+
+# Longer than load balancers and client pools keep a connection, so they never reuse a closed one.
+_KEEP_ALIVE_SECONDS = 620
+
+
+class _QuietServer(uvicorn.Server):
+    """Leaves signals to the controller, and does not wake ten times a second when idle."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop = asyncio.Event()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def main_loop(self) -> None:
+        await self.stop.wait()
+
+
+@contextlib.asynccontextmanager
+async def serving_http(
+    claimed: socket.socket, service: GenerationService, reporter: StatusReporter
+) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        make_app(service, reporter),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+    try:
+        claimed.listen(config.backlog)
+    except OSError:  # a server that started at the same moment got there first
+        port = claimed.getsockname()[1]
+        raise PaddockError(f"port {port} is already in use; choose another --http-port") from None
+    server = _QuietServer(config)
+    task = asyncio.create_task(server.serve([claimed]))
+    try:
+        yield
+    finally:
+        server.stop.set()
+        await task

@@ -1,0 +1,156 @@
+"""Keeps one worker alive: starts it, holds its stream, and starts it again when it is lost."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import grpc
+
+from paddock.controller.fleet.process import WorkerProcess
+from paddock.controller.fleet.router import Router
+from paddock.controller.fleet.worker import Worker
+from paddock.controller.metrics import Metrics
+from paddock.errors import PaddockError
+from paddock.proto import worker_pb2 as pb
+
+Stream = grpc.aio.ServicerContext[pb.ConnectRequest, pb.ConnectResponse]
+
+_log = logging.getLogger("paddock")
+
+_STUCK_SECONDS = 8
+# A worker that lived this long was not crashing in a loop, and comes back at once.
+_HEALTHY_SECONDS = 5.0
+_MAX_BACKOFF_SECONDS = 5.0
+_FAILED_STARTS_BEFORE_REFUSING = 5
+
+
+class Supervisor:
+    def __init__(
+        self, worker: Worker, router: Router, metrics: Metrics, changed: Callable[[Worker], None]
+    ) -> None:
+        self.worker = worker
+        self.token = ""
+        self.warnings: list[str] = []
+        self._router = router
+        self._changed = changed
+        self._restarts = metrics.restarts.labels(worker.id)
+        self._preemptions = metrics.preemptions.labels(worker.id)
+        self._process: WorkerProcess | None = None
+        self._failure: str | None = None
+
+    async def run(self, address: str) -> NoReturn:
+        """Raises if the first start fails. Cancelling it stops the worker."""
+        worker, backoff, failed_starts = self.worker, 0.0, 0
+        while True:
+            started = time.monotonic()
+            was_ready, cause = await self._run_process(address)
+            if worker.state == "starting":
+                raise PaddockError(self._failure or f"worker {worker.id} {cause} while it loaded")
+            _log.warning("worker %d %s; restarting it", worker.id, cause)
+            failed_starts = 0 if was_ready else failed_starts + 1
+            if failed_starts >= _FAILED_STARTS_BEFORE_REFUSING:
+                self._router.refuse(f"no worker can start: worker {worker.id} {cause}")
+            if time.monotonic() - started > _HEALTHY_SECONDS and was_ready:
+                backoff = 0.0
+            await asyncio.sleep(backoff)
+            growth = 1.25 if was_ready else 2
+            backoff = min(_MAX_BACKOFF_SECONDS, max(0.1, backoff * growth))
+            worker.restarts += 1
+            self._restarts.inc()
+
+    async def converse(self, stream: Stream) -> None:
+        """Serves the current process's stream. A worker without its stream is of no use."""
+        process, self.token = self._process, ""
+        assert process is not None
+        await stream.write(pb.ConnectResponse(load=self.worker.load))
+        sender = asyncio.create_task(self._send(stream))
+        try:
+            while isinstance(message := await stream.read(), pb.ConnectRequest):
+                if process is not self._process or not self._handle(message):
+                    break
+        finally:
+            sender.cancel()
+            if self._failure is None:
+                # Let a dying process die by itself, so that its own exit status gets reported.
+                asyncio.get_running_loop().call_later(0.5, process.kill)
+            else:
+                process.kill()
+
+    async def _run_process(self, address: str) -> tuple[bool, str]:
+        """Returns whether the process was ever ready, and how it ended."""
+        worker = self.worker
+        self.token, self._failure = secrets.token_hex(16), None
+        try:
+            process = self._process = WorkerProcess(worker.placement, address, self.token)
+        except OSError as error:
+            return False, f"could not be started ({error.strerror})"
+        worker.pid = process.pid
+        watchdog = asyncio.create_task(self._watch(process))
+        try:
+            await process.exited.wait()
+        finally:
+            watchdog.cancel()
+            process.kill()
+            was_ready = worker.state == "ready"
+            self._process, self.token, worker.pid = None, "", 0
+            if was_ready:
+                worker.state = "restarting"
+            worker.forget_engine()
+            self._router.worker_lost(worker)
+            self._changed(worker)
+            await process.exited.wait()
+        return was_ready, f"failed: {self._failure}" if self._failure else process.describe_exit()
+
+    async def _send(self, stream: Stream) -> None:
+        while True:
+            work = await self.worker.next_work()
+            try:
+                await stream.write(pb.ConnectResponse(work=work))
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                return  # the reader sees the stream end too
+
+    def _handle(self, message: pb.ConnectRequest) -> bool:
+        worker = self.worker
+        match message.WhichOneof("message"):
+            case "step":
+                worker.apply(message.step)
+                if message.step.preemptions:
+                    self._preemptions.inc(message.step.preemptions)
+            case "heartbeat":
+                worker.progress = message.heartbeat.progress
+            case "loading":
+                worker.loaded_fraction = message.loading.fraction
+                self._changed(worker)
+            case "ready":
+                if worker.state == "restarting":
+                    _log.info("worker %d is back, as process %d", worker.id, worker.pid)
+                worker.state, worker.loaded_fraction = "ready", 1.0
+                worker.instruction_set = message.ready.instruction_set
+                worker.room = message.ready.room
+                self.warnings = list(message.ready.warnings)
+                self._router.worker_ready()
+                self._changed(worker)
+            case "failed":
+                self._failure = message.failed.reason
+                return False
+        return True
+
+    async def _watch(self, process: WorkerProcess) -> None:
+        """Ends a worker that has jobs and gets nothing done. A long prefill does get things done.
+
+        It counts ticks and not time, so that a pause of the whole machine condemns nobody.
+        """
+        worker, idle_ticks = self.worker, 0
+        while idle_ticks < _STUCK_SECONDS:
+            if not worker.jobs:
+                worker.has_jobs.clear()
+                await worker.has_jobs.wait()
+                idle_ticks = 0
+            seen = worker.progress
+            await asyncio.sleep(1)
+            idle_ticks = idle_ticks + 1 if worker.progress == seen else 0
+        self._failure = f"it made no progress for {_STUCK_SECONDS} s"
+        process.kill()

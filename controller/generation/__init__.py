@@ -1,0 +1,1 @@
+"""The one request path behind every front end: check, tokenize, route, detokenize."""

@@ -1,0 +1,43 @@
+"""Claims the server's ports before anything slow begins."""
+
+import errno
+import socket
+
+from paddock.controller.settings import Settings
+from paddock.errors import PaddockError
+
+
+def claim_ports(settings: Settings) -> tuple[socket.socket, socket.socket]:
+    """Bound sockets for gRPC and HTTP. Port 0 takes any that is free."""
+    if settings.grpc_port == settings.http_port != 0:
+        raise PaddockError(f"--grpc-port and --http-port are both {settings.grpc_port}")
+    return (
+        _bind(settings.host, settings.grpc_port, "--grpc-port"),
+        _bind(settings.host, settings.http_port, "--http-port"),
+    )
+
+
+def address_of(bound: socket.socket, for_client: bool = False) -> str:
+    host, port = bound.getsockname()[:2]
+    if for_client:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise PaddockError(f"--host {host!r} is not an address or a known name") from None
+    family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    try:
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PaddockError(
+                f"port {port} on {host} is already in use; choose another with {flag}"
+            ) from None
+        raise PaddockError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return bound

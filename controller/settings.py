@@ -1,0 +1,33 @@
+"""What the operator asked for."""
+
+from dataclasses import dataclass
+
+from paddock.affinity import Wishes
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    revision: str | None = None
+    served_model_name: str | None = None
+
+    workers: int | None = None
+    cpuset: frozenset[int] | None = None
+
+    backend: str = "native"
+    weights: str = "auto"
+    instruction_set: str = "auto"
+    block_size: int = 16
+    kv_cache_size: int | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int = 256
+    enable_prefix_caching: bool = True
+
+    host: str = "127.0.0.1"
+    grpc_port: int = 50051
+    http_port: int = 8000
+
+    @property
+    def wishes(self) -> Wishes:
+        return Wishes(workers=self.workers, cpuset=self.cpuset, kv_bytes=self.kv_cache_size)

@@ -1,0 +1,20 @@
+"""Paddock serves language models on CPU servers. The names in `__all__` are its Python API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paddock.errors import PaddockError, RequestError
+
+if TYPE_CHECKING:
+    from paddock.client import AsyncClient, Client
+
+__all__ = ["AsyncClient", "Client", "PaddockError", "RequestError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because importing gRPC starts threads, and a worker must be pinned before that.
+    if name in ("AsyncClient", "Client"):
+        return getattr(importlib.import_module("paddock.client"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("paddock")
+    raise AttributeError(f"module 'paddock' has no attribute {name!r}")

@@ -1,0 +1,45 @@
+"""The sampling settings that a model's makers recommend."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddock.checkpoint.files import Fields, read_json
+
+_UNAPPLIED = {"repetition_penalty": 1, "min_p": 0}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    temperature: float
+    top_k: int
+    top_p: float
+    max_tokens: int | None
+    end_tokens: frozenset[int]
+    unapplied: tuple[str, ...]
+
+
+def read_generation_defaults(folder: Path) -> GenerationDefaults:
+    path = folder / "generation_config.json"
+    fields = Fields(read_json(path, optional=True), path)
+    config = Fields(read_json(folder / "config.json"), folder / "config.json")
+    top_p = fields.number("top_p", 1)
+    if top_p > 1:
+        raise fields.error(f"top_p must be at most 1, not {top_p:g}")
+    return GenerationDefaults(
+        temperature=fields.number("temperature", 1, zero_ok=True),
+        top_k=0 if fields.values.get("top_k") == -1 else fields.count("top_k", 0, zero_ok=True),
+        top_p=top_p,
+        max_tokens=fields.count("max_new_tokens", 0, zero_ok=True) or None,
+        end_tokens=_end_tokens(fields) | _end_tokens(config),
+        unapplied=tuple(
+            key for key, neutral in _UNAPPLIED.items() if fields.values.get(key, neutral) != neutral
+        ),
+    )
+
+
+def _end_tokens(fields: Fields) -> frozenset[int]:
+    stored = fields.values.get("eos_token_id", [])
+    tokens = stored if isinstance(stored, list) else [stored]
+    if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
+        raise fields.error(f"eos_token_id must be a token id or a list of them, not {stored!r}")
+    return frozenset(int(token) for token in tokens if 0 <= token < 2**31)

@@ -1,0 +1,52 @@
+"""The `paddock` command. Each subcommand imports what it needs when it runs."""
+
+import os
+import sys
+
+import click
+
+from paddock.affinity import PlacementError
+from paddock.cli.chat import chat
+from paddock.cli.serve import serve
+from paddock.cli.status import status
+from paddock.errors import PaddockError
+
+# Libraries read these once, when they are imported.
+_LIBRARY_SETTINGS = {
+    "GRPC_VERBOSITY": "NONE",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@click.group(
+    commands=[serve, chat, status],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="paddock")
+def paddock() -> None:
+    """Serves language models on CPU servers."""
+
+
+def main() -> None:
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    try:
+        sys.exit(paddock(prog_name="paddock", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (PaddockError, PlacementError) as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        sys.exit(130)
+
+
+def _fail(message: str, exit_status: int) -> None:
+    click.echo(f"paddock: error: {' '.join(message.splitlines())}", err=True)
+    sys.exit(exit_status)

@@ -1,0 +1,96 @@
+"""`paddock chat`"""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from paddock.cli import options
+from paddock.errors import RequestError
+
+if TYPE_CHECKING:
+    from paddock.proto.inference_pb2 import GenerateResponse
+
+Messages = list[dict[str, str]]
+Ask = Callable[[Messages], Generator["GenerateResponse", None, None]]
+
+# A model's text must not be able to steer the terminal.
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@click.command()
+@click.argument("prompt", nargs=-1)
+@click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--max-tokens", type=options.COUNT, metavar="N", help="The longest answer.")
+@click.option("--temperature", type=float, help="0 is greedy. [default: the model's]")
+@click.option("--seed", type=int, help="Makes the answer repeatable.")
+@options.host_option
+@options.grpc_port_option
+def chat(
+    prompt: tuple[str, ...], system: str | None, host: str, grpc_port: int, **sampling: Any
+) -> None:
+    """Stream the answer to PROMPT. Without one, hold a conversation; `-` reads standard input."""
+    from paddock.client import Client
+
+    history = [_message("system", system)] if system else []
+    with Client(options.grpc_address(host, grpc_port)) as client:
+        ask = partial(client.stream, **sampling)
+        if prompt:
+            text = _read_standard_input() if prompt == ("-",) else " ".join(prompt)
+            _answer(ask, [*history, _message("user", text)])
+        else:
+            _converse(ask, history, client.models(timeout=10)[0].id)
+
+
+def _read_standard_input() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+
+
+def _message(role: str, text: str) -> dict[str, str]:
+    # Bytes that were not UTF-8 arrive as lone surrogates, which cannot be sent.
+    return {"role": role, "content": re.sub("[\ud800-\udfff]", "\ufffd", text)}
+
+
+def _answer(ask: Ask, messages: Messages) -> str:
+    text = ""
+    try:
+        with contextlib.closing(ask(messages)) as stream:
+            for response in stream:
+                piece = response.choices[0].text
+                text += piece
+                shown = _CONTROL_CHARACTERS.sub("", piece) if sys.stdout.isatty() else piece
+                print(shown, end="", flush=True)
+    finally:
+        if text:
+            print()
+    return text
+
+
+def _converse(ask: Ask, opening: Messages, model: str) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() its line editing)
+        print(f"Talking to {model}. /clear starts again; /exit or Ctrl-D leaves.")
+    history = list(opening)
+    while True:
+        try:
+            line = input("> " if interactive else "").strip().removeprefix("\ufeff")
+        except EOFError:
+            return print(end="\n" if interactive else "")
+        if line in ("/exit", "/quit"):
+            return None
+        if line == "/clear":
+            history = list(opening)
+        elif line:
+            try:
+                asked = [*history, _message("user", line)]
+                history = [*asked, _message("assistant", _answer(ask, asked))]
+            except (KeyboardInterrupt, RequestError) as error:
+                if not interactive:
+                    raise
+                click.echo(str(error) or "(interrupted)", err=True)

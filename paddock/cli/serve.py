@@ -1,0 +1,74 @@
+"""`paddock serve`"""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from paddock.cli import options
+from paddock.controller.settings import Settings
+
+_count = partial(click.option, type=options.COUNT, metavar="N")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model")
+@click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
+@click.option("--served-model-name", metavar="NAME", help="What requests call it. [default: MODEL]")
+@_count("--workers", help="How many workers. [default: one for each NUMA node]")
+@click.option("--cpuset", type=options.CPU_LIST, help="Use only these CPUs, such as 0-15,32-47.")
+@click.option(
+    "--weights",
+    type=click.Choice(["auto", "bf16", "f16", "f32"]),
+    default=Settings.weights,
+    help="The weights' format in memory; auto is the checkpoint's own.",
+)
+@click.option(
+    "--backend",
+    type=click.Choice(["native", "torch"]),
+    default=Settings.backend,
+    help="Our kernels, or their reference in PyTorch.",
+)
+@click.option(
+    "--instruction-set",
+    metavar="NAME",
+    default=Settings.instruction_set,
+    help="Force the kernels: avx512-bf16, avx512, avx2 or portable.",
+)
+@click.option(
+    "--block-size",
+    type=options.BLOCK_SIZE,
+    default=Settings.block_size,
+    help="Tokens in a KV block, a multiple of 16.",
+)
+@click.option(
+    "--kv-cache-size",
+    type=options.SIZE,
+    help="Each worker's KV cache, such as 2GiB. [default: from free memory]",
+)
+@_count(
+    "--max-model-len", help="The most tokens in a prompt and its answer. [default: the model's]"
+)
+@_count(
+    "--max-num-batched-tokens", help="A step's token budget. [default: from the worker's cores]"
+)
+@_count(
+    "--max-num-seqs", help="The most sequences in a worker's batch.", default=Settings.max_num_seqs
+)
+@click.option(
+    "--enable-prefix-caching/--no-enable-prefix-caching",
+    default=Settings.enable_prefix_caching,
+    help="Reuse the KV blocks of prompts that start alike.",
+)
+@options.host_option
+@options.grpc_port_option
+@click.option(
+    "--http-port", type=options.PORT, metavar="PORT", default=Settings.http_port, help="For HTTP."
+)
+def serve(**given: Any) -> None:
+    """Serve MODEL, a Hugging Face name or a folder, over gRPC and HTTP."""
+    from paddock.cli.startup_display import StartupDisplay
+    from paddock.controller import server
+
+    with StartupDisplay() as display:
+        server.serve(Settings(**given), display)

@@ -1,0 +1,112 @@
+"""What `paddock serve` shows while it starts."""
+
+import json
+import logging
+import shlex
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import Progress
+
+from paddock.affinity.notation import counted, format_list, format_size
+from paddock.controller.deployment import Deployment
+from paddock.controller.fleet.worker import Worker
+from paddock.controller.settings import Settings
+
+_LOG_EVERY_SECONDS = 2
+_QUESTION = "Why is the sky blue?"
+
+
+class StartupDisplay:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(console=self._console, transient=True)
+        self._task = self._bar.add_task("Loading", total=1)
+        self._started = time.monotonic()
+        self._last_logged: float | None = None
+        self._is_ready = False
+
+    def __enter__(self) -> Self:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+        logging.getLogger("paddock").setLevel(logging.INFO)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hide_bar()
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def warn(self, line: str) -> None:
+        self._console.print(f"Warning: {line}", style="yellow")
+
+    def loading(self, workers: list[Worker]) -> None:
+        if self._is_ready:
+            return
+        fraction = sum(worker.loaded_fraction for worker in workers) / len(workers)
+        if self._console.is_terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=fraction)
+        elif self._last_logged is None:
+            self._last_logged = time.monotonic()
+        elif fraction and time.monotonic() - self._last_logged > _LOG_EVERY_SECONDS:
+            self._last_logged = time.monotonic()
+            self.say(f"Loading: {fraction:.0%}")
+
+    def ready(
+        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, chats: bool
+    ) -> None:
+        self._is_ready = True
+        self._hide_bar()
+        self.say(
+            f"Loaded {deployment.model_name}: {deployment.weights} weights, "
+            f"a context of {deployment.max_model_len} tokens"
+        )
+        self.say("Plan")
+        for worker in workers:
+            self.say(f"  {_describe(worker)}")
+        for reason in deployment.plan.reasons:
+            self._console.print(f"  - {reason}", style="dim")
+        self.say(f"Instruction set: {workers[0].instruction_set}")
+        self._console.print(
+            f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, "
+            f"HTTP on http://{http}",
+            style="bold green",
+        )
+        self.say(f"Try it:\n  {_chat_line(grpc) if chats else _completion_line(http)}")
+
+    def _hide_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def _describe(worker: Worker) -> str:
+    placement, load = worker.placement, worker.load
+    return (
+        f"worker {worker.id}: CPUs {format_list(placement.cpus)}, "
+        f"{counted(placement.threads, 'thread')}, "
+        f"memory on node {','.join(map(str, placement.memory_nodes))}, "
+        f"KV cache {format_size(placement.kv_bytes)} ({load.blocks * load.block_size} tokens)"
+    )
+
+
+def _chat_line(address: str) -> str:
+    """Works as it stands, also where the virtual environment is not activated."""
+    script = Path(sys.executable).with_name("paddock")
+    on_path = shutil.which("paddock") == str(script) or not script.exists()
+    words = ["paddock" if on_path else str(script), "chat"]
+    host, _, port = address.rpartition(":")
+    if host != Settings.host:
+        words += ["--host", host]
+    if int(port) != Settings.grpc_port:
+        words += ["--grpc-port", port]
+    return shlex.join([*words, _QUESTION])
+
+
+def _completion_line(address: str) -> str:
+    body = json.dumps({"prompt": "The sky is blue because"})
+    return shlex.join(["curl", f"http://{address}/v1/completions", "-d", body])

@@ -1,0 +1,13 @@
+"""The one JSON form of a server's status, for GET /status and `paddock status --json`."""
+
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from paddock.proto import inference_pb2 as api
+
+
+def status_json(status: api.StatusResponse) -> dict[str, Any]:
+    return MessageToDict(
+        status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )

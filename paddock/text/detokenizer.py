@@ -1,0 +1,35 @@
+"""Token ids to text, one token at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+from paddock.text.vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Holds back only the bytes of an unfinished character, so a real U+FFFD flows at once."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, after: Sequence[int] = (), keep_special: bool = False
+    ) -> None:
+        """`after` is a prompt that the text continues, perhaps in the middle of a character."""
+        self._vocabulary = vocabulary
+        self._keep_special = keep_special
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._strip_space = vocabulary.strips_first_space
+        for token in after[-4:]:
+            self.add(token)
+
+    def add(self, token: int) -> str:
+        if token in self._vocabulary.special and not self._keep_special:
+            return ""
+        data = self._vocabulary.bytes_of(token)
+        if self._strip_space:
+            self._strip_space = False
+            data = data.removeprefix(b" ")
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)

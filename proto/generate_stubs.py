@@ -1,0 +1,27 @@
+"""Generates the Python stubs: generate_stubs.py OUTPUT_FOLDER [PROTOC_OUTPUT_KIND...]"""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from grpc_tools import protoc
+
+SOURCES = Path(__file__).resolve().parent
+
+
+def generate(output: Path, kinds: list[str]) -> None:
+    """Writes stubs that import as `paddock.proto`, and leaves the descriptors' own names alone."""
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [f"--{kind}_out={scratch}" for kind in kinds]
+        if protoc.main(["protoc", f"-I{SOURCES}", *flags, *map(str, SOURCES.rglob("*.proto"))]):
+            sys.exit("protoc failed")
+        for stub in Path(scratch).rglob("*.py*"):
+            package = re.escape(".".join(stub.parent.relative_to(scratch).parts))
+            python_names = rf"{package}(?=( import |\.)\w+_pb2\b)"
+            (output / stub.name).write_text(re.sub(python_names, "paddock.proto", stub.read_text()))
+
+
+if __name__ == "__main__":
+    generate(Path(sys.argv[1]), sys.argv[2:] or ["python", "pyi", "grpc_python"])

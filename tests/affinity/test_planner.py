@@ -1,0 +1,175 @@
+import math
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from machines import GIB, write_machine
+
+from paddock.affinity import (
+    Limits,
+    ModelSize,
+    Placement,
+    PlacementError,
+    Topology,
+    Wishes,
+    plan,
+    read_topology,
+)
+from paddock.affinity.cgroups import Bound
+from paddock.affinity.cores import Core
+from paddock.affinity.mempolicy import MemoryPolicy
+from paddock.affinity.nodes import Node
+from paddock.affinity.notation import format_list
+from paddock.affinity.placement import Extent
+
+HBM = (16 * GIB, 200_000)
+
+
+@pytest.fixture
+def planned(tmp_path):
+    def make(machine=None, limits=None, model=None, **wishes):
+        topology = read_topology(write_machine(tmp_path, **machine or {}))
+        return plan(topology, Limits(**limits or {}), Wishes(**wishes), model)
+
+    return make
+
+
+def layout(chosen):
+    return [(format_list(w.cpus), w.threads, w.memory_nodes) for w in chosen.workers]
+
+
+def model_of(weights):
+    return ModelSize(weights * GIB, 0, GIB, GIB, 4 * GIB)
+
+
+def test_one_worker_a_node(planned):
+    assert layout(planned()) == [("0-3,8-11", 4, (0,)), ("4-7,12-15", 4, (1,))]
+
+
+def test_a_mask_is_only_subdivided(planned):
+    assert layout(planned(limits={"mask": {5, 6, 13}})) == [("5-6,13", 2, (1,))]
+    with pytest.raises(PlacementError, match=r"not allowed \(4\): this process may use 5-6"):
+        planned(limits={"mask": {5, 6}}, cpuset=frozenset({4, 5}))
+
+
+def test_siblings_do_not_make_room_for_more_workers(planned):
+    with pytest.raises(PlacementError, match="9 workers on 8 cores"):
+        planned(workers=9)
+
+
+def test_splits_follow_l3_caches(planned):
+    machine = {"nodes": 1, "cores": 12, "smt": 1, "l3_cores": 4}
+    assert [cpus for cpus, _, _ in layout(planned(machine, workers=2))] == ["0-3", "4-11"]
+    by_three = layout(planned(machine, cores_per_worker=3))
+    assert [cpus for cpus, _, _ in by_three] == ["0-2", "3,7,11", "4-6", "8-10"]
+
+
+def test_workers_that_do_not_fit_are_joined_with_their_neighbours(planned):
+    chosen = planned({"nodes": 4, "smt": 1}, model=model_of(40))
+    assert layout(chosen) == [("0-7", 8, (0, 1)), ("8-15", 8, (2, 3))]
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_numbers(planned):
+    limits = {"free_memory": Bound(2 * GIB, "memory.max of /pod")}
+    with pytest.raises(PlacementError, match=r"needs 4.0 GiB .* 2.0 GiB free under memory.max"):
+        planned(limits=limits, model=model_of(3))
+
+
+def test_a_quota_limits_threads_and_leaves_them_free_to_move(planned):
+    chosen = planned({"cores": 8, "smt": 1}, {"cpu_quota": Bound(6.5, "cpu.max of /pod")})
+    [worker] = chosen.workers
+    assert worker.thread_cpus == (tuple(range(8)),) * 6
+    assert chosen.reasons[0].startswith("6 threads: cpu.max of /pod allows 6.5 CPUs")
+
+
+def test_a_large_host_gives_the_controller_a_core(planned):
+    chosen = planned({"cores": 16})
+    assert ([w.threads for w in chosen.workers], chosen.controller_cpus) == ([15, 16], (15, 47))
+
+
+def test_weights_then_cache_fill_hbm_and_spill_to_ddr(planned):
+    worker = planned({"extra": HBM}, model=model_of(14), kv_bytes=4 * GIB).workers[1]
+    assert (worker.memory_nodes, worker.home_nodes) == ((3, 1), (1,))
+    assert worker.weights == (Extent((3,), 14 * GIB),)
+    assert ([extent.nodes for extent in worker.cache], worker.kv_bytes) == ([(3,), (1,)], 4 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("limits", "wanted", "nodes"),
+    [
+        ({}, "hbm", [(2,), (3,)]),
+        ({}, "ddr", [(0,), (1,)]),
+        ({}, frozenset({1}), [(1,), (1,)]),
+        ({"memory_nodes": {2}}, None, [(2,), (2,)]),
+        ({"policy": MemoryPolicy("bind", frozenset({1}))}, None, [(1,), (1,)]),
+        ({"policy": MemoryPolicy("interleave", frozenset({0, 1}))}, None, [(0, 1), (0, 1)]),
+    ],
+)
+def test_memory_nodes_can_be_narrowed(planned, limits, wanted, nodes):
+    workers = planned({"extra": HBM}, limits, memory_nodes=wanted).workers
+    assert [worker.memory_nodes for worker in workers] == nodes
+    assert all(bool(worker.home_nodes) != ("policy" in limits) for worker in workers)
+
+
+def test_slow_memory_is_used_only_when_named(planned):
+    machine = {"nodes": 1, "extra": (GIB, 20_000)}
+    assert planned(machine).workers[0].memory_nodes == (0,)
+    assert planned(machine, memory_nodes=frozenset({0, 1})).workers[0].memory_nodes == (0, 1)
+    with pytest.raises(PlacementError, match="there is no HBM"):
+        planned(machine, memory_nodes="hbm")
+
+
+@st.composite
+def machines(draw):
+    ids = sorted(draw(st.sets(st.integers(0, 40), min_size=1, max_size=5)))
+    shapes = st.tuples(st.sampled_from(ids), st.integers(1, 3), st.integers(0, 2), st.booleans())
+    cores, cpu = [], 0
+    for node, threads, l3, slow in draw(st.lists(shapes, min_size=1, max_size=40)):
+        cores.append(Core(tuple(range(cpu, cpu + threads)), node, 0, l3, int(slow and l3 == 2)))
+        cpu += threads
+    nodes = {}
+    for node in ids:
+        size = draw(st.sampled_from([8 * GIB, 64 * GIB] + [0] * (node != ids[0])))
+        cpus = frozenset(cpu for core in cores if core.node == node for cpu in core.cpus)
+        distances = {other: 10 + abs(other - node) for other in ids}
+        kind = "none" if not size else "ddr" if cpus else draw(st.sampled_from(["hbm", "cxl"]))
+        nodes[node] = Node(node, cpus, size, size, distances, kind, frozenset({ids[0]}))
+    return Topology(tuple(cores), nodes)
+
+
+@settings(max_examples=500)
+@given(
+    topology=machines(),
+    barred=st.frozensets(st.integers(1, 60)),
+    quota=st.none() | st.floats(0.1, 20),
+    workers=st.none() | st.integers(1, 6),
+    size=st.none() | st.integers(1, 4),
+    weights=st.sampled_from([0, 3, 20]),
+)
+def test_any_plan_keeps_the_promises(topology, barred, quota, workers, size, weights):
+    mask = frozenset(range(200)) - barred
+    limits = Limits(mask=mask, cpu_quota=quota and Bound(quota, "a quota"))
+    try:
+        chosen = plan(topology, limits, Wishes(workers, size), model_of(weights))
+    except PlacementError:
+        assert workers or size or weights
+        return
+    cpus = [cpu for worker in chosen.workers for cpu in worker.cpus]
+    assert len(cpus) == len(set(cpus))
+    assert mask >= {*cpus, *chosen.controller_cpus}
+    assert sum(w.threads for w in chosen.workers) <= max(1, math.floor(quota or 999))
+    assert len(chosen.workers) == (workers or len(chosen.workers))
+    taken = Counter()
+    for worker in chosen.workers:
+        cores = [core for core in topology.cores if set(core.cpus) & set(worker.cpus)]
+        assert set(worker.cpus) == {cpu for core in cores for cpu in core.cpus} & mask
+        assert len({core.speed_class for core in cores}) == 1
+        assert 1 <= worker.threads <= len(cores) == (size or len(cores))
+        assert all(set(one) <= set(worker.cpus) for one in worker.thread_cpus)
+        assert sum(extent.size for extent in worker.weights) == weights * GIB
+        assert worker.kv_bytes >= GIB
+        assert Placement.from_json(worker.to_json()) == worker
+        for extent in (*worker.weights, *worker.cache):
+            taken[extent.nodes] += extent.size
+    assert all(size <= sum(topology.nodes[n].free for n in nodes) for nodes, size in taken.items())

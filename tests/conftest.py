@@ -1,0 +1,66 @@
+import importlib.util
+import os
+import sys
+
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "NO_PROXY": "127.0.0.1,localhost,::1",
+}
+
+# Lets a test run the others against another build of the kernels.
+if library := os.environ.get("PADDOCK_TEST_KERNELS"):
+    spec = importlib.util.spec_from_file_location("paddock.worker._kernels", library)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+import hypothesis
+import pytest
+from servers import Server
+from tiny_models import REAL_MODEL, save_tiny_model
+
+from paddock.checkpoint.locate import locate
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return locate(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    with Server(tiny_model, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def real_server(real_model):
+    with Server(REAL_MODEL, "--kv-cache-size", "256MiB", "--workers", "1") as running:
+        yield running
+
+
+@pytest.fixture
+def two_cores():
+    from paddock.affinity import read_topology
+
+    allowed = os.sched_getaffinity(0)
+    cores = [core.cpus for core in read_topology().cores if allowed.issuperset(core.cpus)]
+    if len(cores) < 2:
+        pytest.skip("needs two cores")
+    return cores[:2]

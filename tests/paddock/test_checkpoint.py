@@ -1,0 +1,89 @@
+import json
+import re
+
+import pytest
+from safetensors.torch import load_file
+from tiny_models import copy_model, save_tiny_model
+
+from paddock.checkpoint import Checkpoint, sizes
+from paddock.checkpoint.config import Rope, read_config
+from paddock.checkpoint.generation_defaults import read_generation_defaults
+from paddock.checkpoint.locate import locate
+from paddock.errors import PaddockError
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_config_is_read_however_it_was_saved(tiny_model, tmp_path, encoding):
+    text = (tiny_model / "config.json").read_text().replace("\n", "\r\n").replace("72", "72.0")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    assert read_config(tmp_path) == read_config(tiny_model)
+
+
+def test_an_older_config_names_its_rope_differently(tiny_model, tmp_path):
+    older = {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2}}
+    folder = copy_model(tiny_model, tmp_path, rope_theta=1234, **older)
+    assert read_config(folder).rope == Rope(1234, "linear", 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
+        ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+        ({"attention_bias": True}, "attention_bias is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": 3}, "expected an object"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "72"}, "hidden_size must be a positive number"),
+        ({"num_key_value_heads": 4}, "cannot share"),
+    ],
+)
+def test_what_cannot_run_exactly_is_refused_by_name(tiny_model, tmp_path, changes, cause):
+    with pytest.raises(PaddockError, match=re.escape(cause)):
+        read_config(copy_model(tiny_model, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(tiny_model, tmp_path, kept):
+    file = copy_model(tiny_model, tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(PaddockError, match=r"model\.safetensors is truncated"):
+        Checkpoint.open(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_recognised(tiny_model, tmp_path):
+    file = copy_model(tiny_model, tmp_path) / "model.safetensors"
+    file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    with pytest.raises(PaddockError, match="git lfs pull"):
+        Checkpoint.open(tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(save_tiny_model(tmp_path, shard_size="40KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(PaddockError, match=f"has no {shard.name}"):
+        Checkpoint.open(tmp_path)
+
+
+def test_the_parameter_count_is_the_checkpoints(tiny_model):
+    stored = sum(tensor.numel() for tensor in load_file(tiny_model / "model.safetensors").values())
+    assert sizes.parameter_count(read_config(tiny_model)) == stored
+
+
+def test_generation_defaults(tiny_model, tmp_path):
+    settings = {"temperature": 0.6, "top_p": 0.9, "eos_token_id": [7, 8], "repetition_penalty": 1.1}
+    (copy_model(tiny_model, tmp_path) / "generation_config.json").write_text(json.dumps(settings))
+    defaults = read_generation_defaults(tmp_path)
+    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 0, 0.9)
+    assert (defaults.end_tokens, defaults.unapplied) == ({2, 7, 8}, ("repetition_penalty",))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("./nowhere", "no model folder"), ("", "no model folder"), (__file__, "is a file")],
+)
+def test_a_wrong_path_is_not_looked_up_on_the_hub(name, cause):
+    with pytest.raises(PaddockError, match=cause):
+        locate(name)

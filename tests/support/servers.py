@@ -1,0 +1,136 @@
+"""Real `paddock serve` processes on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+import paddock
+
+PADDOCK = str(Path(sys.executable).with_name("paddock"))
+ANY_PORTS = ["--grpc-port", "0", "--http-port", "0"]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def thread_masks(pid):
+    """What the kernel says about each thread of a process."""
+    masks = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            mask = re.search(r"Cpus_allowed:\s*(\S+)", (thread / "status").read_text())[1]
+            bits = int(mask.replace(",", ""), 16)
+            masks.append({cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1})
+    return masks
+
+
+def run_paddock(*arguments, prefix=(), env=None, **options):
+    command = [*prefix, PADDOCK, *map(str, arguments)]
+    env = os.environ | (env or {})
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env, **options)
+
+
+def assert_one_line_error(result, *phrases):
+    assert result.returncode != 0
+    [line] = result.stderr.splitlines()
+    assert line.startswith("paddock: error: ")
+    for phrase in phrases:
+        assert phrase in line
+
+
+class Server:
+    def __init__(self, model, *arguments, prefix=(), command=PADDOCK, env=None, cwd=None):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, command, "serve", str(model), *ANY_PORTS, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        try:
+            self.address, self.url = wait_until(self._addresses, 300).groups()
+        except BaseException:
+            self.process.kill()
+            raise
+        self.grpc_port = self.address.rpartition(":")[2]
+        self.client = paddock.Client(self.address)
+        return self
+
+    def __exit__(self, failure, *_):
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+        log = self.log
+        self._log.close()
+        assert failure or "Traceback" not in log, log
+
+    def _addresses(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"gRPC on (\S+), HTTP on (\S+)\n(?=Try it:\n.*\n)", self.log)
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    @property
+    def workers(self):
+        return self.client.status().workers
+
+    def request(self, path, body=None):
+        """Returns the status and the text. Like `curl -d`, it does not say that a body is JSON."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(self.url + path, data, timeout=300) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, error.read().decode()
+
+    def json(self, path, body=None, expect=200):
+        status, text = self.request(path, body)
+        assert status == expect, text
+        return json.loads(text)
+
+    def events(self, path, body):
+        status, text = self.request(path, body | {"stream": True})
+        assert status == 200, text
+        *events, done, rest = text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def metric(self, series):
+        [line] = [one for one in self.request("/metrics")[1].splitlines() if one.startswith(series)]
+        return float(line.split()[-1])
+
+    def wait_until_idle(self):
+        wait_until(
+            lambda: not any(w.running + w.waiting + w.kv_cache.used_blocks for w in self.workers)
+        )

@@ -1,0 +1,147 @@
+"""The scheduler and the block pool, without weights."""
+
+import pytest
+from engines import make_request
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddock.worker.engine.paged_cache import PagedCache
+from paddock.worker.engine.scheduler import Scheduler
+from paddock.worker.engine.sequence import Sequence
+
+BLOCK = 16
+
+
+class Simulation:
+    """Stands in for a model. Each slot remembers the prefix that it was computed from."""
+
+    def __init__(self, blocks=12, budget=64, max_sequences=8):
+        self.scheduler = Scheduler(PagedCache(blocks, BLOCK, True), budget, max_sequences)
+        self.pool = self.scheduler.cache.pool
+        self.budget = budget
+        self.live, self.slots, self.names = [], {}, set()
+        self.computed = self.preemptions = 0
+
+    def add(self, prompt, max_tokens=1, **more):
+        sequence = Sequence(make_request(0, prompt, max_tokens, **more))
+        self.live.append(sequence)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.live.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        schedule = self.scheduler.schedule()
+        self.preemptions += schedule.preemptions
+        assert sum(end - start for _, start, end in schedule.chunks) <= self.budget
+        for sequence, start, end in schedule.chunks:
+            self.computed += end - start
+            for at in range(start, end):
+                self.slots[sequence.blocks[at // BLOCK], at % BLOCK] = sequence.tokens[: at + 1]
+        for sequence, _, end in schedule.chunks:
+            for at in range(end):
+                slot = sequence.blocks[at // BLOCK], at % BLOCK
+                assert self.slots[slot] == sequence.tokens[: at + 1]
+            if end == len(sequence.tokens):
+                sequence.tokens.append(end % 2)
+                if len(sequence.tokens) == sequence.max_length:
+                    self.remove(sequence)
+        self.scheduler.audit()
+        lost, gained = self.pool.take_events()
+        self.names = self.names.difference(lost).union(gained)
+        assert all(self.pool.find(name) is not None for name in self.names)
+        return schedule
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.live:
+                assert self.pool.available == self.pool.total
+                assert len(self.names) == self.pool.total - self.pool.free
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+
+actions = st.one_of(
+    st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 60), st.integers(1, 36)),
+    st.tuples(st.just("abort"), st.integers(0, 100)),
+    st.tuples(st.just("step"), st.integers(1, 12)),
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(actions, min_size=8, max_size=40), st.integers(6, 12), st.sampled_from([3, 16, 90]))
+def test_every_block_is_accounted_for_and_holds_what_its_reader_expects(script, blocks, budget):
+    simulation = Simulation(blocks, budget)
+    for action, *values in script:
+        if action == "add":
+            token, length, max_tokens = values
+            simulation.add([token] * length, max_tokens)
+        elif action == "abort" and simulation.live:
+            simulation.remove(simulation.live[values[0] % len(simulation.live)])
+        elif action == "step":
+            for _ in range(values[0]):
+                simulation.step()
+    simulation.drain()
+
+
+def test_the_audit_notices_a_leak():
+    simulation = Simulation()
+    simulation.pool.allocate()
+    with pytest.raises(AssertionError, match="leaked"):
+        simulation.scheduler.audit()
+
+
+def test_running_sequences_come_before_a_long_prefill():
+    simulation = Simulation(budget=32)
+    streaming = simulation.add([1], 10)
+    simulation.step()
+    long = simulation.add([2] * 100)
+    assert simulation.step().chunks == [(streaming, 1, 2), (long, 0, 31)]
+
+
+@pytest.mark.parametrize("budget", [10, 1000])
+def test_a_shared_prefix_is_computed_once(budget):
+    simulation = Simulation(blocks=20, budget=budget)
+    for tail in range(4):
+        simulation.add([7] * 96 + [tail] * 5)
+    simulation.drain()
+    assert simulation.computed == 96 + 4 * 5
+
+
+def test_a_full_hit_computes_its_last_block_and_scoring_reads_no_cache():
+    simulation = Simulation()
+    simulation.add([7] * 48)
+    simulation.drain()
+    again, scoring = simulation.add([7] * 48), simulation.add([7] * 48, prompt_logprobs=0)
+    simulation.drain()
+    assert (again.cached_tokens, scoring.cached_tokens) == (32, 0)
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    simulation = Simulation(blocks=6)
+    for token in (1, 2, 1, 3):
+        simulation.add([token] * 33)
+        simulation.drain()
+    recent, stale = simulation.add([1] * 33), simulation.add([2] * 33)
+    simulation.drain()
+    assert (recent.cached_tokens, stale.cached_tokens) == (32, 16)
+
+
+def test_the_youngest_is_preempted_and_can_be_aborted():
+    simulation = Simulation(blocks=4)
+    old, young = simulation.add([1] * 30, 30), simulation.add([2] * 30, 30)
+    while not simulation.preemptions:
+        simulation.step()
+    assert (simulation.scheduler.running, list(simulation.scheduler.waiting)) == ([old], [young])
+    simulation.remove(young)
+    simulation.drain()
+
+
+def test_the_batch_is_limited():
+    simulation = Simulation(max_sequences=2)
+    for _ in range(3):
+        simulation.add([1], 5)
+    assert len(simulation.step().chunks) == 2

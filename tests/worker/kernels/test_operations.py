@@ -1,0 +1,224 @@
+"""Each kernel against its torch twin, on every instruction set that this CPU has."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddock.proto import worker_pb2 as pb
+from paddock.worker import _kernels
+from paddock.worker.ops.interface import Segment
+from paddock.worker.ops.native import NativeOps
+from paddock.worker.ops.recording import Node, build_program
+from paddock.worker.ops.reference import Batch, TorchOps
+
+each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets())
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+F32_EPSILON = 2.0**-24
+
+
+class MemoryReader:
+    def raw(self, tensor):
+        return tensor.values.view(torch.uint8).numpy().ravel()
+
+    def floats(self, tensor):
+        return tensor.values.float().numpy()
+
+
+def stored(values, stored_as="f32"):
+    values = values.to(DTYPES[stored_as])
+    return SimpleNamespace(values=values, format=stored_as, shape=values.shape)
+
+
+class Twins:
+    """One layer, built on both back ends."""
+
+    def __init__(self, isa, build, width, threads=2, **load):
+        self.load = pb.Load(**{"weights": "bf16", "block_size": 16} | load)
+        runtime = _kernels.Runtime(isa, [[]] * threads)
+        self.source = _kernels.Buffer(runtime, 700, width)
+        rows = Node(width, (), lambda program, output: program.gather(self.source, output))
+        self.layer = build(NativeOps(runtime, MemoryReader(), self.load))
+        self.program, self.output = build_program(runtime, self.layer(rows), 700)
+        self.torch_ops = TorchOps(MemoryReader(), self.load, 1)
+        self.torch_layer = build(self.torch_ops)
+
+    def native(self, rows, segments=()):
+        self.source.view()[: len(rows)] = rows.numpy()
+        self.program.run(range(len(rows)), segments)
+        return torch.tensor(self.output.view()[: len(rows)])
+
+    def reference(self, rows, segments=()):
+        if segments:
+            self.torch_ops.batch = Batch([0] * len(rows), segments, self.load.block_size)
+        return self.torch_layer(rows)
+
+
+def random(*shape):
+    """Exact in bf16, so that a kernel which rounds its input has nothing to round."""
+    return torch.randn(shape).bfloat16().float()
+
+
+@each_instruction_set
+@settings(max_examples=40)
+@given(
+    rows=st.integers(1, 70),
+    inputs=st.integers(1, 300),
+    parts=st.lists(st.integers(1, 90), min_size=1, max_size=3),
+    stored_as=st.sampled_from(list(DTYPES)),
+    weights=st.sampled_from(list(DTYPES)),
+)
+def test_linear(isa, rows, inputs, parts, stored_as, weights):
+    torch.manual_seed(rows)
+    matrices = [stored(torch.randn(outputs, inputs), stored_as) for outputs in parts]
+    twins = Twins(isa, lambda ops: ops.linear(*matrices), inputs, weights=weights)
+    x = random(rows, inputs)
+    # Each side's sum of n terms errs by at most n roundings of the terms' total size.
+    sizes = x.abs() @ torch.cat([matrix.values.float() for matrix in matrices]).abs().T
+    assert (
+        (twins.native(x) - twins.reference(x)).abs() <= 2.1 * inputs * F32_EPSILON * sizes
+    ).all()
+
+
+@each_instruction_set
+@pytest.mark.parametrize("width", [1, 33, 64, 131])
+def test_gated_linear_and_residual(isa, width):
+    torch.manual_seed(width)
+    gate, up = stored(torch.randn(width, width) * 3), stored(torch.randn(width, width))
+    x = random(13, width) * 4
+    gated = Twins(isa, lambda ops: ops.gated_linear(gate, up), width)
+    torch.testing.assert_close(gated.native(x), gated.reference(x), rtol=1e-4, atol=1e-2)
+
+    def with_residual(ops):
+        layer = ops.linear(up)
+        return lambda rows: layer(rows, residual=rows)
+
+    added = Twins(isa, with_residual, width)
+    torch.testing.assert_close(added.native(x), added.reference(x), rtol=1e-5, atol=1e-4)
+
+
+@each_instruction_set
+def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa):
+    torch.manual_seed(0)
+    matrix, x = stored(torch.randn(70, 1500)), torch.randn(130, 1500)
+    alone = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=1)
+    expected = torch.cat([alone.native(row[None]) for row in x])
+    together = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=3)
+    for rows in [*range(2, 20), 130]:
+        assert torch.equal(together.native(x[:rows]), expected[:rows])
+
+
+@each_instruction_set
+@pytest.mark.parametrize("width", [1, 17, 960])
+def test_rms_norm(isa, width):
+    torch.manual_seed(width)
+    gain = stored(torch.randn(width), "bf16")
+    twins = Twins(isa, lambda ops: ops.rms_norm(gain, 1e-5), width)
+    x = torch.cat([torch.randn(20, width) * 100, torch.zeros(1, width)])
+    torch.testing.assert_close(twins.native(x), twins.reference(x), rtol=1e-5, atol=1e-6)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("head_size", [2, 24, 128])
+def test_rotary(isa, head_size):
+    torch.manual_seed(head_size)
+    table = torch.randn(48, head_size).numpy()
+    twins = Twins(isa, lambda ops: ops.rotary(table, 3), 4 * head_size)
+    x, segments = torch.randn(12, 4 * head_size), [Segment(0, 9, [0]), Segment(45, 3, [1, 2, 3])]
+    torch.testing.assert_close(twins.native(x, segments), twins.reference(x, segments))
+
+
+def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100):
+    return Twins(
+        isa,
+        lambda ops: ops.attention(kv_heads, head_size, head_size**-0.5),
+        kv_heads * (group + 2) * head_size,
+        block_size=block_size,
+        blocks=blocks,
+    )
+
+
+@each_instruction_set
+@settings(max_examples=20)
+@given(
+    kv_heads=st.integers(1, 2),
+    group=st.sampled_from([1, 3, 4, 7]),
+    head_size=st.sampled_from([2, 16, 24, 64, 80, 128]),
+    block_size=st.sampled_from([16, 48, 128]),
+    lengths=st.lists(st.sampled_from([1, 15, 16, 17, 255, 256, 257, 530]), min_size=1, max_size=2),
+    chunk=st.sampled_from([5, 100, 300]),
+)
+def test_attention(isa, kv_heads, group, head_size, block_size, lengths, chunk):
+    torch.manual_seed(chunk)
+    twins = attention_twins(isa, kv_heads, group, head_size, block_size)
+    tables = torch.randperm(100).reshape(2, 50).tolist()
+    for start in range(0, max(lengths), chunk):
+        segments = [
+            Segment(start, min(chunk, length - start), table)
+            for length, table in zip(lengths, tables, strict=False)
+            if length > start
+        ]
+        x = torch.randn(sum(segment.tokens for segment in segments), twins.source.width) * 2
+        torch.testing.assert_close(
+            twins.native(x, segments), twins.reference(x, segments), rtol=1e-4, atol=1e-4
+        )
+
+
+@each_instruction_set
+def test_attention_has_the_same_bits_in_prefill_and_decode_over_any_leftovers(isa):
+    torch.manual_seed(0)
+    whole, stepwise = attention_twins(isa, 1, 3, 32, 128), attention_twins(isa, 1, 3, 32, 16)
+    x, table = torch.randn(280, whole.source.width), list(range(40, 0, -1))
+    stepwise.native(torch.full((640, x.shape[1]), torch.nan), [Segment(0, 640, table)])
+    decoded = torch.cat([stepwise.native(x[i : i + 1], [Segment(i, 1, table)]) for i in range(280)])
+    assert torch.equal(decoded, whole.native(x, [Segment(0, 280, table)]))
+
+
+@each_instruction_set
+def test_the_cache_rounds_like_torch_and_saturates(isa):
+    exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = np.concatenate([exact, -ties, np.nextafter(ties, 0), [1e9, -np.inf]], dtype=np.float32)
+    values = torch.from_numpy(np.resize(values, (200, 512)))
+    # A token that sees only itself gets its own value back.
+    twins = attention_twins(isa, 1, 1, 512, blocks=200)
+    x = torch.cat([torch.zeros(200, 1024), values], dim=1)
+    seen = twins.native(x, [Segment(0, 1, [block]) for block in range(200)])
+    assert torch.equal(seen, values.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize(
+    ("indices", "segments", "complaint"),
+    [
+        ([], [], "no rows"),
+        ([0] * 701, [], "too many"),
+        ([700], [(0, 1, [0])], "row is out of range"),
+        ([-1], [(0, 1, [0])], "row is out of range"),
+        ([0], [(0, 1, [100])], "block number"),
+        ([0], [(0, 1, [-1])], "block number"),
+        ([0], [(16, 1, [0])], "too short"),
+        ([0], [(-1, 1, [0])], "position"),
+        ([0], [(2**31 - 1, 1, [0])], "position"),
+        ([0, 0], [(0, 1, [0])], "do not cover"),
+        ([0], [], "do not cover"),
+    ],
+)
+def test_a_wrong_index_raises(indices, segments, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        attention_twins("auto", 1, 1, 16).program.run(indices, segments)
+
+
+def test_a_wrong_shape_raises():
+    matrix = stored(torch.randn(4, 8))
+    with pytest.raises(ValueError, match="does not fit"):
+        Twins("auto", lambda ops: ops.linear(matrix), 9)
+    matrix.shape = (5, 8)
+    with pytest.raises(ValueError, match="do not match"):
+        Twins("auto", lambda ops: ops.linear(matrix), 8)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        attention_twins("auto", 1, 1, 16, block_size=24)
+    with pytest.raises(ValueError, match=r"it offers .*portable"):
+        _kernels.Runtime("z80", [[]])

@@ -1,0 +1,72 @@
+"""Gives sequences their blocks, and restores from the prefix cache what it can."""
+
+from paddock.block_hash import extend_hashes
+from paddock.worker.engine.block_pool import BlockPool
+from paddock.worker.engine.sequence import Sequence
+
+
+class PagedCache:
+    def __init__(self, blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.pool = BlockPool(blocks)
+        self._block_size = block_size
+        self._prefix_caching = prefix_caching
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Reserves room for all its known tokens, and sets `computed` to what could be restored.
+
+        Admitting on less would start prefills that are then preempted half-way.
+        """
+        restored = self._find_prefix(sequence)
+        already_held = sum(map(self.pool.is_held, restored))
+        if self._blocks_for(sequence) - already_held > self.pool.available:
+            return False
+        for block in restored:
+            self.pool.share(block)
+        sequence.blocks = restored
+        sequence.computed = len(restored) * self._block_size
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Makes room for the sequence's known tokens, if there is any."""
+        missing = self._blocks_for(sequence) - len(sequence.blocks)
+        if missing > self.pool.available:
+            return False
+        for _ in range(missing):
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Counts tokens as computed by the coming step, and publishes the blocks that they fill.
+
+        Attention stores before it reads, so another sequence may share those in the same step.
+        """
+        first = sequence.computed // self._block_size
+        sequence.computed += tokens
+        end = sequence.computed // self._block_size
+        if self._prefix_caching and end > first:
+            extend_hashes(sequence.hashes, sequence.tokens, self._block_size)
+            for index in range(first, end):
+                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+
+    def release(self, sequence: Sequence) -> None:
+        # Last block first: the end of a prefix is useless without its start, so it goes sooner.
+        for block in reversed(sequence.blocks):
+            self.pool.release(block)
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self._block_size)
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        """Whole blocks only, so that a sequence never writes to one that is shared."""
+        if not self._prefix_caching:
+            return []
+        extend_hashes(sequence.hashes, sequence.tokens, self._block_size)
+        blocks = []
+        for name in sequence.hashes[: sequence.first_needed_position() // self._block_size]:
+            block = self.pool.find(name)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks

@@ -1,0 +1,115 @@
+// The Python face of the kernels: paddock.worker._kernels.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace paddock;
+
+namespace {
+
+using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Logits = nb::ndarray<nb::numpy, const float, nb::ndim<2>, nb::device::cpu>;
+using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using PartFields = std::tuple<Bytes, Format, int>;
+using SegmentFields = std::tuple<int, int, std::vector<int32_t>>;
+using RequestFields = std::tuple<float, int, double, double, int, int>;
+using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+
+void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
+          Format format, bool gated) {
+  std::vector<StoredMatrix> stored;
+  for (const auto& [bytes, part_format, outputs] : parts) {
+    stored.push_back({std::as_bytes(std::span(bytes.data(), bytes.size())), part_format, outputs});
+  }
+  const nb::gil_scoped_release unlocked;
+  new (self) Matrix(runtime, stored, inputs, format, gated);
+}
+
+void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments) {
+  const nb::gil_scoped_release unlocked;
+  Step step{std::move(indices), {}};
+  for (auto& [first_position, tokens, blocks] : segments) {
+    step.segments.push_back({first_position, tokens, std::move(blocks)});
+  }
+  program.run(step);
+}
+
+std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,
+                                      const std::vector<RequestFields>& rows) {
+  require(logits.shape(0) == rows.size(), "there must be one request for each row of logits");
+  require(logits.stride(1) == 1 && logits.stride(0) >= 0, "each row of logits must be contiguous");
+  const nb::gil_scoped_release unlocked;
+  std::vector<SampleRequest> requests;
+  for (const RequestFields& row : rows)
+    requests.push_back(std::make_from_tuple<SampleRequest>(row));
+  std::vector<SampleFields> results;
+  for (Sample& one : sample(runtime, logits.data(), logits.stride(0), logits.shape(1), requests)) {
+    results.emplace_back(one.token, one.logprob, std::move(one.top));
+  }
+  return results;
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  const nb::keep_alive<1, 2> keeps_runtime;
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : usable_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+
+  nb::enum_<Format>(module, "Format")
+      .value("bf16", Format::bf16)
+      .value("f16", Format::f16)
+      .value("f32", Format::f32);
+
+  nb::class_<Runtime>(module, "Runtime")
+      .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
+           "thread_cpus"_a)
+      .def_prop_ro("instruction_set", [](const Runtime& self) { return self.kernels.name; })
+      .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
+      .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
+      .def("sample", sample_rows, "logits"_a, "requests"_a);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a,
+           keeps_runtime)
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("outputs", &Matrix::outputs);
+
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<Runtime&, int, int, int, int>(), "runtime"_a, "blocks"_a, "block_size"_a,
+           "heads"_a, "head_size"_a, keeps_runtime);
+
+  nb::class_<Buffer>(module, "Buffer")
+      .def(nb::init<Runtime&, int, int>(), "runtime"_a, "rows"_a, "width"_a, keeps_runtime)
+      .def_ro("width", &Buffer::width)
+      .def(
+          "view",
+          [](const Buffer& self) {
+            return Rows(self.data,
+                        {static_cast<size_t>(self.rows), static_cast<size_t>(self.width)},
+                        nb::handle(), {static_cast<int64_t>(self.stride), 1});
+          },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, keeps_runtime)
+      .def("embed", &Program::embed, "table"_a, "output"_a)
+      .def("gather", &Program::gather, "source"_a, "output"_a)
+      .def("rms_norm", &Program::rms_norm, "input"_a, "gain"_a, "epsilon"_a, "output"_a)
+      .def("linear", &Program::linear, "input"_a, "weights"_a, "residual"_a.none(), "output"_a)
+      .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "output"_a)
+      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "output"_a)
+      .def("run", run, "indices"_a, "segments"_a);
+}

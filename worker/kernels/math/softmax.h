@@ -1,0 +1,45 @@
+// The exponential, and the two passes of a softmax that attention and the sampler share.
+#pragma once
+
+#include "math/vec.h"
+
+namespace paddock {
+namespace {
+
+// Within a few units in the last place; exactly 0 from -88 down and exactly 1 at 0.
+PADDOCK_INLINE Vec exp(Vec x) {
+  x = min(broadcast(88.0f), max(broadcast(-88.0f), x));
+  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves n + 127 in the low bits.
+  const Vec magic = broadcast(12582912.0f + 127.0f);
+  const Vec biased = multiply_add(x, broadcast(1.44269504f), magic);
+  const Vec n = biased - magic;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  Vec rest = multiply_add(n, broadcast(-0.693359375f), x);
+  rest = multiply_add(n, broadcast(2.12194440e-4f), rest);
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Vec series = broadcast(1.0f / 5040);
+  PADDOCK_UNROLL for (float term : kTaylor) series = multiply_add(series, rest, broadcast(term));
+  return series * shift_bits_left(biased, 23);
+}
+
+float maximum(const float* values, int count) {
+  Vec best = broadcast(-kInfinity);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) best = max(load(values + i), best);
+  if (i < count) best = max(load_partial(values + i, count - i, -kInfinity), best);
+  return max_lane(best);
+}
+
+float exponentiate(const float* values, float* output, int count, float shift, float scale) {
+  Vec sum = broadcast(0.0f);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec value = load_partial(values + i, count - i, -kInfinity);
+    const Vec weight = exp((value - broadcast(shift)) * broadcast(scale));
+    store(output + i, weight);
+    sum = sum + weight;
+  }
+  return sum_lanes(sum);
+}
+
+}  // namespace
+}  // namespace paddock

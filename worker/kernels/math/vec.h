@@ -1,0 +1,143 @@
+// Sixteen floats, over the registers of whichever instruction set includes this file.
+//
+// The includer first defines the types Reg and RegBits, the functions multiply_add, widen_f16 and
+// narrow_f16, and the constants kAccumulators, kTileRows and kPanelGroup.
+//
+// All of math/ has internal linkage and calls no inline function of the standard library, so that
+// no wide instruction can reach another instruction set's path through the linker.
+#pragma once
+
+#include "kernel_set.h"
+
+#define PADDOCK_INLINE inline __attribute__((always_inline))
+#define PADDOCK_UNROLL _Pragma("GCC unroll 32")
+
+namespace paddock {
+namespace {
+
+constexpr int kRegLanes = sizeof(Reg) / sizeof(float);
+constexpr int kRegs = kLanes / kRegLanes;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+struct Vec {
+  Reg reg[kRegs];
+};
+
+#define PADDOCK_EACH_REG(expression)                                           \
+  Vec result;                                                                  \
+  PADDOCK_UNROLL for (int i = 0; i < kRegs; ++i) result.reg[i] = (expression); \
+  return result
+
+using UnalignedReg __attribute__((aligned(2), may_alias)) = Reg;
+
+// Subtracting zero spreads a scalar over the lanes and keeps the sign of a zero.
+PADDOCK_INLINE Vec broadcast(float value) { PADDOCK_EACH_REG(value - Reg{}); }
+PADDOCK_INLINE Vec load(const void* from) {
+  PADDOCK_EACH_REG(static_cast<const UnalignedReg*>(from)[i]);
+}
+PADDOCK_INLINE Vec load_f16(const uint16_t* from) {
+  PADDOCK_EACH_REG(widen_f16(from + i * kRegLanes));
+}
+PADDOCK_INLINE void store(float* to, Vec value) {
+  PADDOCK_UNROLL for (int i = 0; i < kRegs; ++i) {
+    reinterpret_cast<UnalignedReg*>(to)[i] = value.reg[i];
+  }
+}
+
+PADDOCK_INLINE Vec operator+(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] + b.reg[i]); }
+PADDOCK_INLINE Vec operator-(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] - b.reg[i]); }
+PADDOCK_INLINE Vec operator*(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] * b.reg[i]); }
+PADDOCK_INLINE Vec operator/(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] / b.reg[i]); }
+PADDOCK_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  PADDOCK_EACH_REG(multiply_add(a.reg[i], b.reg[i], sum.reg[i]));
+}
+
+// Both return b where either is NaN.
+PADDOCK_INLINE Vec max(Vec a, Vec b) {
+  PADDOCK_EACH_REG(a.reg[i] > b.reg[i] ? a.reg[i] : b.reg[i]);
+}
+PADDOCK_INLINE Vec min(Vec a, Vec b) {
+  PADDOCK_EACH_REG(a.reg[i] < b.reg[i] ? a.reg[i] : b.reg[i]);
+}
+
+PADDOCK_INLINE Vec shift_bits_left(Vec a, int bits) {
+  PADDOCK_EACH_REG((Reg)((RegBits)a.reg[i] << bits));
+}
+PADDOCK_INLINE Vec keep_bits(Vec a, uint32_t mask) {
+  PADDOCK_EACH_REG((Reg)((RegBits)a.reg[i] & mask));
+}
+
+// Saturates: one infinity in the cache would turn the rest of its sequence into NaN.
+PADDOCK_INLINE void store_f16(uint16_t* to, Vec value) {
+  value = min(broadcast(65504.0f), max(broadcast(-65504.0f), value));
+  PADDOCK_UNROLL for (int i = 0; i < kRegs; ++i) narrow_f16(to + i * kRegLanes, value.reg[i]);
+}
+
+PADDOCK_INLINE Vec load_partial(const float* from, int count, float filler) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : filler;
+  return load(lanes);
+}
+
+// A fixed tree over the sixteen lanes, whatever the width of a register.
+template <class Combine>
+PADDOCK_INLINE float reduce(Vec value, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, value);
+  PADDOCK_UNROLL for (int i = 0; i < 8; ++i) lanes[i] = combine(lanes[i], lanes[i + 8]);
+  PADDOCK_UNROLL for (int i = 0; i < 4; ++i) lanes[i] = combine(lanes[i], lanes[i + 4]);
+  return combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]));
+}
+PADDOCK_INLINE float sum_lanes(Vec value) {
+  return reduce(value, [](float a, float b) { return a + b; });
+}
+PADDOCK_INLINE float max_lane(Vec value) {
+  return reduce(value, [](float a, float b) { return a > b ? a : b; });
+}
+
+// Turns a row count into a template argument: calls body.operator()<rows>().
+template <int kMost = kTileRows, class Body>
+PADDOCK_INLINE void with_rows(int rows, Body body) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return with_rows<kMost - 1>(rows, body);
+  }
+  body.template operator()<kMost>();
+}
+
+// How many vectors wide a tile of so many rows can be with its sums in registers.
+constexpr int tile_width(int rows) {
+  return rows * 4 <= kAccumulators ? 4 : rows * 2 <= kAccumulators ? 2 : 1;
+}
+
+template <int kRows, int kWidth>
+PADDOCK_INLINE void clear(Vec (&sums)[kRows][kWidth]) {
+  PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = broadcast(0.0f);
+  }
+}
+
+// One step of a matrix product: sums[r][v] += column[r * stride] * row[v].
+template <int kRows, int kWidth>
+PADDOCK_INLINE void accumulate(Vec (&sums)[kRows][kWidth], const float* column, size_t stride,
+                               const Vec (&row)[kWidth]) {
+  PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Vec factor = broadcast(column[r * stride]);
+    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
+      sums[r][v] = multiply_add(factor, row[v], sums[r][v]);
+    }
+  }
+}
+
+template <int kRows, int kWidth>
+PADDOCK_INLINE void store_tile(float* to, size_t stride, const Vec (&sums)[kRows][kWidth]) {
+  PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
+  }
+}
+
+}  // namespace
+}  // namespace paddock

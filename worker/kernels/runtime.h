@@ -1,0 +1,20 @@
+// What one worker's operations share: an instruction set, threads and memory.
+#pragma once
+
+#include "arena.h"
+#include "dispatch.h"
+#include "thread_pool.h"
+
+namespace paddock {
+
+// One thread at a time may use a runtime and the objects made from it; progress() is the exception.
+struct Runtime {
+  Runtime(const std::string& instruction_set, std::vector<std::vector<int>> thread_cpus)
+      : kernels(find_kernel_set(instruction_set)), pool(std::move(thread_cpus)) {}
+
+  const KernelSet& kernels;
+  ThreadPool pool;
+  Arena arena;
+};
+
+}  // namespace paddock

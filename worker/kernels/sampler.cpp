@@ -1,0 +1,168 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "require.h"
+
+namespace paddock {
+namespace {
+
+// Below this, only exact ties have any weight left, and the reciprocal can overflow.
+constexpr float kGreedyBelow = 1e-6f;
+
+struct Candidate {
+  float logit;
+  int token;
+  // Likelier sorts first.
+  bool operator<(const Candidate& other) const {
+    return logit != other.logit ? logit > other.logit : token < other.token;
+  }
+};
+using Candidates = std::vector<Candidate>;
+
+// Weights are summed as integers, so that the order of a sum cannot matter.
+int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p36f); }
+
+// Finds the `count` likeliest tokens, in no order, in one pass.
+void find_top(const float* logits, int vocabulary, size_t count, Candidates& top) {
+  top.clear();
+  if (count == 0) return;
+  float bar = -INFINITY;
+  const auto trim = [&] {
+    std::nth_element(top.begin(), top.begin() + count - 1, top.end());
+    top.resize(count);
+    bar = top.back().logit;
+  };
+  for (int token = 0; token < vocabulary; ++token) {
+    if (!(logits[token] > bar)) continue;
+    top.push_back({logits[token], token});
+    if (top.size() == 2 * count + 64) trim();
+  }
+  if (top.size() > count) trim();
+}
+
+// Returns the least likely member of the smallest set of candidates that reaches `wanted` mass.
+// It halves the range at each turn, so it never sorts. The candidates lose their order.
+Candidate find_nucleus_edge(Candidates& candidates, const float* weights, int64_t wanted) {
+  auto first = candidates.begin(), last = candidates.end();
+  while (last - first > 1) {
+    const auto middle = first + (last - first) / 2;
+    std::nth_element(first, middle, last);
+    int64_t mass = 0;
+    for (auto it = first; it != middle; ++it) mass += mass_of(weights[it->token]);
+    if (mass >= wanted) {
+      last = middle;
+    } else {
+      wanted -= mass;
+      first = middle;
+    }
+  }
+  return *first;
+}
+
+class RowSampler {
+ public:
+  Sample run(const KernelSet& kernels, const float* logits, int vocabulary,
+             const SampleRequest& request) {
+    logits_ = logits;
+    vocabulary_ = vocabulary;
+    weights_.resize(round_up(vocabulary, kLanes));
+    const float peak = kernels.maximum(logits, vocabulary);
+    const auto weigh = [&](float scale) {
+      return kernels.exponentiate(logits, weights_.data(), vocabulary, peak, scale);
+    };
+    if (!std::isfinite(peak)) return {};
+
+    Sample sample;
+    if (request.known_token >= 0) {
+      sample.token = request.known_token;
+    } else if (request.temperature < kGreedyBelow) {
+      sample.token = std::find(logits, logits + vocabulary, peak) - logits;
+    } else {
+      if (!std::isfinite(weigh(1.0f / request.temperature))) return {};
+      sample.token = draw(request);
+    }
+
+    if (request.top_logprobs >= 0) {
+      const double sum = weigh(1.0f);
+      if (!std::isfinite(sum)) return {};
+      const auto logprob = [&](float logit) -> float { return logit - (peak + std::log(sum)); };
+      sample.logprob = logprob(logits[sample.token]);
+      find_top(logits, vocabulary, request.top_logprobs, kept_);
+      std::sort(kept_.begin(), kept_.end());
+      for (auto [logit, token] : kept_) sample.top.emplace_back(token, logprob(logit));
+    }
+    return sample;
+  }
+
+ private:
+  // Inverts the cumulative distribution of the tokens that top-k and top-p keep, in token order.
+  int draw(const SampleRequest& request) {
+    const bool limits_count = request.top_k > 0 && request.top_k < vocabulary_;
+    if (!limits_count && request.top_p >= 1) {
+      return pick(vocabulary_, request.uniform, [](int index) { return index; });
+    }
+    if (limits_count) {
+      find_top(logits_, vocabulary_, request.top_k, kept_);
+      std::ranges::sort(kept_, {}, &Candidate::token);
+    }
+    if (request.top_p < 1) keep_nucleus(request.top_p, limits_count);
+    return pick(kept_.size(), request.uniform, [&](int index) { return kept_[index].token; });
+  }
+
+  void keep_nucleus(double top_p, bool among_kept) {
+    int64_t total = 0;
+    if (among_kept) {
+      for (const Candidate& candidate : kept_) total += mass_of(weights_[candidate.token]);
+    } else {
+      for (int token = 0; token < vocabulary_; ++token) total += mass_of(weights_[token]);
+      // Tokens this light cannot add up to the mass that is left out, so none is in the nucleus.
+      const int64_t light = (1 - top_p) * total / vocabulary_;
+      kept_.clear();
+      for (int token = 0; token < vocabulary_; ++token) {
+        if (mass_of(weights_[token]) >= light) kept_.push_back({logits_[token], token});
+      }
+    }
+    shuffled_ = kept_;
+    const Candidate edge = find_nucleus_edge(shuffled_, weights_.data(), std::ceil(top_p * total));
+    std::erase_if(kept_, [&](const Candidate& candidate) { return edge < candidate; });
+  }
+
+  template <class TokenAt>
+  int pick(int count, double uniform, TokenAt token_at) const {
+    int64_t total = 0;
+    for (int index = 0; index < count; ++index) total += mass_of(weights_[token_at(index)]);
+    int64_t left = std::min<int64_t>(uniform * total, total - 1);
+    int index = 0;
+    while (index + 1 < count && (left -= mass_of(weights_[token_at(index)])) >= 0) ++index;
+    return token_at(index);
+  }
+
+  const float* logits_ = nullptr;
+  int vocabulary_ = 0;
+  std::vector<float> weights_;
+  Candidates kept_, shuffled_;
+};
+
+}  // namespace
+
+std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride, int vocabulary,
+                           const std::vector<SampleRequest>& requests) {
+  require(vocabulary > 0 && vocabulary <= 1 << 26, "the vocabulary's size is out of range");
+  for (const SampleRequest& request : requests) {
+    require(request.temperature >= 0 && request.temperature <= 1e30f, "bad temperature");
+    require(request.top_p > 0 && request.top_p <= 1, "top_p must be in (0, 1]");
+    require(request.uniform >= 0 && request.uniform < 1, "the random number must be in [0, 1)");
+    require(request.known_token < vocabulary, "the token to score is out of range");
+  }
+  std::vector<Sample> samples(requests.size());
+  runtime.pool.run(requests.size(), [&](int row) {
+    static thread_local RowSampler sampler;
+    samples[row] = sampler.run(runtime.kernels, logits + row * stride, vocabulary, requests[row]);
+  });
+  return samples;
+}
+
+}  // namespace paddock

@@ -1,0 +1,44 @@
+"""Builds an engine from a checkpoint."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.sizes import parameter_count
+from paddock.errors import PaddockError
+from paddock.proto import worker_pb2 as pb
+from paddock.worker._kernels import Runtime
+from paddock.worker.engine.engine import Engine
+from paddock.worker.engine.sampler import Sampler
+from paddock.worker.models import FAMILIES
+from paddock.worker.ops.interface import Backend
+from paddock.worker.ops.native import NativeBackend, NativeOps
+from paddock.worker.ops.stored import WeightReader
+
+
+def load_engine(
+    load: pb.Load,
+    thread_cpus: Sequence[Sequence[int]],
+    report: Callable[[float], None] = lambda _: None,
+) -> Engine:
+    """The calling thread becomes the first compute thread, and must be the one that steps."""
+    checkpoint = Checkpoint.open(Path(load.model_path))
+    family = FAMILIES[checkpoint.config.architecture]
+    reader = WeightReader(parameter_count(checkpoint.config), report)
+    native = load.backend == "native"
+    try:
+        runtime = Runtime(load.instruction_set, thread_cpus if native else [[]])
+        runtime.pin_caller()
+    except (ValueError, RuntimeError) as error:
+        raise PaddockError(str(error)) from None
+
+    backend: Backend
+    if native:
+        ops = NativeOps(runtime, reader, load)
+        backend = NativeBackend(ops, family(checkpoint, ops, load.max_model_len), load.token_budget)
+    else:
+        from paddock.worker.ops.reference import TorchBackend, TorchOps
+
+        torch_ops = TorchOps(reader, load, len(thread_cpus))
+        backend = TorchBackend(torch_ops, family(checkpoint, torch_ops, load.max_model_len))
+    return Engine(backend, Sampler(runtime), load, checkpoint.config.vocab_size)

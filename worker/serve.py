@@ -1,0 +1,51 @@
+"""A worker's life: load, then step for as long as there is work."""
+
+import gc
+
+from paddock.affinity import Placement
+from paddock.errors import PaddockError
+from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.engine import Engine
+from paddock.worker.link import Link, LinkClosed
+from paddock.worker.loading import load_engine
+
+
+def serve(link: Link, placement: Placement, warnings: list[str]) -> int:
+    """Returns the process's exit status."""
+
+    def report(fraction: float) -> None:
+        link.send(pb.ConnectRequest(loading=pb.Loading(fraction=fraction)))
+
+    try:
+        engine = load_engine(link.receive().load, placement.thread_cpus, report)
+        gc.freeze()
+        ready = pb.Ready(
+            instruction_set=engine.backend.instruction_set, room=engine.room(), warnings=warnings
+        )
+        link.send(pb.ConnectRequest(ready=ready))
+        while True:
+            _take(link.receive().work, engine)
+            with link.beating(engine.backend.progress):
+                _step_until_idle(link, engine)
+    except LinkClosed:
+        return 0
+    except PaddockError as error:
+        return link.fail(str(error))
+    except MemoryError:
+        return link.fail("not enough memory for the weights and KV cache; lower --kv-cache-size")
+
+
+def _step_until_idle(link: Link, engine: Engine) -> None:
+    while True:
+        while link.has_mail():
+            _take(link.receive().work, engine)
+        link.send(pb.ConnectRequest(step=engine.step()))
+        if engine.is_idle():
+            return
+
+
+def _take(work: pb.Work, engine: Engine) -> None:
+    for request in work.requests:
+        engine.add(request)
+    for request_id in work.aborts:
+        engine.abort(request_id)
