@@ -4,7 +4,7 @@ BUF ?= buf
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
-CPP := $(shell find worker tests -name '*.cpp' -o -name '*.h')
+CPP := $(shell find worker tests benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt worker/kernels/CMakeLists.txt proto/generate_stubs.py \
 	$(filter worker/%,$(CPP)) $(shell find proto -name '*.proto')
 

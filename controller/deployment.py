@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from paddock.affinity import Limits, ModelSize, Placement, Plan, Topology, plan
 from paddock.affinity.notation import format_size
 from paddock.checkpoint import Checkpoint, sizes
-from paddock.checkpoint.tensors import FORMAT_BYTES
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
@@ -37,6 +36,7 @@ class Deployment:
             model_path=str(self.checkpoint.folder),
             backend=settings.backend,
             weights=self.weights,
+            kv_format=settings.kv_format,
             instruction_set=settings.instruction_set,
             block_size=settings.block_size,
             blocks=_blocks(settings, self.checkpoint, placement),
@@ -90,7 +90,7 @@ def _blocks(settings: Settings, checkpoint: Checkpoint, placement: Placement) ->
 
 def _kv_bytes(settings: Settings, checkpoint: Checkpoint, tokens: int) -> int:
     in_whole_blocks = -(-tokens // settings.block_size) * settings.block_size
-    return in_whole_blocks * sizes.kv_bytes_per_token(checkpoint.config)
+    return in_whole_blocks * sizes.kv_bytes_per_token(checkpoint.config, settings.kv_format)
 
 
 def _model_size(
@@ -103,7 +103,7 @@ def _model_size(
     )
     least = settings.max_model_len or min(context, _LEAST_USEFUL_CONTEXT)
     return ModelSize(
-        weights=sizes.parameter_count(config) * FORMAT_BYTES[held_as],
+        weights=sizes.weight_bytes(config, held_as),
         overhead=_PROCESS_BYTES[settings.backend] + activations,
         kv_minimum=_kv_bytes(settings, checkpoint, least),
         kv_one_context=_kv_bytes(settings, checkpoint, context),

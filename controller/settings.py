@@ -18,6 +18,7 @@ class Settings:
     weights: str = "auto"
     instruction_set: str = "auto"
     block_size: int = 16
+    kv_cache_dtype: str = "auto"
     kv_cache_size: int | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
@@ -27,6 +28,10 @@ class Settings:
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
+
+    @property
+    def kv_format(self) -> str:
+        return "f16" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
 
     @property
     def wishes(self) -> Wishes:

@@ -26,6 +26,7 @@ class StatusReporter:
             version=self._version,
             backend=deployment.settings.backend,
             weights=deployment.weights,
+            kv_cache_dtype=deployment.settings.kv_format,
             max_model_len=deployment.max_model_len,
             queued=self._router.queued,
             workers=map(_describe, self._router.workers),

@@ -1,6 +1,4 @@
-import importlib.util
 import os
-import sys
 
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -9,12 +7,6 @@ os.environ |= {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     "NO_PROXY": "127.0.0.1,localhost,::1",
 }
-
-# Lets a test run the others against another build of the kernels.
-if library := os.environ.get("PADDOCK_TEST_KERNELS"):
-    spec = importlib.util.spec_from_file_location("paddock.worker._kernels", library)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
 
 import hypothesis
 import pytest

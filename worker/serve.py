@@ -5,6 +5,7 @@ import gc
 from paddock.affinity import Placement
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
+from paddock.worker._kernels import instruction_sets
 from paddock.worker.engine.engine import Engine
 from paddock.worker.link import Link, LinkClosed
 from paddock.worker.loading import load_engine
@@ -17,8 +18,14 @@ def serve(link: Link, placement: Placement, warnings: list[str]) -> int:
         link.send(pb.ConnectRequest(loading=pb.Loading(fraction=fraction)))
 
     try:
-        engine = load_engine(link.receive().load, placement.thread_cpus, report)
+        load = link.receive().load
+        engine = load_engine(load, placement.thread_cpus, report)
         gc.freeze()
+        if load.instruction_set == "auto" and "amx" in instruction_sets():
+            warnings.append(
+                "this CPU has AMX, which is off because our kernels for it have run only on a "
+                "software model; try them with --instruction-set amx"
+            )
         ready = pb.Ready(
             instruction_set=engine.backend.instruction_set, room=engine.room(), warnings=warnings
         )

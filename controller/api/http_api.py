@@ -27,6 +27,7 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         "created": int(time.time()),
         "owned_by": "paddock",
         "max_model_len": service.max_model_len,
+        "vocab_size": service.vocab_size,
     }
 
     async def completions(request: Request) -> Response:

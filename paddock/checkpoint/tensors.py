@@ -13,7 +13,7 @@ from paddock.errors import PaddockError, one_line
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-FORMAT_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
+_FORMATS = ("bf16", "f16", "f32")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class TensorIndex:
                 f"{tensor.file}: {name} has the shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}"
             )
-        if tensor.format not in FORMAT_BYTES:
+        if tensor.format not in _FORMATS:
             raise PaddockError(f"{tensor.file}: {name} is {tensor.format}, which is not supported")
         return tensor
 
@@ -66,7 +66,7 @@ class TensorIndex:
         for tensor in self._tensors.values():
             weights[tensor.format] += math.prod(tensor.shape)
         main = max(weights, key=weights.__getitem__, default="empty")
-        if main not in FORMAT_BYTES:
+        if main not in _FORMATS:
             raise PaddockError(f"the weights in {self._folder} are {main}, which is not supported")
         return main
 

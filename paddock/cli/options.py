@@ -1,6 +1,8 @@
 """Option types, and options that several commands share."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -19,6 +21,15 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the 
             return self._parse(str(value))
         except (PlacementError, ValueError) as error:
             self.fail(str(error), param, ctx)
+
+
+class Between(click.FloatRange):
+    """Unlike its base, it refuses NaN."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("it must be a number", param, ctx)
+        return number
 
 
 def _block_size(text: str) -> int:
@@ -45,6 +56,7 @@ BLOCK_SIZE = Parsed("n", _block_size)
 COUNT = click.IntRange(1, 2**31 - 1)
 PORT = click.IntRange(0, 65535)
 
+count_option = partial(click.option, type=COUNT, metavar="N")
 host_option = click.option(
     "--host", default="127.0.0.1", show_default=True, help="The server's address."
 )

@@ -8,18 +8,17 @@ import click
 from paddock.cli import options
 from paddock.controller.settings import Settings
 
-_count = partial(click.option, type=options.COUNT, metavar="N")
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
 @click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
 @click.option("--served-model-name", metavar="NAME", help="What requests call it. [default: MODEL]")
-@_count("--workers", help="How many workers. [default: one for each NUMA node]")
+@options.count_option("--workers", help="How many workers. [default: one for each NUMA node]")
 @click.option("--cpuset", type=options.CPU_LIST, help="Use only these CPUs, such as 0-15,32-47.")
 @click.option(
     "--weights",
-    type=click.Choice(["auto", "bf16", "f16", "f32"]),
+    type=click.Choice(["auto", "bf16", "f16", "f32", "int8", "int4"]),
     default=Settings.weights,
     help="The weights' format in memory; auto is the checkpoint's own.",
 )
@@ -33,7 +32,7 @@ _count = partial(click.option, type=options.COUNT, metavar="N")
     "--instruction-set",
     metavar="NAME",
     default=Settings.instruction_set,
-    help="Force the kernels: avx512-bf16, avx512, avx2 or portable.",
+    help="Force other kernels, such as avx2, neon or amx.",
 )
 @click.option(
     "--block-size",
@@ -42,17 +41,23 @@ _count = partial(click.option, type=options.COUNT, metavar="N")
     help="Tokens in a KV block, a multiple of 16.",
 )
 @click.option(
+    "--kv-cache-dtype",
+    type=click.Choice(["auto", "f16", "bf16", "f32", "int8"]),
+    default=Settings.kv_cache_dtype,
+    help="The format of keys and values; auto is f16.",
+)
+@click.option(
     "--kv-cache-size",
     type=options.SIZE,
     help="Each worker's KV cache, such as 2GiB. [default: from free memory]",
 )
-@_count(
+@options.count_option(
     "--max-model-len", help="The most tokens in a prompt and its answer. [default: the model's]"
 )
-@_count(
+@options.count_option(
     "--max-num-batched-tokens", help="A step's token budget. [default: from the worker's cores]"
 )
-@_count(
+@options.count_option(
     "--max-num-seqs", help="The most sequences in a worker's batch.", default=Settings.max_num_seqs
 )
 @click.option(

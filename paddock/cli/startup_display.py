@@ -64,6 +64,7 @@ class StartupDisplay:
         self._hide_bar()
         self.say(
             f"Loaded {deployment.model_name}: {deployment.weights} weights, "
+            f"{deployment.settings.kv_format} KV cache, "
             f"a context of {deployment.max_model_len} tokens"
         )
         self.say("Plan")

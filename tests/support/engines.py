@@ -11,6 +11,7 @@ def make_engine(folder, threads=1, **changes):
     settings = {
         "backend": "native",
         "weights": "bf16",
+        "kv_format": "f16",
         "instruction_set": "auto",
         "block_size": 16,
         "blocks": 256,

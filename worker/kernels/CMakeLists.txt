@@ -1,36 +1,63 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(PADDOCK_AVX512_MODEL "" CACHE PATH "For tests: a folder whose immintrin.h models AVX-512")
-
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-find_package(nanobind CONFIG REQUIRED)
+set(PADDOCK_X86_MODEL "" CACHE PATH "For tests: a folder whose immintrin.h models AVX-512 and AMX")
 find_package(Threads REQUIRED)
 
-add_library(kernels OBJECT
-  arena.cpp dispatch.cpp matrix.cpp program.cpp sampler.cpp thread_pool.cpp isa/portable.cpp)
-set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-target_include_directories(kernels PUBLIC .)
-target_link_libraries(kernels PUBLIC Threads::Threads)
 # Left to itself, the compiler would fuse multiplies and adds differently in each tile shape.
-target_compile_options(kernels PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+set(common_options -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-psabi)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(.)
 
+add_library(kernels STATIC arena.cpp attention_runner.cpp dispatch.cpp linear_runner.cpp matrix.cpp
+            program.cpp quantize.cpp sampler.cpp thread_pool.cpp)
+target_include_directories(kernels INTERFACE .)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+target_compile_options(kernels PRIVATE ${common_options})
+
+# Compiles isa/SOURCE.cpp with flags that no other file gets.
+function(add_instruction_set name source)
+  add_library(${name} OBJECT isa/${source}.cpp)
+  target_compile_options(${name} PRIVATE ${common_options} ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  target_sources(kernels PRIVATE isa/avx2.cpp isa/avx512.cpp isa/avx512_bf16.cpp)
   set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # The warning is a false alarm inside GCC's own intrinsics.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(avx2_vnni ${avx2} -mavxvnni)
+  set(avx512_vnni ${avx512} -mavx512vnni)
   set(avx512_bf16 ${avx512} -mavx512bf16)
-  if(PADDOCK_AVX512_MODEL)
-    set(avx512 -I${PADDOCK_AVX512_MODEL} -O1)
-    set(avx512_bf16 ${avx512})
-    target_compile_definitions(kernels PRIVATE PADDOCK_AVX512_MODEL)
+  set(amx ${avx512} -mamx-tile -mamx-bf16 -mamx-int8)
+  if(PADDOCK_X86_MODEL)
+    target_compile_definitions(kernels PRIVATE PADDOCK_X86_MODEL)
+    foreach(isa avx512 avx2_vnni avx512_vnni avx512_bf16 amx)
+      set(${isa} ${avx2} -I${PADDOCK_X86_MODEL} -Og)
+    endforeach()
   endif()
-  foreach(isa avx2 avx512 avx512_bf16)
-    set_source_files_properties(isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+  foreach(isa avx2 avx512 avx2_vnni avx512_vnni avx512_bf16 amx)
+    add_instruction_set(${isa} ${isa} ${${isa}})
+  endforeach()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  # GCC's first scheduling pass hoists a whole group's loads, and the sums spill.
+  set(tiles $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_instruction_set(neon neon -march=armv8.2-a+dotprod ${tiles})
+  foreach(bits 128 256 512)
+    set(fixed -msve-vector-bits=${bits} ${tiles})
+    add_instruction_set(sve${bits} sve -march=armv8.2-a+sve ${fixed})
+    add_instruction_set(sve_matrix${bits} sve_matrix -march=armv8.2-a+sve+bf16+i8mm ${fixed})
   endforeach()
 endif()
 
-nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS bindings.cpp)
-target_link_libraries(_kernels PRIVATE kernels)
-install(TARGETS _kernels LIBRARY DESTINATION paddock/worker)
+if(Python_FOUND)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS bindings.cpp)
+  target_link_libraries(_kernels PRIVATE kernels)
+  install(TARGETS _kernels LIBRARY DESTINATION paddock/worker)
+endif()

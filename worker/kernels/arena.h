@@ -7,15 +7,25 @@
 
 namespace paddock {
 
-// Hands out zeroed, cache-aligned memory that lives as long as the arena. It is anonymous, so it
-// follows the worker's memory policy, and it asks for huge pages. A page costs nothing until it is
-// touched.
+// So many bytes on one NUMA node, or interleaved over several.
+struct Extent {
+  std::vector<int> nodes;
+  size_t bytes;
+};
+
+// Hands out zeroed, cache-aligned memory that lives as long as the arena. It is anonymous, and it
+// asks for huge pages. Unless it is placed, it follows the thread's memory policy, and a page costs
+// nothing until it is touched.
 class Arena {
  public:
   Arena() = default;
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
+
+  // What is allocated from now on fills these extents in order, and is touched at once, so that
+  // nobody else takes the room. The last extent takes any excess.
+  void place(std::vector<Extent> extents);
 
   template <class T>
   T* allocate(size_t count) {
@@ -24,9 +34,12 @@ class Arena {
 
  private:
   std::byte* allocate_bytes(size_t bytes);
+  void place_up_to(const std::byte* end);
 
-  std::vector<std::span<std::byte>> slabs_;
+  std::vector<std::span<std::byte>> regions_;
   std::span<std::byte> unused_;
+  std::vector<Extent> extents_;
+  std::byte* placed_ = nullptr;  // up to here, in the newest region
 };
 
 constexpr size_t round_up(size_t value, size_t multiple) {

@@ -18,6 +18,8 @@ namespace {
 using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<nb::numpy, const float, nb::ndim<2>, nb::device::cpu>;
 using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
 using PartFields = std::tuple<Bytes, Format, int>;
 using SegmentFields = std::tuple<int, int, std::vector<int32_t>>;
 using RequestFields = std::tuple<float, int, double, double, int, int>;
@@ -31,6 +33,21 @@ void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, 
   }
   const nb::gil_scoped_release unlocked;
   new (self) Matrix(runtime, stored, inputs, format, gated);
+}
+
+void unpack(const Matrix& matrix, Floats into) {
+  require(!matrix.gated && static_cast<int>(into.shape(0)) == matrix.outputs &&
+              static_cast<int>(into.shape(1)) == matrix.inputs,
+          "the array does not have the matrix's shape");
+  for (int output = 0; output < matrix.outputs; ++output) matrix.copy_row(output, &into(output, 0));
+}
+
+void place(Runtime& runtime, const ExtentFields& weights, const ExtentFields& cache) {
+  for (auto [arena, fields] : {std::pair{&runtime.weights, &weights}, {&runtime.cache, &cache}}) {
+    std::vector<Extent> extents;
+    for (const auto& [nodes, bytes] : *fields) extents.push_back({nodes, bytes});
+    arena->place(std::move(extents));
+  }
 }
 
 void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments) {
@@ -64,31 +81,33 @@ NB_MODULE(_kernels, module) {
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (const KernelSet* set : usable_kernel_sets()) names.push_back(set->name);
+    for (const InstructionSet& set : usable_instruction_sets()) names.push_back(set.name);
     return names;
   });
 
   nb::enum_<Format>(module, "Format")
       .value("bf16", Format::bf16)
       .value("f16", Format::f16)
-      .value("f32", Format::f32);
+      .value("f32", Format::f32).value("int8", Format::int8).value("int4", Format::int4);
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
            "thread_cpus"_a)
-      .def_prop_ro("instruction_set", [](const Runtime& self) { return self.kernels.name; })
+      .def_prop_ro("instruction_set", [](const Runtime& self) { return self.instruction_set.name; })
       .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
       .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
+      .def("place", place, "weights"_a, "cache"_a)
       .def("sample", sample_rows, "logits"_a, "requests"_a);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a,
            keeps_runtime)
+      .def("unpack", unpack, "into"_a.noconvert())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<Runtime&, int, int, int, int>(), "runtime"_a, "blocks"_a, "block_size"_a,
+      .def(nb::init<Runtime&, Format, int, int, int, int>(), "runtime"_a, "format"_a, "blocks"_a, "block_size"_a,
            "heads"_a, "head_size"_a, keeps_runtime);
 
   nb::class_<Buffer>(module, "Buffer")
@@ -110,6 +129,6 @@ NB_MODULE(_kernels, module) {
       .def("rms_norm", &Program::rms_norm, "input"_a, "gain"_a, "epsilon"_a, "output"_a)
       .def("linear", &Program::linear, "input"_a, "weights"_a, "residual"_a.none(), "output"_a)
       .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "output"_a)
-      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "output"_a)
+      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a, "output"_a)
       .def("run", run, "indices"_a, "segments"_a);
 }

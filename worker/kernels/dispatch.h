@@ -8,10 +8,16 @@
 
 namespace paddock {
 
-// The kernel sets that this CPU and its operating system can run, best first.
-std::vector<const KernelSet*> usable_kernel_sets();
+struct InstructionSet {
+  std::string name;
+  KernelSet kernels;
+  bool opt_in = false;  // it has not run on real hardware, so "auto" passes it over
+};
 
-// `name` is one of those, or "auto" for the best.
-const KernelSet& find_kernel_set(const std::string& name);
+// Those that this CPU and its operating system can run, best first.
+std::vector<InstructionSet> usable_instruction_sets();
+
+// `name` is one of those, or "auto". It readies the calling thread, and threads that it starts.
+InstructionSet enable_instruction_set(const std::string& name);
 
 }  // namespace paddock

@@ -1,4 +1,4 @@
-// A weight matrix, packed into the panels that the linear kernel reads.
+// A weight matrix, packed into the panels that the linear kernels read.
 #pragma once
 
 #include <span>
@@ -7,7 +7,7 @@
 
 namespace paddock {
 
-// A row-major [outputs][inputs] matrix as a checkpoint stores it, at any alignment.
+// A row-major [outputs][inputs] matrix of floats as a checkpoint stores it, at any alignment.
 struct StoredMatrix {
   std::span<const std::byte> bytes;
   Format format;
@@ -26,12 +26,17 @@ class Matrix {
   const Format format;
   const bool gated;
   const int inputs, outputs;
-  const int depth, panels;  // padded with zeros
-  const std::byte* data() const { return data_; }
+  const int slabs, panels;  // padded with zeros
+  std::byte* slab_of(int panel, int input) const;
 
  private:
-  size_t index_of(int slot, int input) const;
-  void pack_row(const std::byte* row, Format stored, int slot);
+  struct Row {
+    const std::byte* values = nullptr;
+    Format format = Format::f32;
+  };
+
+  void copy_panel(int panel, const Row (&rows)[kLanes]);
+  void convert_panel(int panel, const Row (&rows)[kLanes]);
 
   std::byte* data_;
 };

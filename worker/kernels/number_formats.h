@@ -6,6 +6,9 @@
 
 namespace paddock {
 
+// Adding it rounds a small float to an integer, and leaves that in the low bits.
+constexpr float kRoundingMagic = 0x1.8p23f;
+
 static inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 static inline float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 

@@ -9,12 +9,14 @@ namespace paddock {
 
 // One thread at a time may use a runtime and the objects made from it; progress() is the exception.
 struct Runtime {
-  Runtime(const std::string& instruction_set, std::vector<std::vector<int>> thread_cpus)
-      : kernels(find_kernel_set(instruction_set)), pool(std::move(thread_cpus)) {}
+  Runtime(const std::string& wanted_instruction_set, std::vector<std::vector<int>> thread_cpus)
+      : instruction_set(enable_instruction_set(wanted_instruction_set)),
+        pool(std::move(thread_cpus)) {}
 
-  const KernelSet& kernels;
+  const InstructionSet instruction_set;
+  const KernelSet& kernels = instruction_set.kernels;
   ThreadPool pool;
-  Arena arena;
+  Arena weights, cache, scratch;
 };
 
 }  // namespace paddock

@@ -22,4 +22,10 @@ struct Step {
   int rows() const { return static_cast<int>(indices.size()); }
 };
 
+// Where one of a step's rows belongs.
+struct Place {
+  const Segment* segment;
+  int position;
+};
+
 }  // namespace paddock

@@ -37,8 +37,10 @@ class LlamaLayer(Generic[Rows]):
         )
         self.down = ops.linear(weight("mlp.down_proj", hidden, inner))
 
-    def __call__(self, hidden: Rows) -> Rows:
-        attended = self.attention(self.rotary(self.qkv(self.attention_norm(hidden))))
+    def attend(self, hidden: Rows) -> Rows:
+        return self.attention(self.rotary(self.qkv(self.attention_norm(hidden))))
+
+    def finish(self, hidden: Rows, attended: Rows) -> Rows:
         hidden = self.out(attended, residual=hidden)
         return self.down(self.gate_up(self.mlp_norm(hidden)), residual=hidden)
 
@@ -50,20 +52,20 @@ class Llama(Generic[Rows]):
         rotary = ops.rotary(
             rope_table(config.rope, config.head_size, max_positions), config.heads + config.kv_heads
         )
-        self.embedding = ops.linear(find("model.embed_tokens.weight", *table_shape))
+        self.embedding = ops.vocabulary(find("model.embed_tokens.weight", *table_shape))
         self.layers = [LlamaLayer(checkpoint, index, ops, rotary) for index in range(config.layers)]
         self.norm = ops.rms_norm(find("model.norm.weight", config.hidden_size), config.norm_epsilon)
         self.output = (
             self.embedding
             if config.tied_embeddings
-            else ops.linear(find("lm_head.weight", *table_shape))
+            else ops.vocabulary(find("lm_head.weight", *table_shape))
         )
 
-    def hidden_states(self) -> Rows:
+    def body(self) -> tuple[Rows, ...]:
         hidden = self.embedding.embed()
-        for layer in self.layers:
-            hidden = layer(hidden)
-        return hidden
+        for layer in self.layers[:-1]:
+            hidden = layer.finish(hidden, layer.attend(hidden))
+        return hidden, self.layers[-1].attend(hidden)
 
-    def logits(self, hidden: Rows) -> Rows:
-        return self.output(self.norm(hidden))
+    def head(self, *rows: Rows) -> Rows:
+        return self.output(self.norm(self.layers[-1].finish(*rows)))

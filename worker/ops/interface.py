@@ -36,6 +36,9 @@ class Ops(Protocol[Rows]):
     def linear(self, *parts: StoredTensor) -> Linear[Rows]:
         """One product whose outputs are those of the parts, side by side."""
 
+    def vocabulary(self, table: StoredTensor) -> Linear[Rows]:
+        """An embedding or output layer. These suffer most from rounding, so they keep 8 bits."""
+
     def gated_linear(self, gate: StoredTensor, up: StoredTensor) -> Callable[[Rows], Rows]:
         """silu(gate x) * (up x)"""
 
@@ -44,17 +47,20 @@ class Ops(Protocol[Rows]):
     def rotary(self, table: NDArray[np.float32], heads: int) -> Callable[[Rows], Rows]:
         """Turns a row's first `heads` heads. `table` has each position's cosines, then sines."""
 
-    def attention(self, kv_heads: int, head_size: int, scale: float) -> Callable[[Rows], Rows]:
+    def attention(self, kv_heads: int, head_size: int, scale: float, window: int = 0, slopes: Sequence[float] = ()) -> Callable[[Rows], Rows]:
         """Causal attention over a paged cache of its own; a row is queries, keys, then values.
 
-        It stores all rows' keys and values before it reads any.
+        It stores all rows' keys and values before it reads any. With a window, a token sees that
+        many positions, its own included. `slopes` are ALiBi's, one for each query head.
         """
 
 
 class Model(Protocol[Rows]):
-    def hidden_states(self) -> Rows: ...
+    def body(self) -> tuple[Rows, ...]:
+        """What must be computed for every token: all up to the last layer's attention."""
 
-    def logits(self, hidden: Rows) -> Rows: ...
+    def head(self, *rows: Rows) -> Rows:
+        """Logits, from the body's results for just the tokens that need them."""
 
 
 class Backend(Protocol):

@@ -1,7 +1,7 @@
 """Records a model's operations once, and lays them out as a Program over reused buffers."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paddock.worker._kernels import Buffer, Program, Runtime
@@ -16,9 +16,9 @@ class Node:
     emit: Callable[..., None]
 
 
-def build_program(runtime: Runtime, result: Node, max_rows: int) -> tuple[Program, Buffer]:
-    """Returns a program that computes `result`, and the buffer that it is left in."""
-    order = _in_running_order(result)
+def build_program(runtime: Runtime, results: Sequence[Node], max_rows: int) -> tuple[Program, list[Buffer]]:
+    """Returns a program that computes `results`, and the buffers that they are left in."""
+    order = _in_running_order(results)
     last_reader = {source: node for node in order for source in node.inputs}
     program = Program(runtime, max_rows)
     buffers: dict[Node, Buffer] = {}
@@ -28,15 +28,15 @@ def build_program(runtime: Runtime, result: Node, max_rows: int) -> tuple[Progra
         buffers[node] = spare.pop() if spare else Buffer(runtime, max_rows, node.width)
         node.emit(program, *(buffers[source] for source in node.inputs), buffers[node])
         for source in dict.fromkeys(node.inputs):
-            if last_reader[source] is node:
+            if last_reader[source] is node and source not in results:
                 unused[source.width].append(buffers[source])
-    return program, buffers[result]
+    return program, [buffers[result] for result in results]
 
 
-def _in_running_order(result: Node) -> list[Node]:
+def _in_running_order(results: Sequence[Node]) -> list[Node]:
     # Without recursion, since a deep model is a chain of a thousand nodes.
     done: dict[Node, None] = {}
-    path = [result]
+    path = list(results)
     while path:
         missing = next((source for source in path[-1].inputs if source not in done), None)
         if missing is None:

@@ -1,6 +1,7 @@
 """The operations in plain torch: the kernels' readable twin, and `--backend torch`.
 
-Weights and the cache are rounded as the kernels round them, and all arithmetic is in f32.
+Weights and the cache are rounded as the kernels round them, but activations are not quantized,
+and all arithmetic is in f32.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from paddock.checkpoint.sizes import vocabulary_format
+from paddock.worker._kernels import Runtime
+from paddock.worker.ops.native import pack
 from paddock.checkpoint.tensors import StoredTensor
 from paddock.proto import worker_pb2 as pb
 from paddock.worker.ops.interface import Model, Segment
@@ -39,6 +43,27 @@ class Batch:
         self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
 
 
+class TorchCache:
+    """Keys and values by slot and head. In int8, each head of each token has its own scale."""
+
+    def __init__(self, form: str, slots: int, heads: int, head_size: int) -> None:
+        self._values = torch.empty(slots, heads, head_size, dtype=_DTYPES.get(form, torch.int8))
+        self._scales = torch.empty(slots, heads, 1) if form == "int8" else None
+
+    def write(self, slots: Tensor, fresh: Tensor) -> None:
+        if self._scales is not None:
+            peaks = fresh.abs().amax(-1, keepdim=True)
+            self._scales[slots] = peaks / 127
+            fresh = (fresh * (torch.tensor(127.0) / peaks.clamp(min=1e-30))).round()
+        elif self._values.dtype == torch.float16:
+            fresh = fresh.clamp(-_F16_MAX, _F16_MAX)
+        self._values[slots] = fresh.to(self._values.dtype)
+
+    def read(self, slots: Tensor) -> Tensor:
+        values = self._values[slots].float()
+        return values if self._scales is None else values * self._scales[slots]
+
+
 class TorchLinear:
     def __init__(self, ops: "TorchOps", weights: Tensor) -> None:
         self._ops = ops
@@ -63,8 +88,20 @@ class TorchOps:
         self._reader = reader
 
     def linear(self, *parts: StoredTensor) -> TorchLinear:
-        weights = torch.cat([torch.from_numpy(self._reader.floats(part)) for part in parts])
-        return TorchLinear(self, weights.to(_DTYPES[self.load.weights]).float())
+        return TorchLinear(self, self._rounded(parts, self.load.weights))
+
+    def vocabulary(self, table: StoredTensor) -> TorchLinear:
+        return TorchLinear(self, self._rounded([table], vocabulary_format(self.load.weights)))
+
+    def _rounded(self, parts: Sequence[StoredTensor], form: str) -> Tensor:
+        if form in _DTYPES:
+            weights = torch.cat([torch.from_numpy(self._reader.floats(part)) for part in parts])
+            return weights.to(_DTYPES[form]).float()
+        # The search for scales is part of the format, so the kernels' own is used.
+        matrix = pack(Runtime("portable", [[]]), self._reader, parts, form)
+        weights = torch.empty(matrix.outputs, matrix.inputs)
+        matrix.unpack(weights.numpy())
+        return weights
 
     def gated_linear(self, gate: StoredTensor, up: StoredTensor) -> Layer:
         gating, lifting = self.linear(gate), self.linear(up)
@@ -85,24 +122,29 @@ class TorchOps:
 
         return rotate
 
-    def attention(self, kv_heads: int, head_size: int, scale: float) -> Layer:
+    def attention(
+        self, kv_heads: int, head_size: int, scale: float, window: int = 0, slopes: Sequence[float] = ()
+    ) -> Layer:
         slots = self.load.blocks * self.load.block_size
-        cache = torch.empty(slots, 2 * kv_heads, head_size, dtype=torch.float16)
+        cache = TorchCache(self.load.kv_format, slots, 2 * kv_heads, head_size)
+        head_slopes = torch.tensor(slopes or [0.0])[:, None, None]
 
         def attend_segment(queries: Tensor, context_slots: Tensor) -> Tensor:
             self.progress += 1
-            keys, values = cache[context_slots].float().transpose(0, 1).chunk(2)
+            keys, values = cache.read(context_slots).transpose(0, 1).chunk(2)
             context = torch.arange(len(context_slots))
-            visible = context <= context[-len(queries) :, None]
+            age = context[-len(queries) :, None] - context
+            visible = (age >= 0) & (age < (window or len(context)))
+            bias = torch.where(visible, -head_slopes * age, -torch.inf)
             mixed = functional.scaled_dot_product_attention(
-                queries.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+                queries.transpose(0, 1), keys, values, bias, scale=scale, enable_gqa=True
             )
             return mixed.transpose(0, 1).flatten(1)
 
         def attend(qkv: Tensor) -> Tensor:
             heads = qkv.reshape(len(qkv), -1, head_size)
             queries, fresh = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
-            cache[self.batch.new_slots] = fresh.clamp(-_F16_MAX, _F16_MAX).half()
+            cache.write(self.batch.new_slots, fresh)
             by_segment = torch.split(queries, self.batch.lengths)
             return torch.cat(list(map(attend_segment, by_segment, self.batch.context_slots)))
 
@@ -115,14 +157,14 @@ class TorchBackend:
     def __init__(self, ops: TorchOps, model: Model[Tensor]) -> None:
         self._ops = ops
         self._model = model
-        self._hidden = torch.empty(0)
+        self._results: tuple[Tensor, ...] = ()
 
     def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> None:
         self._ops.batch = Batch(tokens, segments, self._ops.load.block_size)
-        self._hidden = self._model.hidden_states()
+        self._results = self._model.body()
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        return self._model.logits(self._hidden[list(rows)]).numpy()
+        return self._model.head(*(result[list(rows)] for result in self._results)).numpy()
 
     def progress(self) -> int:
         return self._ops.progress

@@ -35,7 +35,8 @@ def crowds(draw):
 
 
 @pytest.mark.parametrize("isa", _kernels.instruction_sets())
-@settings(max_examples=30)
+@pytest.mark.parametrize("weights", list(_kernels.Format.__members__))
+@settings(max_examples=20)
 @given(
     crowd=crowds(),
     arrivals=st.lists(st.integers(0, 20), min_size=6, max_size=6),
@@ -44,15 +45,17 @@ def crowds(draw):
     token_budget=st.sampled_from([3, 37, 512]),
     cache_tokens=st.sampled_from([384, 4096]),
     prefix_caching=st.booleans(),
+    kv_format=st.sampled_from(["f16", "bf16", "f32", "int8"]),
 )
 def test_any_crowd_on_any_engine(
-    tiny_model, isa, crowd, arrivals, block_size, cache_tokens, **engine_settings
+    tiny_model, isa, weights, kv_format, crowd, arrivals, block_size, cache_tokens, **engine_settings
 ):
-    plain = make_engine(tiny_model, instruction_set=isa, prefix_caching=False)
+    arithmetic = {"instruction_set": isa, "weights": weights, "kv_format": kv_format}
+    plain = make_engine(tiny_model, **arithmetic, prefix_caching=False)
     alone = {request.id: run(plain, [request])[0][request.id] for request in crowd}
     engine = make_engine(
         tiny_model,
-        instruction_set=isa,
+        **arithmetic,
         block_size=block_size,
         blocks=cache_tokens // block_size,
         **engine_settings,
@@ -60,16 +63,17 @@ def test_any_crowd_on_any_engine(
     assert run(engine, crowd, arrivals[: len(crowd)])[0] == alone
 
 
-def test_real_model_preempted_cached_chunked_and_crowded(real_model):
+@pytest.mark.parametrize("weights", ["bf16", "int4"])
+def test_real_model_preempted_cached_chunked_and_crowded(real_model, weights):
     prose = Tokenizer(real_model).encode(PROSE)
     crowd = [
         make_request(n, prose[start:end], 20, temperature=n % 2, top_p=0.9, seed=n, logprobs=20)
         for n, (start, end) in enumerate([(0, 250), (0, 140), (200, 320), (300, 310), (0, 130)])
     ]
-    plain = make_engine(real_model, prefix_caching=False, blocks=32)
+    plain = make_engine(real_model, prefix_caching=False, blocks=32, weights=weights)
     alone = {request.id: run(plain, [request])[0][request.id] for request in crowd}
     for block_size, blocks in [(16, 26), (128, 4)]:
-        engine = make_engine(real_model, 2, block_size=block_size, blocks=blocks, token_budget=75)
+        engine = make_engine(real_model, 2, block_size=block_size, blocks=blocks, token_budget=75, weights=weights)
         together, preemptions = run(engine, crowd)
         assert preemptions > 0
         assert together[1].cached_tokens == 128

@@ -1,5 +1,7 @@
-"""The paths that this CPU cannot show by itself: AVX-512 on a model, and older CPUs in QEMU."""
+"""What this CPU cannot show by itself: other instruction sets, and the sanitizers' verdict."""
 
+import functools
+import json
 import os
 import platform
 import shutil
@@ -14,52 +16,92 @@ from paddock.worker import _kernels
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-IN_MODEL = "PADDOCK_TEST_KERNELS" in os.environ
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+MODEL = f"-DPADDOCK_X86_MODEL={HERE / 'x86_model'}"
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 paths")
-
-
-@pytest.mark.skipif("avx2" not in _kernels.instruction_sets(), reason="needs AVX2")
-def test_avx2_and_avx512_give_the_same_bits(tiny_model):
-    if "avx512" not in _kernels.instruction_sets():
-        pytest.skip("runs on the software model of AVX-512 instead")
-    tokens = [token * 7 % 400 for token in range(300)]
-    narrow, wide = (make_engine(tiny_model, instruction_set=isa) for isa in ("avx2", "avx512"))
-    assert prompt_logprobs(narrow, tokens) == prompt_logprobs(wide, tokens)
-
-
-@pytest.mark.skipif(
-    IN_MODEL or "avx512-bf16" in _kernels.instruction_sets(), reason="AVX-512 is being tested"
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or "avx2" not in _kernels.instruction_sets(),
+    reason="these builds are for an x86 host with AVX2",
 )
-def test_avx512_on_a_software_model():
-    build = ROOT / "build/avx512-model"
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+@functools.cache
+def build(name, *settings):
+    folder = ROOT / "build/check" / name
     cmake = shutil.which("cmake") or Path(sys.executable).with_name("cmake")
-    settings = [
+    jobs = str(len(os.sched_getaffinity(0)))
+    subprocess.run([cmake, "-S", HERE, "-B", folder, *settings], check=True)
+    subprocess.run([cmake, "--build", folder, "--parallel", jobs], check=True)
+    return folder / "check_kernels"
+
+
+@functools.cache
+def check(*command):
+    """The digests of each instruction set's float and quantized results, best set first."""
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return {name: tuple(digests) for name, *digests in map(str.split, result.stdout.splitlines())}
+
+
+def test_every_x86_path_on_a_software_model():
+    sets = check(build("model", "-DCMAKE_CXX_FLAGS=-O1", MODEL))
+    assert " ".join(sets) == "amx avx512-bf16 avx512-vnni avx512 avx2-vnni avx2 portable"
+    assert sets["avx512"] == sets["avx2"]
+    assert sets["avx512-vnni"] == sets["avx2-vnni"]
+    assert sets["amx"][1] == sets["avx512-vnni"][1]
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_this_cpus_paths_under_a_sanitizer(sanitizer):
+    flags = f"-DCMAKE_CXX_FLAGS=-Og -fsanitize={sanitizer} -fno-sanitize-recover=all"
+    # Newer kernels randomise addresses more than the sanitizers' shadow memory allows for.
+    sets = check("setarch", "-R", build(sanitizer.partition(",")[0], flags))
+    assert list(sets) == _kernels.instruction_sets()
+
+
+@needs(ARM_COMPILER, "qemu-aarch64")
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ("cortex-a72", "portable"),
+        ("neoverse-n1", "neon portable"),
+        ("a64fx", "sve portable"),
+        *(
+            (f"max,sve-default-vector-length={bits // 8}", "sve-bf16-i8mm sve neon portable")
+            for bits in (128, 256, 384, 512, 2048)
+        ),
+    ],
+)
+def test_arm_paths_in_qemu(cpu, expected):
+    program = build(
+        "arm",
         "-DCMAKE_BUILD_TYPE=Release",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        f"-DPADDOCK_AVX512_MODEL={HERE / 'avx512_model'}",
-    ]
-    subprocess.run([cmake, "-S", ROOT, "-B", build, *settings], check=True)
-    subprocess.run([cmake, "--build", build, "--parallel", "2"], check=True)
-    [library] = (build / "worker/kernels").glob("_kernels*.so")
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", HERE.parent, "-k", "avx512 and not real_model"],
-        env=os.environ | {"PADDOCK_TEST_KERNELS": str(library)},
-        capture_output=True,
-        text=True,
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
-    assert result.returncode == 0, result.stdout
-    assert int(result.stdout.splitlines()[-1].split()[0]) > 40
+    sets = check("qemu-aarch64", "-cpu", cpu, program)
+    assert " ".join(sets) == expected
+    neon = check("qemu-aarch64", "-cpu", "neoverse-n1", program)["neon"]
+    assert sets.get("sve", neon) == neon
+    assert sets.get("sve-bf16-i8mm", neon)[1] == neon[1]
 
 
-@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@needs("qemu-x86_64")
 @pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_one_build_runs_on_older_cpus(tiny_model, cpu, isa):
     script = (
         "import sys, engines\n"
-        "engine = engines.make_engine(sys.argv[1], threads=2)\n"
-        "print(engine.backend.instruction_set, engines.prompt_logprobs(engine, range(40)))\n"
-        "engines.run(engine, [engines.make_request(2, [5], temperature=1, top_p=0.9)])"
+        "for weights in ('bf16', 'int8', 'int4'):\n"
+        "    engine = engines.make_engine(sys.argv[1], threads=2, weights=weights)\n"
+        "    print(engine.backend.instruction_set, engines.prompt_logprobs(engine, range(40)))\n"
+        "    engines.run(engine, [engines.make_request(2, [5], temperature=1, top_p=0.9)])"
     )
     result = subprocess.run(
         ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script, tiny_model],
@@ -68,7 +110,9 @@ def test_one_build_runs_on_older_cpus(tiny_model, cpu, isa):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.split()[0] == isa
-    here = prompt_logprobs(make_engine(tiny_model, instruction_set="portable"), range(40))
-    there = [float(word) for word in result.stdout.partition("[")[2].strip("]\n").split(",")]
-    assert there == pytest.approx(here, abs=0.02)
+    for weights, line in zip(("bf16", "int8", "int4"), result.stdout.splitlines(), strict=True):
+        here = make_engine(tiny_model, instruction_set=isa, weights=weights)
+        name, _, logprobs = line.partition(" ")
+        assert name == isa
+        # QEMU does not reproduce the last bits.
+        assert json.loads(logprobs) == pytest.approx(prompt_logprobs(here, range(40)), abs=0.2)

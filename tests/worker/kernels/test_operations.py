@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from paddock.proto import worker_pb2 as pb
 from paddock.worker import _kernels
 from paddock.worker.ops.interface import Segment
-from paddock.worker.ops.native import NativeOps
-from paddock.worker.ops.recording import Node, build_program
+from paddock.worker.ops.native import NativeOps, gathered
+from paddock.worker.ops.recording import build_program
 from paddock.worker.ops.reference import Batch, TorchOps
 
 each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+FORMATS = list(_kernels.Format.__members__)
 F32_EPSILON = 2.0**-24
 
 
@@ -37,12 +38,11 @@ class Twins:
     """One layer, built on both back ends."""
 
     def __init__(self, isa, build, width, threads=2, **load):
-        self.load = pb.Load(**{"weights": "bf16", "block_size": 16} | load)
+        self.load = pb.Load(**{"weights": "bf16", "kv_format": "f16", "block_size": 16} | load)
         runtime = _kernels.Runtime(isa, [[]] * threads)
         self.source = _kernels.Buffer(runtime, 700, width)
-        rows = Node(width, (), lambda program, output: program.gather(self.source, output))
-        self.layer = build(NativeOps(runtime, MemoryReader(), self.load))
-        self.program, self.output = build_program(runtime, self.layer(rows), 700)
+        layer = build(NativeOps(runtime, MemoryReader(), self.load))
+        self.program, [self.output] = build_program(runtime, [layer(gathered(self.source))], 700)
         self.torch_ops = TorchOps(MemoryReader(), self.load, 1)
         self.torch_layer = build(self.torch_ops)
 
@@ -58,8 +58,10 @@ class Twins:
 
 
 def random(*shape):
-    """Exact in bf16, so that a kernel which rounds its input has nothing to round."""
-    return torch.randn(shape).bfloat16().float()
+    """Exact in bf16 and in int8 groups, so that a kernel has nothing to round."""
+    levels = torch.randint(-127, 128, shape)
+    levels[:, ::32] = 127
+    return levels / 64
 
 
 @each_instruction_set
@@ -69,7 +71,7 @@ def random(*shape):
     inputs=st.integers(1, 300),
     parts=st.lists(st.integers(1, 90), min_size=1, max_size=3),
     stored_as=st.sampled_from(list(DTYPES)),
-    weights=st.sampled_from(list(DTYPES)),
+    weights=st.sampled_from(FORMATS),
 )
 def test_linear(isa, rows, inputs, parts, stored_as, weights):
     torch.manual_seed(rows)
@@ -79,7 +81,7 @@ def test_linear(isa, rows, inputs, parts, stored_as, weights):
     # Each side's sum of n terms errs by at most n roundings of the terms' total size.
     sizes = x.abs() @ torch.cat([matrix.values.float() for matrix in matrices]).abs().T
     assert (
-        (twins.native(x) - twins.reference(x)).abs() <= 2.1 * inputs * F32_EPSILON * sizes
+        (twins.native(x) - twins.reference(x)).abs() <= (3 * inputs + 8) * F32_EPSILON * sizes
     ).all()
 
 
@@ -101,14 +103,40 @@ def test_gated_linear_and_residual(isa, width):
 
 
 @each_instruction_set
-def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa):
+@pytest.mark.parametrize("weights", FORMATS)
+def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa, weights):
     torch.manual_seed(0)
     matrix, x = stored(torch.randn(70, 1500)), torch.randn(130, 1500)
-    alone = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=1)
+    alone = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=1, weights=weights)
     expected = torch.cat([alone.native(row[None]) for row in x])
-    together = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=3)
+    together = Twins(isa, lambda ops: ops.linear(matrix), 1500, threads=3, weights=weights)
     for rows in [*range(2, 20), 130]:
         assert torch.equal(together.native(x[:rows]), expected[:rows])
+
+
+@pytest.mark.parametrize(("weights", "levels"), [("int8", 128), ("int4", 8)])
+def test_quantized_weights_beat_or_match_plain_rounding(weights, levels):
+    torch.manual_seed(0)
+    original = torch.randn(70, 320) * torch.logspace(-2, 2, 70)[:, None]
+    original[3] = 0
+    load = pb.Load(weights=weights)
+    layer = TorchOps(MemoryReader(), load, 1).linear(stored(original))
+    groups = original.reshape(-1, 32)
+    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -levels
+    plain = ((groups / steps).round().clamp(-levels, levels - 1) * steps).nan_to_num()
+    ours = (layer(torch.eye(320)).T - original).norm(dim=1)
+    assert (ours <= 1.1 * (plain.reshape(70, 320) - original).norm(dim=1)).all()
+
+
+@each_instruction_set
+@pytest.mark.parametrize("weights", FORMATS)
+def test_outliers_zeros_and_nan_stay_in_their_own_row_and_group(isa, weights):
+    torch.manual_seed(0)
+    matrix, x = stored(torch.randn(20, 96)), torch.randn(4, 96)
+    matrix.values[:, :32] = 0
+    x[0, 5], x[1], x[2, 40] = 1e30, 0, torch.nan
+    twins = Twins(isa, lambda ops: ops.linear(matrix), 96, weights=weights)
+    torch.testing.assert_close(twins.native(x), twins.reference(x), rtol=0, atol=0.2, equal_nan=True)
 
 
 @each_instruction_set
@@ -131,17 +159,19 @@ def test_rotary(isa, head_size):
     torch.testing.assert_close(twins.native(x, segments), twins.reference(x, segments))
 
 
-def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100):
+def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100, kv="f16", **options):
     return Twins(
         isa,
-        lambda ops: ops.attention(kv_heads, head_size, head_size**-0.5),
+        lambda ops: ops.attention(kv_heads, head_size, head_size**-0.5, **options),
         kv_heads * (group + 2) * head_size,
         block_size=block_size,
         blocks=blocks,
+        kv_format=kv,
     )
 
 
 @each_instruction_set
+@pytest.mark.parametrize("kv", FORMATS[:4])
 @settings(max_examples=20)
 @given(
     kv_heads=st.integers(1, 2),
@@ -150,10 +180,13 @@ def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100):
     block_size=st.sampled_from([16, 48, 128]),
     lengths=st.lists(st.sampled_from([1, 15, 16, 17, 255, 256, 257, 530]), min_size=1, max_size=2),
     chunk=st.sampled_from([5, 100, 300]),
+    window=st.sampled_from([0, 0, 1, 20, 300]),
+    alibi=st.booleans(),
 )
-def test_attention(isa, kv_heads, group, head_size, block_size, lengths, chunk):
+def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chunk, window, alibi):
     torch.manual_seed(chunk)
-    twins = attention_twins(isa, kv_heads, group, head_size, block_size)
+    slopes = (torch.rand(kv_heads * group * alibi) / 8).tolist()
+    twins = attention_twins(isa, kv_heads, group, head_size, block_size, kv=kv, window=window, slopes=slopes)
     tables = torch.randperm(100).reshape(2, 50).tolist()
     for start in range(0, max(lengths), chunk):
         segments = [
@@ -168,9 +201,11 @@ def test_attention(isa, kv_heads, group, head_size, block_size, lengths, chunk):
 
 
 @each_instruction_set
-def test_attention_has_the_same_bits_in_prefill_and_decode_over_any_leftovers(isa):
+@pytest.mark.parametrize("kv", FORMATS[:4])
+@pytest.mark.parametrize("window", [0, 21])
+def test_attention_has_the_same_bits_in_prefill_and_decode_over_any_leftovers(isa, kv, window):
     torch.manual_seed(0)
-    whole, stepwise = attention_twins(isa, 1, 3, 32, 128), attention_twins(isa, 1, 3, 32, 16)
+    whole, stepwise = (attention_twins(isa, 1, 3, 32, size, kv=kv, window=window) for size in (128, 16))
     x, table = torch.randn(280, whole.source.width), list(range(40, 0, -1))
     stepwise.native(torch.full((640, x.shape[1]), torch.nan), [Segment(0, 640, table)])
     decoded = torch.cat([stepwise.native(x[i : i + 1], [Segment(i, 1, table)]) for i in range(280)])

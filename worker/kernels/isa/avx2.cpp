@@ -1,33 +1,19 @@
-// AVX2 with FMA and F16C.
-#include <immintrin.h>
-
-#include <cstdint>
+#include "isa/avx2_registers.h"
+#include "math/all.h"
 
 namespace paddock {
 namespace {
 
-using Reg = float __attribute__((vector_size(32)));
-using RegBits = uint32_t __attribute__((vector_size(32)));
-
-// Twelve of the sixteen registers hold sums; the rest hold weights, an input and a mask.
-constexpr int kAccumulators = 6;
-constexpr int kTileRows = 6;
-constexpr int kPanelGroup = 2;
-
-inline Reg multiply_add(Reg a, Reg b, Reg sum) { return _mm256_fmadd_ps(a, b, sum); }
-
-inline Reg widen_f16(const uint16_t* from) {
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+inline RegBits multiply_words(RegBits a, RegBits b) {
+  return (RegBits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
-
-inline void narrow_f16(uint16_t* to, Reg value) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                   _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
+  return (RegBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
 
 }  // namespace
+
+constinit const KernelSet kAvx2 =
+    kKernelSet<WordDot<Format::int8, multiply_words>, NibbleDot<multiply_bytes, multiply_words>>;
+
 }  // namespace paddock
-
-#include "math/all.h"
-
-constinit const paddock::KernelSet paddock::kAvx2Kernels = make_kernel_set("avx2");

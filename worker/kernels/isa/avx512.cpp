@@ -1,5 +1,20 @@
-// AVX-512 without its bf16 instructions. It gives the same bits as AVX2.
+// AVX-512 without VNNI or bf16. It gives the same bits as AVX2.
 #include "isa/avx512_registers.h"
 #include "math/all.h"
 
-constinit const paddock::KernelSet paddock::kAvx512Kernels = make_kernel_set("avx512");
+namespace paddock {
+namespace {
+
+inline RegBits multiply_words(RegBits a, RegBits b) {
+  return (RegBits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
+  return (RegBits)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
+}
+
+}  // namespace
+
+constinit const KernelSet kAvx512 =
+    kKernelSet<WordDot<Format::int8, multiply_words>, NibbleDot<multiply_bytes, multiply_words>>;
+
+}  // namespace paddock

@@ -1,27 +1,34 @@
-// What math/ needs from AVX-512, for both of its kernel sets.
+// What math/ needs from AVX-512.
 #pragma once
 
 #include <immintrin.h>
 
-#include <cstdint>
+#define PADDOCK_REG_BYTES 64
+#include "isa/registers.h"
 
 namespace paddock {
 namespace {
 
-using Reg = float __attribute__((vector_size(64)));
-using RegBits = uint32_t __attribute__((vector_size(64)));
-
 // Six rows by four vectors leave eight of the 32 registers for weights and inputs.
 constexpr int kAccumulators = 24;
 constexpr int kTileRows = 6;
-constexpr int kPanelGroup = 4;
 
-inline Reg multiply_add(Reg a, Reg b, Reg sum) { return _mm512_fmadd_ps(a, b, sum); }
+inline void settle([[maybe_unused]] RegBits& value) {
+#if defined(__AVX512F__)  // not so on the tests' software model
+  asm volatile("" : "+v"(value));
+#endif
+}
+inline void add_product(Reg& sum, Reg a, Reg b) {sum = _mm512_fmadd_ps(a, b, sum);}
 
+inline RegBits widen_u16(const uint16_t* from) {
+  return (RegBits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+inline RegInts widen_i8(const int8_t* from) {
+  return (RegInts)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
 inline Reg widen_f16(const uint16_t* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
-
 inline void narrow_f16(uint16_t* to, Reg value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                       _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

@@ -2,27 +2,24 @@
 #pragma once
 
 #include "math/attention.h"
-#include "math/linear.h"
+#include "math/float_linear.h"
+#include "math/quantized_linear.h"
 #include "math/rowwise.h"
 
 namespace paddock {
 namespace {
 
-template <class Bf16Product = WidenedProduct<Format::bf16>>
-constexpr KernelSet make_kernel_set(const char* name,
-                                    decltype(KernelSet::round_to_bf16) round_to_bf16 = nullptr) {
-  return {.name = name,
-          .tile_rows = kTileRows,
-          .panel_group = kPanelGroup,
-          .linear = linear<Bf16Product>,
-          .round_to_bf16 = round_to_bf16,
-          .rms_norm = rms_norm,
-          .rotate = rotate,
-          .store_kv = store_kv,
-          .attend = attend,
-          .maximum = maximum,
-          .exponentiate = exponentiate};
-}
+template <class Int8Dot, class Int4Dot>
+constexpr KernelSet kKernelSet = {
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .attention = {kAttention<Format::bf16>, kAttention<Format::f16>, kAttention<Format::f32>,
+                  kAttention<Format::int8>},
+    .linear = {kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,
+               kLinear<Widened<Format::f32>>, kLinear<Quantized<Int8Dot>>,
+               kLinear<Quantized<Int4Dot>>}};
 
 }  // namespace
 }  // namespace paddock

@@ -5,169 +5,230 @@
 // beside it, and prefill and decode are the same arithmetic.
 #pragma once
 
+#include "math/kv_tiles.h"
 #include "math/softmax.h"
 
 namespace paddock {
 namespace {
 
-// Part of the arithmetic: another length changes the last bits of every long answer.
-constexpr int kSpan = 256;
-constexpr int kSpanTiles = kSpan / kLanes;
-
-PADDOCK_INLINE uint16_t* find_tile(const HeadCache& cache, int tile) {
-  return cache.first_block + cache.blocks[tile / cache.tiles_per_block] * cache.block_stride +
-         static_cast<size_t>(tile % cache.tiles_per_block) * 2 * kLanes * cache.padded_head;
-}
-
-void store_kv(const HeadCache& cache, int position, const float* key, const float* value) {
-  uint16_t* keys = find_tile(cache, position / kLanes);
-  uint16_t* values = keys + kLanes * cache.padded_head;
-  const int lane = position % kLanes;
-  for (int d = 0; d < cache.head_size; d += kLanes) {
-    uint16_t halves[kLanes];
-    store_f16(halves, load_partial(key + d, cache.head_size - d, 0.0f));
-    for (int i = 0; i < kLanes; ++i) keys[(d + i) * kLanes + lane] = halves[i];
-    store_f16(values + lane * cache.padded_head + d,
-              load_partial(value + d, cache.head_size - d, 0.0f));
-  }
-}
-
-// Scores a tile of queries against tiles [first, end) of keys.
-template <int kRows, int kWidth>
-void score(const float* queries, int head, const uint16_t* const* tiles, int first, int end,
-           float* scores) {
-  for (; first + kWidth <= end; first += kWidth) {
-    Vec sums[kRows][kWidth];
-    clear(sums);
-    for (int d = 0; d < head; ++d) {
-      Vec keys[kWidth];
-      PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
-        keys[v] = load_f16(tiles[first + v] + d * kLanes);
-        // Blocks are scattered, so the hardware cannot see this tile's values or the next keys
-        // coming.
-        const uint16_t* wanted =
-            d % 2 ? tiles[first + v] + head * kLanes : tiles[first + v + kWidth];
-        __builtin_prefetch(wanted + d / 2 * 2 * kLanes, 0, 2);
-      }
-      accumulate(sums, queries + d, head, keys);
-    }
-    store_tile(scores + first * kLanes, kSpan, sums);
-  }
-  if constexpr (kWidth > 1) score<kRows, kWidth / 2>(queries, head, tiles, first, end, scores);
-}
-
-// Sums the values that each row sees, by weight, for dimensions from `d` on.
-template <int kRows, int kWidth>
-void mix(const float* weights, const int* visible, int head, const uint16_t* const* tiles, int d,
-         float* mixed) {
-  for (; d + kWidth * kLanes <= head; d += kWidth * kLanes) {
-    Vec sums[kRows][kWidth];
-    clear(sums);
-    Vec values[kWidth];
-    const auto load_values = [&](unsigned slot) __attribute__((always_inline)) {
-      const uint16_t* row = tiles[slot / kLanes] + (kLanes + slot % kLanes) * head + d;
-      PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) values[v] = load_f16(row + v * kLanes);
-    };
-    int slot = 0;
-    for (; slot < visible[0]; ++slot) {
-      load_values(slot);
-      accumulate(sums, weights + slot, kSpan, values);
-    }
-    // A masked slot is skipped, not given a weight of zero: it may hold anything.
-    for (; slot < visible[kRows - 1]; ++slot) {
-      load_values(slot);
-      PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
-        if (slot >= visible[r]) continue;
-        PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
-          sums[r][v] = multiply_add(broadcast(weights[r * kSpan + slot]), values[v], sums[r][v]);
-        }
-      }
-    }
-    store_tile(mixed + d, head, sums);
-  }
-  if constexpr (kWidth > 1) mix<kRows, kWidth / 2>(weights, visible, head, tiles, d, mixed);
-}
+// The slots [begin, end) of a span that one row sees. Both grow from row to row.
+struct Visible {
+  int begin, end;
+};
 
 // A softmax over some positions: the largest score, and the sum of exp(score - peak).
 struct Mass {
   float peak, sum;
 };
 
-void merge(Mass& total, float* total_mix, Mass span, const float* span_mix, int head) {
-  const float peak = total.peak > span.peak ? total.peak : span.peak;
-  const Vec old_share = exp(broadcast(total.peak - peak));
-  const Vec new_share = exp(broadcast(span.peak - peak));
-  for (int d = 0; d < head; d += kLanes) {
-    store(total_mix + d,
-          multiply_add(load(span_mix + d), new_share, load(total_mix + d) * old_share));
+// A task's rows, over the spans so far.
+struct Totals {
+  explicit Totals(const AttentionTask& task) : task(task), head(task.cache.padded_head) {
+    for (int r = 0; r < task.rows; ++r) masses[r] = {-kInfinity, 0.0f};
+    __builtin_memset(mixes, 0, task.rows * head * sizeof(float));
   }
-  total = {peak, total.sum * old_share.reg[0][0] + span.sum * new_share.reg[0][0]};
-}
 
-template <int kRows>
-void attend_span(const float* queries, const int* visible, int head, const uint16_t* const* tiles,
-                 Mass* totals, float* total_mixes) {
-  alignas(64) float scores[kRows * kSpan];
-  alignas(64) float mixed[kRows * kMaxHeadSize];
-  Mass masses[kRows];
-  score<kRows, tile_width(kRows)>(queries, head, tiles, 0, divide_up(visible[kRows - 1], kLanes),
-                                  scores);
-  for (int r = 0; r < kRows; ++r) {
-    float* row = scores + r * kSpan;
-    const float peak = maximum(row, visible[r]);
-    masses[r] = {peak, exponentiate(row, row, visible[r], peak, 1.0f)};
-  }
-  mix<kRows, tile_width(kRows)>(scores, visible, head, tiles, 0, mixed);
-  for (int r = 0; r < kRows; ++r) {
-    merge(totals[r], total_mixes + r * head, masses[r], mixed + r * head, head);
-  }
-}
-
-void attend(const AttentionTask& task) {
-  const int head = task.cache.padded_head, head_size = task.cache.head_size;
-  alignas(64) float queries[kMaxAttentionRows * kMaxHeadSize];
-  alignas(64) float mixes[kMaxAttentionRows * kMaxHeadSize];
-  Mass totals[kMaxAttentionRows];
-  int context[kMaxAttentionRows] = {};
-  const auto offset = [&](int r, size_t stride) {
-    return (task.first_row + r) / task.group * stride +
-           (task.first_row + r) % task.group * head_size;
-  };
-
-  for (int r = 0; r < task.rows; ++r) {
-    const float* query = task.queries + offset(r, task.query_stride);
+  void merge(int r, Mass span, const float* span_mix) {
+    const float peak = masses[r].peak > span.peak ? masses[r].peak : span.peak;
+    const Vec old_share = exp(broadcast(masses[r].peak - peak));
+    const Vec new_share = exp(broadcast(span.peak - peak));
+    float* mix = mixes + r * head;
     for (int d = 0; d < head; d += kLanes) {
-      store(queries + r * head + d,
-            load_partial(query + d, head_size - d, 0.0f) * broadcast(task.scale));
-      store(mixes + r * head + d, broadcast(0.0f));
+      store(mix + d, multiply_add(load(span_mix + d), new_share, load(mix + d) * old_share));
     }
-    totals[r] = {-kInfinity, 0.0f};
-    context[r] = task.first_position + (task.first_row + r) / task.group + 1;
+    masses[r] = {peak, masses[r].sum * old_share.reg[0][0] + span.sum * new_share.reg[0][0]};
   }
 
-  const int longest = context[task.rows - 1];
-  for (int start = 0; start < longest; start += kSpan) {
-    const uint16_t* tiles[kSpanTiles + 4];  // and the few that score() prefetches
-    for (int i = 0; i < kSpanTiles + 4; ++i) {
-      tiles[i] = find_tile(task.cache, lesser(start / kLanes + i, (longest - 1) / kLanes));
-    }
-    int row = 0;
-    while (context[row] <= start) ++row;
-    for (; row < task.rows; row += kTileRows) {
-      with_rows(task.rows - row, [&]<int kRows>() {
-        int visible[kRows];
-        for (int r = 0; r < kRows; ++r) visible[r] = lesser(context[row + r] - start, kSpan);
-        attend_span<kRows>(queries + row * head, visible, head, tiles, totals + row,
-                           mixes + row * head);
-      });
+  size_t offset(int r, size_t stride) const {
+    const int row = task.first_row + r;
+    return row / task.group * stride + row % task.group * task.cache.head_size;
+  }
+
+  void write_output() const {
+    for (int r = 0; r < task.rows; ++r) {
+      float* __restrict output = task.output + offset(r, task.output_stride);
+      const float share = 1.0f / masses[r].sum;
+      for (int d = 0; d < task.cache.head_size; ++d) output[d] = mixes[r * head + d] * share;
     }
   }
 
-  for (int r = 0; r < task.rows; ++r) {
-    float* output = task.output + offset(r, task.output_stride);
-    for (int d = 0; d < head_size; ++d) output[d] = mixes[r * head + d] / totals[r].sum;
+  float* partial(int span, int r) const {
+    return task.partials + static_cast<size_t>(span * task.rows + r) * (head + kLanes);
   }
+
+  void write_partials() const {
+    for (int r = 0; r < task.rows; ++r) {
+      __builtin_memcpy(partial(0, r), mixes + r * head, head * sizeof(float));
+      __builtin_memcpy(partial(0, r) + head, &masses[r], sizeof(Mass));
+    }
+  }
+
+  const AttentionTask& task;
+  const int head;
+  Mass masses[kMaxAttentionRows];
+  alignas(64) float mixes[kMaxAttentionRows * kMaxHeadSize];
+};
+
+void finish_attention(const AttentionTask& task) {
+  Totals totals(task);
+  for (int span = 0; span < task.end_span - task.first_span; ++span) {
+    for (int r = 0; r < task.rows; ++r) {
+      const float* mix = totals.partial(span, r);
+      const Mass mass{mix[totals.head], mix[totals.head + 1]};
+      if (mass.sum != 0) totals.merge(r, mass, mix);  // else the row sees none of this span
+    }
+  }
+  totals.write_output();
 }
+
+template <Format kFormat>
+class Attention {
+  using Kv = KvTiles<kFormat>;
+  using Element = typename Kv::Element;
+  static constexpr int kMaxWidth = 4;
+
+ public:
+  static void attend(const AttentionTask& task) { Attention(task).run(); }
+
+ private:
+  explicit Attention(const AttentionTask& task)
+      : task_(task), head_(task.cache.padded_head), totals_(task) {
+    for (int r = 0; r < task.rows; ++r) {
+      const float* query = task.queries + totals_.offset(r, task.query_stride);
+      for (int d = 0; d < head_; d += kLanes) {
+        store(queries_ + r * head_ + d,
+              load_partial(query + d, task.cache.head_size - d, 0.0f) * broadcast(task.scale));
+      }
+      context_[r] = task.first_position + (task.first_row + r) / task.group + 1;
+    }
+  }
+
+  void run() {
+    const int last_tile = (context_[task_.rows - 1] - 1) / kLanes;
+    for (int span = task_.first_span; span < task_.end_span; ++span) {
+      start_ = span * kSpan;
+      for (int i = 0; i < kSpan / kLanes + kMaxWidth; ++i) {
+        tiles_[i] = Kv::find(task_.cache, lesser(start_ / kLanes + i, last_tile));
+      }
+      int row = 0, end_row = task_.rows;
+      while (row < end_row && context_[row] <= start_) ++row;
+      while (end_row > row && context_[end_row - 1] - task_.window >= start_ + kSpan) --end_row;
+      for (; row < end_row; row += kTileRows) {
+        with_rows(end_row - row, [&]<int kRows>() { attend_span<kRows>(row); });
+      }
+    }
+    task_.partials ? totals_.write_partials() : totals_.write_output();
+  }
+
+  template <int kRows>
+  void attend_span(int row) {
+    Visible visible[kRows];
+    Mass masses[kRows];
+    for (int r = 0; r < kRows; ++r) {
+      const int end = context_[row + r] - start_;
+      visible[r] = {end > task_.window ? end - task_.window : 0, lesser(end, kSpan)};
+    }
+    score<kRows, tile_width(kRows)>(queries_ + row * head_, visible[0].begin / kLanes,
+                                    divide_up(visible[kRows - 1].end, kLanes));
+    for (int r = 0; r < kRows; ++r) masses[r] = weigh(row + r, visible[r], scores_ + r * kSpan);
+    mix<kRows, tile_width(kRows)>(visible, 0);
+    for (int r = 0; r < kRows; ++r) totals_.merge(row + r, masses[r], mixed_ + r * head_);
+  }
+
+  // Scores some queries against tiles [first, end) of keys.
+  template <int kRows, int kWidth>
+  __attribute__((noinline)) void score(const float* queries, int first, int end) {
+    constexpr int kPerLine = 64 / sizeof(Element) / kLanes;
+    const int head = head_;
+    for (; first + kWidth <= end; first += kWidth) {
+      Vec sums[kRows][kWidth];
+      clear(sums);
+      Element* const* tiles = tiles_ + first;
+      for (int line = 0; line < head; line += kPerLine) {
+        PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
+          // Blocks are scattered, so the hardware foresees neither these values nor the next keys.
+          __builtin_prefetch(tiles[v] + (head + line) * kLanes, 0, 2);
+          __builtin_prefetch(tiles[v + kWidth] + line * kLanes, 0, 2);
+        }
+        PADDOCK_UNROLL for (int step = 0; step < kPerLine; ++step) {
+          accumulate(sums, queries + line + step, head, PADDOCK_LAMBDA(int v) {
+            return Kv::widen(tiles[v] + line * kLanes + step * kLanes);
+          });
+        }
+      }
+      store_tile(scores_ + first * kLanes, kSpan, sums);
+    }
+    if constexpr (kWidth > 1) score<kRows, kWidth / 2>(queries, first, end);
+  }
+
+  // Turns one row's scores into the weights of its values.
+  Mass weigh(int row, Visible visible, float* scores) const {
+    const int first = visible.begin / kLanes * kLanes, count = visible.end - first;
+    const auto rescale = [&](int which) {
+      for (int slot = first; Kv::kScaled && slot < visible.end; slot += kLanes) {
+        const float* scales = Kv::scales(tiles_[slot / kLanes], head_) + which * kLanes;
+        store(scores + slot, load(scores + slot) * load(scales));
+      }
+    };
+    rescale(0);
+    if (task_.slopes) {
+      const float slope = task_.slopes[(task_.first_row + row) % task_.group];
+      const int own = context_[row] - 1 - start_;
+      for (int slot = first; slot < visible.end; ++slot) scores[slot] += slope * (slot - own);
+    }
+    for (int slot = first; slot < visible.begin; ++slot) scores[slot] = -kInfinity;
+    const float peak = maximum(scores + first, count);
+    const float sum = exponentiate(scores + first, scores + first, count, peak, 1.0f);
+    rescale(1);
+    return {peak, sum};
+  }
+
+  // Sums the values that each row sees, by weight, for dimensions from `d` on.
+  template <int kRows, int kWidth>
+  __attribute__((noinline)) void mix(const Visible* visible, int d) {
+    const int head = head_;
+    const Visible any{visible[0].begin, visible[kRows - 1].end};
+    const Visible all{visible[kRows - 1].begin, visible[0].end};
+    for (; d + kWidth * kLanes <= head; d += kWidth * kLanes) {
+      Vec sums[kRows][kWidth];
+      clear(sums);
+      for (int slot = any.begin; slot < any.end;) {
+        const Element* row = tiles_[slot / kLanes] + (kLanes + slot % kLanes) * head + d;
+        const auto values = PADDOCK_LAMBDA(int v) { return Kv::widen(row + v * kLanes); };
+        if (slot >= all.begin && slot < all.end) {
+          for (const int end = lesser(all.end, (slot | 15) + 1); slot < end; ++slot, row += head) {
+            accumulate(sums, scores_ + slot, kSpan, values);
+          }
+          continue;
+        }
+        // A masked slot is skipped, not given a weight of zero: it may hold anything.
+        PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
+          if (slot < visible[r].begin || slot >= visible[r].end) continue;
+          PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
+            sums[r][v] = multiply_add(broadcast(scores_[r * kSpan + slot]), values(v), sums[r][v]);
+          }
+        }
+        ++slot;
+      }
+      store_tile(mixed_ + d, head, sums);
+    }
+    if constexpr (kWidth > 1) mix<kRows, kWidth / 2>(visible, d);
+  }
+
+  const AttentionTask& task_;
+  const int head_;
+  int start_ = 0;  // the current span's first position
+  int context_[kMaxAttentionRows];
+  Element* tiles_[kSpan / kLanes + kMaxWidth];  // the span's, and the few that score() prefetches
+  alignas(64) float scores_[kTileRows * kSpan];
+  alignas(64) float mixed_[kTileRows * kMaxHeadSize];
+  alignas(64) float queries_[kMaxAttentionRows * kMaxHeadSize];
+  Totals totals_;
+};
+
+template <Format kFormat>
+constexpr AttentionKernel kAttention = {KvTiles<kFormat>::put, Attention<kFormat>::attend,
+                                        finish_attention};
 
 }  // namespace
 }  // namespace paddock

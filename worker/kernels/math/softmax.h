@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/vec.h"
+#include "number_formats.h"
 
 namespace paddock {
 namespace {
@@ -9,8 +10,8 @@ namespace {
 // Within a few units in the last place; exactly 0 from -88 down and exactly 1 at 0.
 PADDOCK_INLINE Vec exp(Vec x) {
   x = min(broadcast(88.0f), max(broadcast(-88.0f), x));
-  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves n + 127 in the low bits.
-  const Vec magic = broadcast(12582912.0f + 127.0f);
+  // Rounds x / ln 2 to an integer n, and leaves n + 127 in the low bits.
+  const Vec magic = broadcast(kRoundingMagic + 127.0f);
   const Vec biased = multiply_add(x, broadcast(1.44269504f), magic);
   const Vec n = biased - magic;
   // ln 2 in two parts, the first so short that its product with n is exact.
@@ -22,7 +23,7 @@ PADDOCK_INLINE Vec exp(Vec x) {
   return series * shift_bits_left(biased, 23);
 }
 
-float maximum(const float* values, int count) {
+inline float maximum(const float* values, int count) {
   Vec best = broadcast(-kInfinity);
   int i = 0;
   for (; i + kLanes <= count; i += kLanes) best = max(load(values + i), best);
@@ -30,7 +31,7 @@ float maximum(const float* values, int count) {
   return max_lane(best);
 }
 
-float exponentiate(const float* values, float* output, int count, float shift, float scale) {
+inline float exponentiate(const float* values, float* output, int count, float shift, float scale) {
   Vec sum = broadcast(0.0f);
   for (int i = 0; i < count; i += kLanes) {
     const Vec value = load_partial(values + i, count - i, -kInfinity);

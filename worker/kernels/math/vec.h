@@ -1,7 +1,8 @@
 // Sixteen floats, over the registers of whichever instruction set includes this file.
 //
-// The includer first defines the types Reg and RegBits, the functions multiply_add, widen_f16 and
-// narrow_f16, and the constants kAccumulators, kTileRows and kPanelGroup.
+// The includer first defines the types of isa/registers.h; the functions add_product, widen_f16,
+// narrow_f16, widen_u16 and widen_i8; settle, which makes the compiler finish a sum where it
+// stands, so that a tile is not reordered until it spills; and the constants kAccumulators and kTileRows.
 //
 // All of math/ has internal linkage and calls no inline function of the standard library, so that
 // no wide instruction can reach another instruction set's path through the linker.
@@ -10,7 +11,9 @@
 #include "kernel_set.h"
 
 #define PADDOCK_INLINE inline __attribute__((always_inline))
-#define PADDOCK_UNROLL _Pragma("GCC unroll 32")
+#define PADDOCK_UNROLL _Pragma("GCC unroll 64")
+#define PADDOCK_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+#define PADDOCK_KEEP_LOOP _Pragma("GCC unroll 1")
 
 namespace paddock {
 namespace {
@@ -20,6 +23,7 @@ constexpr int kRegs = kLanes / kRegLanes;
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 struct Vec {
@@ -35,6 +39,11 @@ using UnalignedReg __attribute__((aligned(2), may_alias)) = Reg;
 
 // Subtracting zero spreads a scalar over the lanes and keeps the sign of a zero.
 PADDOCK_INLINE Vec broadcast(float value) { PADDOCK_EACH_REG(value - Reg{}); }
+PADDOCK_INLINE RegBits broadcast_bits(const void* from) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, from, sizeof bits);
+  return RegBits{} + bits;
+}
 PADDOCK_INLINE Vec load(const void* from) {
   PADDOCK_EACH_REG(static_cast<const UnalignedReg*>(from)[i]);
 }
@@ -51,6 +60,10 @@ PADDOCK_INLINE Vec operator+(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] + b.reg[i
 PADDOCK_INLINE Vec operator-(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] - b.reg[i]); }
 PADDOCK_INLINE Vec operator*(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] * b.reg[i]); }
 PADDOCK_INLINE Vec operator/(Vec a, Vec b) { PADDOCK_EACH_REG(a.reg[i] / b.reg[i]); }
+PADDOCK_INLINE Reg multiply_add(Reg a, Reg b, Reg sum) {
+  add_product(sum, a, b);
+  return sum;
+}
 PADDOCK_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   PADDOCK_EACH_REG(multiply_add(a.reg[i], b.reg[i], sum.reg[i]));
 }
@@ -99,6 +112,10 @@ PADDOCK_INLINE float max_lane(Vec value) {
   return reduce(value, [](float a, float b) { return a > b ? a : b; });
 }
 
+// Makes the compiler load through this pointer again. To keep what it has loaded would cost
+// registers that the sums need.
+PADDOCK_INLINE void forget(const std::byte*& pointer) { asm volatile("" : "+r"(pointer)); }
+
 // Turns a row count into a template argument: calls body.operator()<rows>().
 template <int kMost = kTileRows, class Body>
 PADDOCK_INLINE void with_rows(int rows, Body body) {
@@ -120,16 +137,33 @@ PADDOCK_INLINE void clear(Vec (&sums)[kRows][kWidth]) {
   }
 }
 
-// One step of a matrix product: sums[r][v] += column[r * stride] * row[v].
-template <int kRows, int kWidth>
-PADDOCK_INLINE void accumulate(Vec (&sums)[kRows][kWidth], const float* column, size_t stride,
-                               const Vec (&row)[kWidth]) {
-  PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Vec factor = broadcast(column[r * stride]);
-    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
-      sums[r][v] = multiply_add(factor, row[v], sums[r][v]);
+// Calls step(r, i, left(r), right(i)) for every r and i. The shorter side is kept in registers,
+// while the other goes by.
+template <int kLeft, int kRight, class Left, class Right, class Step>
+PADDOCK_INLINE void outer_product(Left left, Right right, Step step) {
+  if constexpr (kLeft < kRight) {
+    outer_product<kRight, kLeft>(
+        right, left, PADDOCK_LAMBDA(int i, int r, auto b, auto a) { step(r, i, a, b); });
+  } else {
+    decltype(right(0)) kept[kRight];
+    PADDOCK_UNROLL for (int i = 0; i < kRight; ++i) kept[i] = right(i);
+    PADDOCK_UNROLL for (int r = 0; r < kLeft; ++r) {
+      const auto passing = left(r);
+      PADDOCK_UNROLL for (int i = 0; i < kRight; ++i) step(r, i, passing, kept[i]);
     }
   }
+}
+
+// One step of a matrix product: sums[r][v] += column[r * stride] * row(v).
+template <int kRows, int kWidth, class Row>
+PADDOCK_INLINE void accumulate(Vec (&sums)[kRows][kWidth], const float* column, size_t stride,
+                               Row row) {
+  outer_product<kRows, kWidth * kRegs>(
+      PADDOCK_LAMBDA(int r) { return column[r * stride] - Reg{}; },
+      PADDOCK_LAMBDA(int i) { return row(i / kRegs).reg[i % kRegs]; },
+      PADDOCK_LAMBDA(int r, int i, Reg a, Reg b) {
+        add_product(sums[r][i / kRegs].reg[i % kRegs], a, b);
+      });
 }
 
 template <int kRows, int kWidth>

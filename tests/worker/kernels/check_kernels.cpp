@@ -1,0 +1,227 @@
+// Checks every instruction set that the CPU offers against plain loops in double precision, on
+// awkward shapes, and checks that batching changes no bit. For each set that passes, it prints its
+// name and a digest of its float and quantized results, by which sets can be compared.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "number_formats.h"
+#include "program.h"
+#include "sampler.h"
+
+using namespace paddock;
+
+namespace {
+
+using Table = std::vector<std::vector<float>>;
+constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4};
+
+class Checker {
+ public:
+  explicit Checker(const std::string& name) : name_(name), runtime_(name, {{}, {}, {}}) {}
+
+  void run() {
+    for (Format format : kFormats) {
+      digest_ = &digests_[value_bits(format) < 16];
+      for (auto [inputs, outputs] : {std::pair{1, 1}, {33, 70}, {200, 17}}) {
+        for (bool gated : {false, true}) check_linear(format, inputs, outputs, gated);
+      }
+    }
+    digest_ = &digests_[0];
+    for (Format format : std::span(kFormats).first(4)) {
+      check_attention(format, {1, 7, 24, 16, 70, 0, false});
+      check_attention(format, {2, 1, 80, 48, 40, 9, true});
+      check_attention(format, {1, 2, 16, 32, 280, format == Format::f16 ? 20 : 0, true});
+    }
+    check_rowwise();
+    check_sampler();
+    std::printf("%s %016lx %016lx\n", name_.c_str(), digests_[0], digests_[1]);
+  }
+
+ private:
+  struct AttentionShape {
+    int kv_heads, group, head_size, block_size, length, window;
+    bool alibi;
+  };
+
+  void expect(bool holds, const char* what) const {
+    if (holds) return;
+    std::fprintf(stderr, "%s: %s is wrong\n", name_.c_str(), what);
+    std::exit(1);
+  }
+
+  void expect_near(float actual, double wanted, double tolerance, const char* what) {
+    expect(std::abs(actual - wanted) <= tolerance, what);
+    *digest_ = (*digest_ ^ bits_of(actual)) * 0x100000001B3;
+  }
+
+  // Whole numbers times a power of two, with 127 in each run of 16. No format has anything to round.
+  Table exact_table(int rows, int width, float unit) {
+    Table table(rows, std::vector<float>(width));
+    for (auto& row : table) {
+      for (int i = 0; i < width; ++i) {
+        row[i] = unit * (i % 16 ? static_cast<int>(random_() % 255) - 127 : random_() % 2 ? 127 : -127);
+      }
+    }
+    return table;
+  }
+
+  Buffer buffer_of(const Table& table) {
+    Buffer buffer(runtime_, table.size(), table[0].size());
+    for (int r = 0; r < buffer.rows; ++r) std::ranges::copy(table[r], buffer.row(r));
+    return buffer;
+  }
+
+  static std::vector<int32_t> range(int first, int count) {
+    std::vector<int32_t> indices(count);
+    std::iota(indices.begin(), indices.end(), first);
+    return indices;
+  }
+
+  static Table copy_of(const Buffer& buffer, int rows) {
+    Table table;
+    for (int r = 0; r < rows; ++r) table.emplace_back(buffer.row(r), buffer.row(r) + buffer.width);
+    return table;
+  }
+
+  void check_linear(Format format, int inputs, int outputs, bool gated) {
+    constexpr int kRows = 37;
+    std::vector<float> stored[2];
+    std::vector<StoredMatrix> parts;
+    Table weights[2];
+    for (int part = 0; part <= gated; ++part) {
+      for (int i = 0; i < outputs * inputs; ++i) {
+        stored[part].push_back((static_cast<int>(random_() % 2001) - 1000) / 999.0f);
+      }
+      parts.push_back({std::as_bytes(std::span(stored[part])), Format::f32, outputs});
+      const Matrix packed(runtime_, {parts.back()}, inputs, format, false);
+      weights[part].assign(outputs, std::vector<float>(inputs));
+      for (int n = 0; n < outputs; ++n) packed.copy_row(n, weights[part][n].data());
+      for (int i = 0; i < outputs * inputs; ++i) {
+        const double error = std::abs(weights[part][i / inputs][i % inputs] - stored[part][i]);
+        expect(error < (format == Format::int4 ? 0.25 : 0.01), "packing");
+      }
+    }
+    const Table x = exact_table(kRows, inputs, 1.0f / 64), added = exact_table(kRows, outputs, 1);
+    const Buffer input = buffer_of(x), residual = buffer_of(added), output(runtime_, kRows, outputs);
+    Program program(runtime_, kRows);
+    program.linear(input, Matrix(runtime_, parts, inputs, format, gated), &residual, output);
+    program.run({range(0, kRows), {}});
+    const Table whole = copy_of(output, kRows);
+
+    for (int r = 0; r < kRows; ++r) {
+      for (int n = 0; n < outputs; ++n) {
+        const auto dot = [&](int part) {
+          return std::inner_product(x[r].begin(), x[r].end(), weights[part][n].begin(), 0.0);
+        };
+        const double wanted = gated ? dot(0) / (1 + std::exp(-dot(0))) * dot(1) : dot(0);
+        expect_near(whole[r][n], wanted + added[r][n], gated ? 5e-3 : 2e-4, "a linear layer");
+      }
+    }
+    for (int rows : {1, 2, 3, 4, 5, 6, 17}) {
+      std::fill_n(output.data, kRows * output.stride, NAN);
+      program.run({range(0, rows), {}});
+      expect(std::ranges::equal(copy_of(output, rows), std::span(whole).first(rows)), "batching");
+    }
+  }
+
+  void check_attention(Format format, AttentionShape shape) {
+    const auto [kv_heads, group, size, block_size, length, window, alibi] = shape;
+    const int heads = kv_heads * group, width = (heads + 2 * kv_heads) * size;
+    Table x = exact_table(length, width, 1.0f / 64);
+    for (auto& row : x) {
+      for (int i = 0; i < width; i += size) row[i] = 127.0f / 64;
+    }
+    std::vector<float> slopes;
+    for (int head = 0; alibi && head < heads; ++head) slopes.push_back(0.03f / (head + 1));
+    std::vector<int32_t> blocks = range(0, divide_up(length, block_size));
+    std::ranges::reverse(blocks);
+
+    x.resize(2 * length, std::vector<float>(width, NAN));
+    const Buffer source = buffer_of(x), qkv(runtime_, length, width);
+    const Buffer output(runtime_, length, heads * size);
+    const KvCache cache(runtime_, format, blocks.size(), block_size, kv_heads, size);
+    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    Program program(runtime_, length);
+    program.gather(source, qkv);
+    program.attention(qkv, cache, scale, window, slopes, output);
+    program.run({range(0, length), {{0, length, blocks}}});
+    const Table whole = copy_of(output, length);
+
+    for (int token = 0; token < length; token += 1 + length / 60) {
+      for (int head = 0; head < heads; ++head) {
+        const int key = (heads + head / group) * size, value = key + kv_heads * size;
+        std::vector<double> mix(size);
+        double total = 0;
+        for (int seen = window ? std::max(0, token + 1 - window) : 0; seen <= token; ++seen) {
+          const float* query = &x[token][head * size];
+          const double score = scale * std::inner_product(query, query + size, &x[seen][key], 0.0);
+          const double weight = std::exp(score + (alibi ? slopes[head] * (seen - token) : 0));
+          total += weight;
+          for (int d = 0; d < size; ++d) mix[d] += weight * x[seen][value + d];
+        }
+        for (int d = 0; d < size; ++d) {
+          expect_near(whole[token][head * size + d], mix[d] / total, 5e-5, "attention");
+        }
+      }
+    }
+    // Again in small chunks, over a cache that is full of NaN.
+    program.run({range(length, length), {{0, length, blocks}}});
+    for (int first = 0, count; first < length; first += count) {
+      count = std::min<int>(1 + random_() % 7, length - first);
+      program.run({range(first, count), {{first, count, blocks}}});
+      expect(std::ranges::equal(copy_of(output, count), std::span(whole).subspan(first, count)),
+             "chunked attention");
+    }
+  }
+
+  void check_rowwise() {
+    constexpr int kRows = 9, kHead = 22, kWidth = 3 * kHead;
+    const Table x = exact_table(kRows, kWidth, 1), gain = exact_table(1, kWidth, 1.0f / 64);
+    const Table turns = exact_table(kRows, kHead, 1.0f / 128);
+    const Buffer input = buffer_of(x), normed(runtime_, kRows, kWidth), turned(runtime_, kRows, kWidth);
+    Program program(runtime_, kRows);
+    program.rms_norm(input, buffer_of(gain), 0.5f, normed);
+    program.rotary(input, buffer_of(turns), 2, turned);
+    program.run({range(0, kRows), {{0, kRows, {}}}});
+    for (int r = 0; r < kRows; ++r) {
+      const double squares = std::inner_product(x[r].begin(), x[r].end(), x[r].begin(), 0.0);
+      for (int i = 0; i < kWidth; ++i) {
+        const double wanted = x[r][i] / std::sqrt(squares / kWidth + 0.5) * gain[0][i];
+        expect_near(normed.row(r)[i], wanted, 1e-5, "the norm");
+        const int half = kHead / 2, pair = i % half;
+        const float partner = i % kHead < half ? -x[r][i + half] : x[r][i - half];
+        const double rotated = x[r][i] * turns[r][pair] + partner * turns[r][half + pair];
+        expect_near(turned.row(r)[i], i < 2 * kHead ? rotated : x[r][i], 0, "the rotation");
+      }
+    }
+  }
+
+  void check_sampler() {
+    const std::vector<float> logits = exact_table(1, 1001, 0.5f)[0];
+    double total = 0;
+    for (float logit : logits) total += std::exp(double{logit});
+    const std::vector<SampleRequest> requests = {
+        {0, 0, 1, 0, -1, 3}, {1, 5, 1, 0.99, -1, 0}, {2, 0, 0.5, 0.5, -1, 20}, {1, 0, 1, 0, 1000, 0}};
+    const auto samples = sample(runtime_, logits.data(), 0, logits.size(), requests);
+    for (const Sample& one : samples) {
+      expect_near(one.logprob, logits[one.token] - std::log(total), 2e-5, "a log-probability");
+    }
+    expect(samples[0].token == std::ranges::max_element(logits) - logits.begin(), "greedy sampling");
+    expect(logits[samples[1].token] == 63.5f && samples[3].token == 1000, "sampling");
+  }
+
+  const std::string name_;
+  Runtime runtime_;
+  std::mt19937 random_;
+  uint64_t digests_[2] = {};
+  uint64_t* digest_ = nullptr;
+};
+
+}  // namespace
+
+int main() {
+  for (const InstructionSet& set : usable_instruction_sets()) Checker(set.name).run();
+}

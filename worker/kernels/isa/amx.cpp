@@ -1,0 +1,152 @@
+// AMX linear layers. Panels already have the layout of a B tile, so weights are read in place.
+//
+// Tiles 0 to 3 are sums, for two halves of the rows by two panels; 4 and 5 are the halves' inputs,
+// and 6 and 7 the panels' weights. A half always has sixteen rows, and those past the task's are
+// ignored.
+#include "isa/avx512_registers.h"
+#include "math/float_linear.h"
+#include "math/quantized_linear.h"
+
+namespace paddock {
+namespace {
+
+constexpr int kHalf = 16;
+
+struct alignas(64) TileShapes {
+  uint8_t palette = 1, start_row = 0, reserved[14] = {};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
+};
+
+// For 32 inputs of so many bytes each.
+constexpr TileShapes shapes_for(int value_bytes) {
+  TileShapes shapes;
+  for (int tile = 0; tile < 8; ++tile) {
+    shapes.row_bytes[tile] = tile == 4 || tile == 5 ? kGroup * value_bytes : 64;
+    shapes.rows[tile] = tile >= 6 ? kGroup * value_bytes / 4 : kHalf;
+  }
+  return shapes;
+}
+
+// Some compilers do not know which memory the tile instructions touch.
+PADDOCK_INLINE void fence() { asm volatile("" ::: "memory"); }
+
+template <class Product>
+void multiply_on_tiles(const LinearTask& task) {
+  static constexpr TileShapes kShapes = shapes_for(value_bits(Product::kFormat) / 8);
+  fence();
+  _tile_loadconfig(&kShapes);
+  multiply<Product>(task);
+}
+
+constexpr int kPanels = 2;
+
+// `Self` has multiply_tile(), for two panels.
+template <class Self>
+struct TileProduct {
+  static constexpr int kRows = 2 * kHalf, kMinPanels = kPanels;
+
+  static void multiply_rows(int rows, int panels, Tile tile) {
+    for (; panels > 0; panels -= kPanels, tile.skip_panels(kPanels)) Self::multiply_tile(rows, tile);
+  }
+
+  static PADDOCK_INLINE void clear_sums() {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+
+  static PADDOCK_INLINE void load_operands(const Tile& tile, const std::byte* input,
+                                           const std::byte* weights, bool both_halves) {
+    _tile_loadd(4, input, tile.input_stride);
+    if (both_halves) _tile_loadd(5, input + kHalf * tile.input_stride, tile.input_stride);
+    _tile_loadd(6, weights, 64);
+    _tile_loadd(7, weights + tile.panel_stride, 64);
+  }
+
+  template <class Sum>
+  static PADDOCK_INLINE void store_sums(Sum* sums, bool both_halves) {
+    fence();
+    _tile_stored(0, sums, kSlab * sizeof(Sum));
+    _tile_stored(1, sums + kLanes, kSlab * sizeof(Sum));
+    if (both_halves) {
+      _tile_stored(2, sums + kHalf * kSlab, kSlab * sizeof(Sum));
+      _tile_stored(3, sums + kHalf * kSlab + kLanes, kSlab * sizeof(Sum));
+    }
+    fence();
+  }
+};
+
+struct Bf16Tiles : TileProduct<Bf16Tiles> {
+  static constexpr Format kFormat = Format::bf16;
+  static constexpr int kInputSlabBytes = kSlab * sizeof(uint16_t);
+  static constexpr auto kPrepare = round_to_bf16;
+
+  static void multiply_tile(int rows, Tile tile) {
+    constexpr int kStepBytes = slab_bytes(kFormat) / 2;
+    clear_sums();
+    for (int step = 0; step < 2 * tile.slabs; ++step) {
+      tile.prefetch<kPanels, kStepBytes>();
+      load_operands(tile, tile.input + step * kInputSlabBytes / 2, tile.panels + step * kStepBytes,
+                    rows > kHalf);
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      if (rows > kHalf) {
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+      }
+    }
+    store_sums(tile.sums, rows > kHalf);
+  }
+};
+
+// It gives the same bits as VNNI.
+struct Int8Tiles : TileProduct<Int8Tiles> {
+  using Group = InputGroup<int8_t>;
+  static constexpr Format kFormat = Format::int8;
+  static constexpr int kInputSlabBytes = kSlab / kGroup * sizeof(Group);
+  static constexpr auto kPrepare = quantize_inputs<int8_t, 128>;
+
+  static void multiply_tile(int rows, Tile tile) {
+    alignas(64) uint32_t dots[kRows * kSlab];
+    for (int r = 0; r < rows; ++r) __builtin_memset(tile.sums + r * kSlab, 0, kPanels * sizeof(Vec));
+    for (int group = 0; group < 2 * tile.slabs; ++group) {
+      if (group % 2 == 0) tile.prefetch<kPanels, slab_bytes(kFormat)>();
+      const std::byte* input = tile.input + group * sizeof(Group);
+      const std::byte* slab = tile.panels + group / 2 * slab_bytes(kFormat);
+      clear_sums();
+      load_operands(tile, input, slab + kScaleBytes + group % 2 * kGroup * kLanes, rows > kHalf);
+      _tile_dpbsud(0, 4, 6);
+      _tile_dpbsud(1, 4, 7);
+      if (rows > kHalf) {
+        _tile_dpbsud(2, 5, 6);
+        _tile_dpbsud(3, 5, 7);
+      }
+      store_sums(dots, rows > kHalf);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const auto* halves = reinterpret_cast<const uint16_t*>(slab + panel * tile.panel_stride);
+        const Reg scales = widen_f16(halves + group % 2 * kLanes);
+        for (int r = 0; r < rows; ++r) {
+          const auto& row = *reinterpret_cast<const Group*>(input + r * tile.input_stride);
+          const int at = r * kSlab + panel * kLanes;
+          const RegBits dot = (RegBits)load(dots + at).reg[0] + broadcast_bits(&row.correction);
+          add_group(tile.sums + at, dot, scales, row.scale);
+        }
+      }
+    }
+  }
+};
+
+template <class Product>
+constexpr LinearKernel on_tiles() {
+  LinearKernel kernel = kLinear<Product>;
+  kernel.multiply = multiply_on_tiles<Product>;
+  return kernel;
+}
+
+}  // namespace
+
+constinit const LinearUpgrade kAmx = {.bf16 = on_tiles<Bf16Tiles>(), .int8 = on_tiles<Int8Tiles>()};
+
+}  // namespace paddock

@@ -1,0 +1,16 @@
+// AVX-VNNI: the byte dot product without AVX-512.
+#include "isa/avx2_registers.h"
+#include "math/quantized_linear.h"
+
+namespace paddock {
+namespace {
+
+inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
+  return (RegBits)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)inputs);
+}
+
+}  // namespace
+
+constinit const LinearUpgrade kAvx2Vnni = kByteDots<dot_bytes>;
+
+}  // namespace paddock

@@ -1,0 +1,16 @@
+// AVX-512 with its byte dot product.
+#include "isa/avx512_registers.h"
+#include "math/quantized_linear.h"
+
+namespace paddock {
+namespace {
+
+inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
+  return (RegBits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+}
+
+}  // namespace
+
+constinit const LinearUpgrade kAvx512Vnni = kByteDots<dot_bytes>;
+
+}  // namespace paddock

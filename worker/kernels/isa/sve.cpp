@@ -1,0 +1,17 @@
+// Plain SVE. It gives the same bits as NEON, at any vector length.
+#include "isa/sve_registers.h"
+#include "math/all.h"
+
+namespace paddock {
+namespace {
+
+inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
+  return bits(svdot(signed_lanes(sum), signed_bytes(weights), signed_bytes(inputs)));
+}
+
+}  // namespace
+
+constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
+    kKernelSet<ByteDot<Format::int8, dot_bytes, true>, ByteDot<Format::int4, dot_bytes, true>>;
+
+}  // namespace paddock

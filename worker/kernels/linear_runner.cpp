@@ -1,0 +1,68 @@
+#include "linear_runner.h"
+
+namespace paddock {
+namespace {
+
+// The inputs that one pass over the weights serves should stay in the L2 cache...
+constexpr size_t kInputBlockBytes = 256 << 10;
+// ...but with fewer rows than this, a pass would wait for memory.
+constexpr int kMinRowsPerBlock = 48;
+
+// An odd number of cache lines, so that a tile's rows do not compete for the same sets.
+size_t prepared_stride(const LinearKernel& kernel, int slabs) {
+  return round_up(static_cast<size_t>(slabs) * kernel.input_slab_bytes, 64) | 64;
+}
+
+}  // namespace
+
+const LinearKernel& LinearRunner::kernel_for(const Matrix& weights) const {
+  return runtime_.kernels.linear[static_cast<int>(weights.format)];
+}
+
+void LinearRunner::reserve(const Matrix& weights, int max_rows) {
+  const LinearKernel& kernel = kernel_for(weights);
+  const size_t bytes = (max_rows + kMaxTileRows) * prepared_stride(kernel, weights.slabs);
+  if (kernel.prepare && bytes > prepared_.size()) {
+    prepared_ = {runtime_.scratch.allocate<std::byte>(bytes), bytes};
+  }
+}
+
+// Work is split over rows and outputs, never over inputs, so the thread count changes no sum.
+void LinearRunner::run(const LinearOperands& operands, int rows) {
+  const Matrix& weights = operands.weights;
+  const LinearKernel& kernel = kernel_for(weights);
+  LinearTask task{};
+  task.input = reinterpret_cast<const std::byte*>(operands.input.data);
+  task.input_stride = operands.input.stride * sizeof(float);
+  task.panel_stride = weights.slab_of(1, 0) - weights.slab_of(0, 0);
+  task.slabs = weights.slabs;
+  task.gated = weights.gated;
+  task.residual = operands.residual;
+  task.output = operands.output.data;
+  task.output_stride = operands.output.stride;
+  if (kernel.prepare) {
+    task.input = prepared_.data();
+    task.input_stride = prepared_stride(kernel, weights.slabs);
+    for_each_row(runtime_.pool, rows, [&](int row) {
+      kernel.prepare(operands.input.row(row), &prepared_[row * task.input_stride], weights.slabs);
+    });
+  }
+
+  const int tiles = divide_up(rows, kernel.tile_rows);
+  const int block_rows = std::max<int>(kInputBlockBytes / task.input_stride, kMinRowsPerBlock);
+  const int blocks = divide_up(tiles, divide_up(block_rows, kernel.tile_rows));
+  // One tile waits for memory, and wants all the streams. More tiles want fine chunks, for balance.
+  task.panels = tiles == 1 ? kStreams : kernel.min_panels;
+  const int groups = weights.panels / task.panels;
+  runtime_.pool.run(blocks * groups, [&](int chunk) {
+    const int block = chunk / groups;
+    LinearTask part = task;
+    part.first_row = tiles * block / blocks * kernel.tile_rows;
+    part.end_row = std::min(rows, tiles * (block + 1) / blocks * kernel.tile_rows);
+    part.first_panel = chunk % groups * task.panels;
+    part.weights = weights.slab_of(part.first_panel, 0);
+    kernel.multiply(part);
+  });
+}
+
+}  // namespace paddock
