@@ -27,6 +27,7 @@ lint: dev
 	for folder in affinity controller proto worker; do cp -rs "$(CURDIR)/$$folder" build/typed/paddock/; done
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python proto/generate_stubs.py build/typed/paddock/proto mypy mypy_grpc
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p paddock
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy ../../benchmarks
 	@if command -v $(BUF) >/dev/null; then echo $(BUF) lint; $(BUF) lint; \
 	else echo "buf is not installed, so the .proto files were not checked: see docs/development.md"; fi
 

@@ -8,12 +8,18 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from contenders import contender
 
 from paddock.bench.workloads import WORKLOADS, Lengths
 
-NAMES = {"paddock": "Paddock", "vllm": "vLLM", "openvino": "OpenVINO GenAI", "llama.cpp": "llama.cpp"}
+NAMES = {
+    "paddock": "Paddock",
+    "vllm": "vLLM",
+    "openvino": "OpenVINO GenAI",
+    "llama.cpp": "llama.cpp",
+}
 COLOURS = {"paddock": "#1b7f3b", "vllm": "#4e79a7", "openvino": "#a0aec0", "llama.cpp": "#e0a458"}
 VOCAB_SIZE = 32000
 WARM_UP = replace(WORKLOADS["chat"], requests=4, output_tokens=Lengths(8, 8))
@@ -53,7 +59,9 @@ def race(arguments: argparse.Namespace) -> Results:
 
 def print_table(results: Results) -> None:
     names = list(dict.fromkeys(name for _, _, name in results))
-    print("| weights | workload |", *(f"{NAMES[name]} |" for name in names), "times the best peer |")
+    print(
+        "| weights | workload |", *(f"{NAMES[name]} |" for name in names), "times the best peer |"
+    )
     print("| --- " * (len(names) + 3) + "|")
     for row in dict.fromkeys(key[:2] for key in results):
         speeds = {n: statistics.median(results[*row, n]) for n in names if (*row, n) in results}
@@ -68,7 +76,7 @@ def draw(results: Results, path: Path) -> None:
 
     classes, workloads, names = (list(dict.fromkeys(key[i] for key in results)) for i in range(3))
     figure = Figure(figsize=(11, 3.4), layout="constrained")
-    legend = {}
+    legend: dict[str, Any] = {}
     for index, workload in enumerate(workloads):
         axes = figure.add_subplot(1, len(workloads), index + 1, title=workload)
         for place, weights in enumerate(classes):
@@ -76,12 +84,14 @@ def draw(results: Results, path: Path) -> None:
             for rank, name in enumerate(present):
                 speed = statistics.median(results[weights, workload, name])
                 x = place + (rank - (len(present) - 1) / 2) * 0.22
-                legend[NAMES[name]] = bars = axes.bar(x, speed, 0.2, color=COLOURS[name])
+                legend[name] = bars = axes.bar(
+                    x, speed, 0.2, color=COLOURS[name], label=NAMES[name]
+                )
                 axes.bar_label(bars, fmt="%.0f", fontsize=8)
         axes.set_xticks(range(len(classes)), classes)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("output tokens a second", fontsize=10)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -54,7 +54,8 @@ double time_on(const std::vector<int>& cpus, Work work) {
       });
     }
     for (std::thread& thread : threads) thread.join();
-    times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   std::sort(times.begin(), times.end());
   return times[times.size() / 2];
@@ -99,7 +100,9 @@ int main() {
   double fastest = 1e9;
   for (int streams : {1, 2, 4, 8}) {
     for (bool prefetch : {false, true}) {
-      const auto read = [&](int i) { read_in_streams(memory + i * kBytesPerThread, streams, prefetch); };
+      const auto read = [&](int i) {
+        read_in_streams(memory + i * kBytesPerThread, streams, prefetch);
+      };
       fastest = std::min(fastest, time_on(cpus, read));
     }
   }

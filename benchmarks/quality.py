@@ -28,9 +28,11 @@ def run_llama_cpp(gguf: Path, text: str) -> tuple[Tokens, Array]:
     with tempfile.TemporaryDirectory() as scratch:
         source, dump = Path(scratch, "text"), Path(scratch, "logits")
         source.write_text(text)
-        command = [PEERS / "bin/llama-perplexity", "-m", gguf, "-f", source]
+        command: list[str | Path] = [PEERS / "bin/llama-perplexity", "-m", gguf, "-f", source]
         sizes = ["-c", str(CONTEXT), "--chunks", str(CHUNKS)]
-        subprocess.run([*command, *sizes, "--save-all-logits", dump], check=True, capture_output=True)
+        subprocess.run(
+            [*command, *sizes, "--save-all-logits", dump], check=True, capture_output=True
+        )
         data = dump.read_bytes()
     # A tag, three sizes, the tokens; then for each position a scale, an offset and 16-bit levels.
     _, vocabulary, chunks = np.frombuffer(data, np.int32, 3, 8)

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.locate import locate
@@ -19,8 +20,20 @@ CPUS = sorted(os.sched_getaffinity(0))
 BUDGET = 256
 
 
+class Times(NamedTuple):
+    prefill: float
+    step: float  # the median, in decode
+    python_share: float
+
+
+def unpin() -> None:
+    """An engine pins the thread that made it, and a child process would inherit that."""
+    os.sched_setaffinity(0, CPUS)
+
+
 def measure_limits() -> tuple[float, float]:
     """Memory bandwidth in GB/s, and f32 GFLOP/s."""
+    unpin()
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
         source = Path(__file__).with_name("limits.cpp")
@@ -29,7 +42,9 @@ def measure_limits() -> tuple[float, float]:
     return float(bandwidth), float(flops)
 
 
-def make_engine(folder: Path, weights: str, tokens: int, isa: str = "auto", kv: str = "f16") -> Engine:
+def make_engine(
+    folder: Path, weights: str, tokens: int, isa: str = "auto", kv: str = "f16"
+) -> Engine:
     load = pb.Load(
         model_path=str(folder),
         backend="native",
@@ -45,8 +60,28 @@ def make_engine(folder: Path, weights: str, tokens: int, isa: str = "auto", kv: 
     return load_engine(load, [[cpu] for cpu in CPUS])
 
 
-def time_steps(engine: Engine, sequences: int, context: int, steps: int = 24) -> tuple[float, float]:
-    """Seconds to prefill the sequences, and the median seconds of a step that decodes them."""
+class Timed:
+    """Adds up the time that is spent inside an engine's native calls."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.seconds = 0.0
+        self._wrap(engine.backend, "forward")
+        self._wrap(engine.backend, "logits")
+        self._wrap(engine.sampler, "answer")
+
+    def _wrap(self, owner: object, name: str) -> None:
+        call = getattr(owner, name)
+
+        def timed(*arguments: object) -> object:
+            started = time.perf_counter()
+            result = call(*arguments)
+            self.seconds += time.perf_counter() - started
+            return result
+
+        setattr(owner, name, timed)
+
+
+def time_steps(engine: Engine, sequences: int, context: int, steps: int = 24) -> Times:
     for number in range(sequences):
         prompt = random.choices(range(1000, 30000), k=context)
         sampling = pb.Sampling(top_p=1)
@@ -54,15 +89,14 @@ def time_steps(engine: Engine, sequences: int, context: int, steps: int = 24) ->
     started = time.perf_counter()
     while len(engine.step().updates) < sequences:
         pass
-    prefill, times = time.perf_counter() - started, []
+    prefill, times, native = time.perf_counter() - started, [], Timed(engine)
     for _ in range(steps):
         started = time.perf_counter()
         engine.step()
         times.append(time.perf_counter() - started)
     for number in range(sequences):
         engine.abort(number)
-    os.sched_setaffinity(0, CPUS)  # the engine pinned this thread, and children would inherit that
-    return prefill, statistics.median(times)
+    return Times(prefill, statistics.median(times), 1 - native.seconds / sum(times))
 
 
 def main() -> None:
@@ -71,28 +105,32 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=["bf16", "int8", "int4"])
     parser.add_argument("--instruction-set", default="auto")
     parser.add_argument("--kv-cache-dtype", default="f16")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     folder = locate(arguments.model)
     config = Checkpoint.open(folder).config
 
-    print("| weights | 1 token, ms | GB/s | of bandwidth | 16 tokens, ms | prefill, tokens/s |", end="")
-    print(" GOP/s | of the f32 peak |\n" + "| --- " * 8 + "|")
+    print("| weights | 1 token, ms | of the bandwidth, GB/s | 16 tokens, ms | in Python |", end="")
+    print(" prefill, tokens/s | of the f32 peak, GFLOP/s |\n" + "| --- " * 7 + "|")
+    isa, kv = arguments.instruction_set, arguments.kv_cache_dtype
+    in_layers = sizes.parameter_count(config) - sizes.vocabulary_parameters(config)
     for weights in arguments.weights:
-        bandwidth, peak = measure_limits()
-        engine = make_engine(folder, weights, 8192, arguments.instruction_set, arguments.kv_cache_dtype)
-        _, one = time_steps(engine, 1, 128, steps=64)
-        prefill, sixteen = time_steps(engine, 16, 128)
-        cache = 160 * sizes.kv_bytes_per_token(config, arguments.kv_cache_dtype)
-        read = (sizes.weight_bytes(config, weights) + cache) / one / 1e9
-        in_layers = sizes.parameter_count(config) - sizes.vocabulary_parameters(config)
-        speed = 16 * 128 / prefill
-        operations = 2 * in_layers * speed / 1e9
-        print(
-            f"| {weights} | {one * 1e3:.1f} | {read:.1f} | {read / bandwidth:.0%} of {bandwidth:.1f} "
-            f"| {sixteen * 1e3:.1f} | {speed:.0f} | {operations:.0f} "
-            f"| {operations / peak:.0%} of {peak:.0f} |",
-            flush=True,
-        )
+        read = sizes.weight_bytes(config, weights) + 140 * sizes.kv_bytes_per_token(config, kv)
+        rounds = []
+        # The limits are measured again in each round, since neighbours on the host move them.
+        for _ in range(arguments.rounds):
+            engine = make_engine(folder, weights, 8192, isa, kv)
+            one = time_steps(engine, 1, 128).step
+            bandwidth, peak = measure_limits()
+            engine = make_engine(folder, weights, 8192, isa, kv)
+            prefill, sixteen, python = time_steps(engine, 16, 64)
+            speed = 16 * 64 / prefill
+            shares = read / one / bandwidth / 1e9, 2 * in_layers * speed / peak / 1e9
+            rounds.append(
+                [one * 1e3, shares[0], bandwidth, sixteen * 1e3, python, speed, shares[1], peak]
+            )
+        row = "| {} | {:.1f} | {:.0%} of {:.0f} | {:.1f} | {:.1%} | {:.0f} | {:.0%} of {:.0f} |"
+        print(row.format(weights, *map(statistics.median, zip(*rounds, strict=True))), flush=True)
 
 
 if __name__ == "__main__":

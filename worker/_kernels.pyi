@@ -22,7 +22,12 @@ class Runtime:
     @property
     def progress(self) -> int: ...
     def pin_caller(self) -> None: ...
-    def place(self, weights: Sequence[tuple[Sequence[int], int]], cache: Sequence[tuple[Sequence[int], int]]) -> None: ...
+    def reshape(self, thread_cpus: Sequence[Sequence[int]]) -> None: ...
+    def place(
+        self,
+        weights: Sequence[tuple[Sequence[int], int]],
+        cache: Sequence[tuple[Sequence[int], int]],
+    ) -> None: ...
     def sample(
         self,
         logits: NDArray[np.float32],
@@ -46,7 +51,13 @@ class Matrix:
 
 class KvCache:
     def __init__(
-        self, runtime: Runtime, format: Format, blocks: int, block_size: int, heads: int, head_size: int
+        self,
+        runtime: Runtime,
+        format: Format,
+        blocks: int,
+        block_size: int,
+        heads: int,
+        head_size: int,
     ) -> None: ...
 
 class Buffer:
@@ -64,7 +75,15 @@ class Program:
         self, input: Buffer, weights: Matrix, residual: Buffer | None, output: Buffer
     ) -> None: ...
     def rotary(self, input: Buffer, table: Buffer, heads: int, output: Buffer) -> None: ...
-    def attention(self, qkv: Buffer, cache: KvCache, scale: float, window: int, slopes: Sequence[float], output: Buffer) -> None: ...
+    def attention(
+        self,
+        qkv: Buffer,
+        cache: KvCache,
+        scale: float,
+        window: int,
+        slopes: Sequence[float],
+        output: Buffer,
+    ) -> None: ...
     def run(
         self, indices: Sequence[int], segments: Sequence[tuple[int, int, Sequence[int]]]
     ) -> None: ...

@@ -2,7 +2,6 @@
 
 from paddock.checkpoint.config import ModelConfig
 
-
 # Quantized weights have an f16 scale for each 32.
 _WEIGHT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}

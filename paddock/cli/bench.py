@@ -56,14 +56,20 @@ class _Job:
 @click.option("--url", help="An OpenAI-style server. [default: Paddock's gRPC port]")
 @options.host_option
 @options.grpc_port_option
-@click.option("--workload", type=click.Choice(list(WORKLOADS)), default="chat", help="What to send.")
+@click.option(
+    "--workload", type=click.Choice(list(WORKLOADS)), default="chat", help="What to send."
+)
 @click.option("--dataset", type=Path, metavar="FILE", help="Prompts: ShareGPT or JSON Lines.")
 @options.count_option("--requests", help="How many. [default: the workload's, or the whole file]")
 @options.count_option("--concurrency", help="The most at once. [default: no limit with --rate]")
 @click.option("--prompt-tokens", type=_LENGTHS, help="The length of random prompts.")
 @click.option("--output-tokens", type=_LENGTHS, help="The length of answers.")
-@click.option("--rate", type=options.Between(1e-6, 1e9), help="Requests a second, not a closed loop.")
-@click.option("--cv", type=options.Between(0, 100), default=1.0, help="Gaps' variation; 1 is Poisson.")
+@click.option(
+    "--rate", type=options.Between(1e-6, 1e9), help="Requests a second, not a closed loop."
+)
+@click.option(
+    "--cv", type=options.Between(0, 100), default=1.0, help="Gaps' variation; 1 is Poisson."
+)
 @click.option("--seed", type=int, help="[default: fresh prompts for each run]")
 @click.option(
     "--extra-body", type=options.Parsed("json", _json_object), default="{}", help="More fields."
@@ -104,11 +110,15 @@ async def _measure(job: _Job) -> dict[str, Any]:
     if job.url:
         target = HttpTarget(job.url, job.model, job.extra_body, job.api_key)
     else:
-        target = GrpcTarget(options.grpc_address(job.host, job.grpc_port), job.model, job.extra_body)
+        target = GrpcTarget(
+            options.grpc_address(job.host, job.grpc_port), job.model, job.extra_body
+        )
     try:
         model, vocab_size = await target.connect()
         tasks = _tasks(job, job.vocab_size or vocab_size, seed)
-        at_once = job.concurrency or (len(tasks) if job.rate else WORKLOADS[job.workload].concurrency)
+        at_once = job.concurrency or (
+            len(tasks) if job.rate else WORKLOADS[job.workload].concurrency
+        )
         arrivals = arrival_times(len(tasks), job.rate, job.cv, seed)
         console = Console(stderr=True)
         # Redrawn only when a request ends: the server may be sharing these cores.

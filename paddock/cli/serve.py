@@ -1,13 +1,11 @@
 """`paddock serve`"""
 
-from functools import partial
 from typing import Any
 
 import click
 
 from paddock.cli import options
 from paddock.controller.settings import Settings
-
 
 
 @click.command(context_settings={"show_default": True})

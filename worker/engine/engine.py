@@ -15,7 +15,7 @@ class Engine:
         self.backend = backend
         self._cache = PagedCache(load.blocks, load.block_size, load.prefix_caching)
         self.scheduler = Scheduler(self._cache, load.token_budget, load.max_sequences)
-        self._sampler = sampler
+        self.sampler = sampler
         self._vocab_size = vocab_size
         # A sequence larger than the whole cache would preempt itself for ever.
         self._max_length = min(load.max_model_len, load.blocks * load.block_size)
@@ -85,7 +85,7 @@ class Engine:
         for start in range(0, len(questions), MAX_LOGIT_ROWS):
             batch = questions[start : start + MAX_LOGIT_ROWS]
             logits = self.backend.logits([question.row for question in batch])
-            for question, answer in zip(batch, self._sampler.answer(logits, batch), strict=True):
+            for question, answer in zip(batch, self.sampler.answer(logits, batch), strict=True):
                 if question.sequence.blocks:  # else an earlier row has failed it
                     self._accept(question, answer)
 

@@ -57,7 +57,8 @@ if(Python_FOUND)
     COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS bindings.cpp)
+  # Symbols stay, so that profiles name the kernels.
+  nanobind_add_module(_kernels NOSTRIP NB_SUPPRESS_WARNINGS bindings.cpp)
   target_link_libraries(_kernels PRIVATE kernels)
   install(TARGETS _kernels LIBRARY DESTINATION paddock/worker)
 endif()

@@ -24,7 +24,8 @@ void prefer(std::span<std::byte> pages, const std::vector<int>& nodes) {
   std::vector<uint64_t> mask(std::ranges::max(nodes) / 64 + 1);
   for (int node : nodes) mask[node / 64] |= uint64_t{1} << node % 64;
   syscall(SYS_mbind, pages.data(), pages.size(),
-          nodes.size() == 1 ? MPOL_PREFERRED : MPOL_INTERLEAVE, mask.data(), 64 * mask.size() + 1, 0);
+          nodes.size() == 1 ? MPOL_PREFERRED : MPOL_INTERLEAVE, mask.data(), 64 * mask.size() + 1,
+          0);
 }
 
 }  // namespace

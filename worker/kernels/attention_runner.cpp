@@ -19,7 +19,9 @@ void AttentionRunner::run(const AttentionOperands& operands, const Step& step,
   plan(operands, step);
   // A lone long sequence has too few heads to keep the threads evenly busy.
   const int threads = runtime_.pool.threads();
-  const auto is_long = [](const AttentionTask& task) { return task.end_span - task.first_span > 1; };
+  const auto is_long = [](const AttentionTask& task) {
+    return task.end_span - task.first_span > 1;
+  };
   if (threads > 1 && std::ssize(tasks_) < 4 * threads && std::ranges::any_of(tasks_, is_long)) {
     return run_by_spans(kernel, cache.padded_head());
   }

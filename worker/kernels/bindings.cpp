@@ -88,7 +88,9 @@ NB_MODULE(_kernels, module) {
   nb::enum_<Format>(module, "Format")
       .value("bf16", Format::bf16)
       .value("f16", Format::f16)
-      .value("f32", Format::f32).value("int8", Format::int8).value("int4", Format::int4);
+      .value("f32", Format::f32)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
@@ -96,6 +98,12 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("instruction_set", [](const Runtime& self) { return self.instruction_set.name; })
       .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
       .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
+      .def(
+          "reshape",
+          [](Runtime& self, std::vector<std::vector<int>> cpus) {
+            self.pool.reshape(std::move(cpus));
+          },
+          "thread_cpus"_a)
       .def("place", place, "weights"_a, "cache"_a)
       .def("sample", sample_rows, "logits"_a, "requests"_a);
 
@@ -107,8 +115,8 @@ NB_MODULE(_kernels, module) {
       .def_ro("outputs", &Matrix::outputs);
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<Runtime&, Format, int, int, int, int>(), "runtime"_a, "format"_a, "blocks"_a, "block_size"_a,
-           "heads"_a, "head_size"_a, keeps_runtime);
+      .def(nb::init<Runtime&, Format, int, int, int, int>(), "runtime"_a, "format"_a, "blocks"_a,
+           "block_size"_a, "heads"_a, "head_size"_a, keeps_runtime);
 
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<Runtime&, int, int>(), "runtime"_a, "rows"_a, "width"_a, keeps_runtime)
@@ -129,6 +137,7 @@ NB_MODULE(_kernels, module) {
       .def("rms_norm", &Program::rms_norm, "input"_a, "gain"_a, "epsilon"_a, "output"_a)
       .def("linear", &Program::linear, "input"_a, "weights"_a, "residual"_a.none(), "output"_a)
       .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "output"_a)
-      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a, "output"_a)
+      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a,
+           "output"_a)
       .def("run", run, "indices"_a, "segments"_a);
 }

@@ -89,7 +89,9 @@ void add_native_sets(Sets& sets) {
   const auto extensions = getauxval(AT_HWCAP2);
   if ((extensions & HWCAP2_SVEBF16) && (extensions & HWCAP2_SVEI8MM)) {
     upgrade(sets, "sve-bf16-i8mm",
-            bytes == 64 ? kSveMatrix512 : bytes == 32 ? kSveMatrix256 : kSveMatrix128);
+            bytes == 64   ? kSveMatrix512
+            : bytes == 32 ? kSveMatrix256
+                          : kSveMatrix128);
   }
 }
 

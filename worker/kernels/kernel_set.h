@@ -41,8 +41,8 @@ static constexpr int slab_bytes(Format format) {
 }
 
 struct LinearTask {
-  const std::byte* input;  // f32, or what LinearKernel::prepare made of it
-  size_t input_stride;     // in bytes
+  const std::byte* input;    // f32, or what LinearKernel::prepare made of it
+  size_t input_stride;       // in bytes
   const std::byte* weights;  // the first panel
   size_t panel_stride;       // from there to the next, in the next stream
   int slabs;

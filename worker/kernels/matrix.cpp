@@ -104,7 +104,8 @@ std::byte* Matrix::slab_of(int panel, int input) const {
 void Matrix::copy_panel(int panel, const Row (&rows)[kLanes]) {
   for (int lane = 0; lane < kLanes && rows[lane].values; ++lane) {
     std::byte* to = slab_of(panel, 0) + size_of(format) * index_in_slab(format, lane, 0);
-    (format == Format::f16 ? scatter<2> : scatter<4>)(rows[lane].values, size_of(format) * inputs, to);
+    (format == Format::f16 ? scatter<2> : scatter<4>)(rows[lane].values, size_of(format) * inputs,
+                                                      to);
   }
 }
 

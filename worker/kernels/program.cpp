@@ -4,7 +4,8 @@
 
 namespace paddock {
 
-Program::Program(Runtime& runtime, int max_rows) : runtime_(runtime), max_rows_(max_rows), linear_(runtime), attention_(runtime) {
+Program::Program(Runtime& runtime, int max_rows)
+    : runtime_(runtime), max_rows_(max_rows), linear_(runtime), attention_(runtime) {
   require(max_rows > 0, "a program needs room for a row");
 }
 

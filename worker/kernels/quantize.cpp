@@ -33,7 +33,8 @@ void find_extremes(const WeightGroup& weights, Lanes& extreme) {
 }
 
 // Tries a few ways to stretch the group over -8 to 7, each with the scale that then fits best.
-// Weighing errors by the size of the weight keeps a real model closer than equal or squared weights.
+// Weighing errors by the size of the weight keeps a real model closer than equal or squared
+// weights.
 void search_int4_scales(const WeightGroup& weights, const Lanes& extreme, Lanes& scale) {
   Lanes best_fit = {};
   EACH_LANE scale[lane] = extreme[lane] / -8;

@@ -63,9 +63,14 @@ void pin(pthread_t thread, const std::vector<int>& cpus) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(std::vector<std::vector<int>> cpus)
-    : cpus_(std::move(cpus)), shares_(cpus_.size()) {
-  require(!cpus_.empty(), "a thread pool needs at least one thread");
+ThreadPool::ThreadPool(std::vector<std::vector<int>> cpus) { reshape(std::move(cpus)); }
+
+void ThreadPool::reshape(std::vector<std::vector<int>> cpus) {
+  require(!cpus.empty(), "a thread pool needs at least one thread");
+  stop();
+  stopping_ = false;
+  cpus_ = std::move(cpus);
+  shares_ = std::vector<Share>(cpus_.size());
   try {
     for (int thread = 1; thread < threads(); ++thread) {
       helpers_.emplace_back(&ThreadPool::serve, this, thread);
@@ -88,6 +93,7 @@ void ThreadPool::stop() {
   }
   wake_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
+  helpers_.clear();
 }
 
 void ThreadPool::pin_caller() const { pin(pthread_self(), cpus_[0]); }

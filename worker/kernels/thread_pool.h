@@ -20,6 +20,8 @@ class ThreadPool {
   explicit ThreadPool(std::vector<std::vector<int>> cpus);
   ~ThreadPool();
 
+  // Replaces the threads, between jobs.
+  void reshape(std::vector<std::vector<int>> cpus);
   void pin_caller() const;
   int threads() const { return static_cast<int>(shares_.size()); }
   // Grows while work gets done. Any thread may read it.

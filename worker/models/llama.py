@@ -52,14 +52,15 @@ class Llama(Generic[Rows]):
         rotary = ops.rotary(
             rope_table(config.rope, config.head_size, max_positions), config.heads + config.kv_heads
         )
+        # A tensor is mapped while it is packed, so the largest go first.
         self.embedding = ops.vocabulary(find("model.embed_tokens.weight", *table_shape))
-        self.layers = [LlamaLayer(checkpoint, index, ops, rotary) for index in range(config.layers)]
-        self.norm = ops.rms_norm(find("model.norm.weight", config.hidden_size), config.norm_epsilon)
         self.output = (
             self.embedding
             if config.tied_embeddings
             else ops.vocabulary(find("lm_head.weight", *table_shape))
         )
+        self.layers = [LlamaLayer(checkpoint, index, ops, rotary) for index in range(config.layers)]
+        self.norm = ops.rms_norm(find("model.norm.weight", config.hidden_size), config.norm_epsilon)
 
     def body(self) -> tuple[Rows, ...]:
         hidden = self.embedding.embed()

@@ -47,7 +47,14 @@ class Ops(Protocol[Rows]):
     def rotary(self, table: NDArray[np.float32], heads: int) -> Callable[[Rows], Rows]:
         """Turns a row's first `heads` heads. `table` has each position's cosines, then sines."""
 
-    def attention(self, kv_heads: int, head_size: int, scale: float, window: int = 0, slopes: Sequence[float] = ()) -> Callable[[Rows], Rows]:
+    def attention(
+        self,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        window: int = 0,
+        slopes: Sequence[float] = (),
+    ) -> Callable[[Rows], Rows]:
         """Causal attention over a paged cache of its own; a row is queries, keys, then values.
 
         It stores all rows' keys and values before it reads any. With a window, a token sees that

@@ -17,7 +17,11 @@ Layer = Callable[[Node], Node]
 
 
 def pack(
-    runtime: Runtime, reader: WeightReader, parts: Sequence[StoredTensor], form: str, gated: bool = False
+    runtime: Runtime,
+    reader: WeightReader,
+    parts: Sequence[StoredTensor],
+    form: str,
+    gated: bool = False,
 ) -> Matrix:
     stored = [(reader.raw(part), Format[part.format], part.shape[0]) for part in parts]
     return Matrix(runtime, stored, parts[0].shape[1], Format[form], gated)
@@ -68,7 +72,12 @@ class NativeOps:
         return lambda rows: Node(rows.width, (rows,), lambda p, x, y: p.rotary(x, turns, heads, y))
 
     def attention(
-        self, kv_heads: int, head_size: int, scale: float, window: int = 0, slopes: Sequence[float] = ()
+        self,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        window: int = 0,
+        slopes: Sequence[float] = (),
     ) -> Layer:
         load = self._load
         cache = KvCache(

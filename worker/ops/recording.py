@@ -16,7 +16,9 @@ class Node:
     emit: Callable[..., None]
 
 
-def build_program(runtime: Runtime, results: Sequence[Node], max_rows: int) -> tuple[Program, list[Buffer]]:
+def build_program(
+    runtime: Runtime, results: Sequence[Node], max_rows: int
+) -> tuple[Program, list[Buffer]]:
     """Returns a program that computes `results`, and the buffers that they are left in."""
     order = _in_running_order(results)
     last_reader = {source: node for node in order for source in node.inputs}

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from paddock.checkpoint.sizes import vocabulary_format
-from paddock.worker._kernels import Runtime
-from paddock.worker.ops.native import pack
 from paddock.checkpoint.tensors import StoredTensor
 from paddock.proto import worker_pb2 as pb
+from paddock.worker._kernels import Runtime
 from paddock.worker.ops.interface import Model, Segment
+from paddock.worker.ops.native import pack
 from paddock.worker.ops.stored import WeightReader
 
 Layer = Callable[[Tensor], Tensor]
@@ -123,7 +123,12 @@ class TorchOps:
         return rotate
 
     def attention(
-        self, kv_heads: int, head_size: int, scale: float, window: int = 0, slopes: Sequence[float] = ()
+        self,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        window: int = 0,
+        slopes: Sequence[float] = (),
     ) -> Layer:
         slots = self.load.blocks * self.load.block_size
         cache = TorchCache(self.load.kv_format, slots, 2 * kv_heads, head_size)

@@ -48,7 +48,15 @@ def crowds(draw):
     kv_format=st.sampled_from(["f16", "bf16", "f32", "int8"]),
 )
 def test_any_crowd_on_any_engine(
-    tiny_model, isa, weights, kv_format, crowd, arrivals, block_size, cache_tokens, **engine_settings
+    tiny_model,
+    isa,
+    weights,
+    kv_format,
+    crowd,
+    arrivals,
+    block_size,
+    cache_tokens,
+    **engine_settings,
 ):
     arithmetic = {"instruction_set": isa, "weights": weights, "kv_format": kv_format}
     plain = make_engine(tiny_model, **arithmetic, prefix_caching=False)
@@ -73,7 +81,9 @@ def test_real_model_preempted_cached_chunked_and_crowded(real_model, weights):
     plain = make_engine(real_model, prefix_caching=False, blocks=32, weights=weights)
     alone = {request.id: run(plain, [request])[0][request.id] for request in crowd}
     for block_size, blocks in [(16, 26), (128, 4)]:
-        engine = make_engine(real_model, 2, block_size=block_size, blocks=blocks, token_budget=75, weights=weights)
+        engine = make_engine(
+            real_model, 2, block_size=block_size, blocks=blocks, token_budget=75, weights=weights
+        )
         together, preemptions = run(engine, crowd)
         assert preemptions > 0
         assert together[1].cached_tokens == 128

@@ -30,6 +30,7 @@ class Checker {
       }
     }
     digest_ = &digests_[0];
+    runtime_.pool.reshape({{}, {}});
     for (Format format : std::span(kFormats).first(4)) {
       check_attention(format, {1, 7, 24, 16, 70, 0, false});
       check_attention(format, {2, 1, 80, 48, 40, 9, true});
@@ -57,12 +58,15 @@ class Checker {
     *digest_ = (*digest_ ^ bits_of(actual)) * 0x100000001B3;
   }
 
-  // Whole numbers times a power of two, with 127 in each run of 16. No format has anything to round.
+  // Whole numbers times a power of two, with 127 in each run of 16. No format has anything to
+  // round.
   Table exact_table(int rows, int width, float unit) {
     Table table(rows, std::vector<float>(width));
     for (auto& row : table) {
       for (int i = 0; i < width; ++i) {
-        row[i] = unit * (i % 16 ? static_cast<int>(random_() % 255) - 127 : random_() % 2 ? 127 : -127);
+        row[i] = unit * (i % 16          ? static_cast<int>(random_() % 255) - 127
+                         : random_() % 2 ? 127
+                                         : -127);
       }
     }
     return table;
@@ -105,7 +109,8 @@ class Checker {
       }
     }
     const Table x = exact_table(kRows, inputs, 1.0f / 64), added = exact_table(kRows, outputs, 1);
-    const Buffer input = buffer_of(x), residual = buffer_of(added), output(runtime_, kRows, outputs);
+    const Buffer input = buffer_of(x), residual = buffer_of(added),
+                 output(runtime_, kRows, outputs);
     Program program(runtime_, kRows);
     program.linear(input, Matrix(runtime_, parts, inputs, format, gated), &residual, output);
     program.run({range(0, kRows), {}});
@@ -181,7 +186,8 @@ class Checker {
     constexpr int kRows = 9, kHead = 22, kWidth = 3 * kHead;
     const Table x = exact_table(kRows, kWidth, 1), gain = exact_table(1, kWidth, 1.0f / 64);
     const Table turns = exact_table(kRows, kHead, 1.0f / 128);
-    const Buffer input = buffer_of(x), normed(runtime_, kRows, kWidth), turned(runtime_, kRows, kWidth);
+    const Buffer input = buffer_of(x), normed(runtime_, kRows, kWidth),
+                 turned(runtime_, kRows, kWidth);
     Program program(runtime_, kRows);
     program.rms_norm(input, buffer_of(gain), 0.5f, normed);
     program.rotary(input, buffer_of(turns), 2, turned);
@@ -203,13 +209,16 @@ class Checker {
     const std::vector<float> logits = exact_table(1, 1001, 0.5f)[0];
     double total = 0;
     for (float logit : logits) total += std::exp(double{logit});
-    const std::vector<SampleRequest> requests = {
-        {0, 0, 1, 0, -1, 3}, {1, 5, 1, 0.99, -1, 0}, {2, 0, 0.5, 0.5, -1, 20}, {1, 0, 1, 0, 1000, 0}};
+    const std::vector<SampleRequest> requests = {{0, 0, 1, 0, -1, 3},
+                                                 {1, 5, 1, 0.99, -1, 0},
+                                                 {2, 0, 0.5, 0.5, -1, 20},
+                                                 {1, 0, 1, 0, 1000, 0}};
     const auto samples = sample(runtime_, logits.data(), 0, logits.size(), requests);
     for (const Sample& one : samples) {
       expect_near(one.logprob, logits[one.token] - std::log(total), 2e-5, "a log-probability");
     }
-    expect(samples[0].token == std::ranges::max_element(logits) - logits.begin(), "greedy sampling");
+    expect(samples[0].token == std::ranges::max_element(logits) - logits.begin(),
+           "greedy sampling");
     expect(logits[samples[1].token] == 63.5f && samples[3].token == 1000, "sampling");
   }
 

@@ -136,7 +136,9 @@ def test_outliers_zeros_and_nan_stay_in_their_own_row_and_group(isa, weights):
     matrix.values[:, :32] = 0
     x[0, 5], x[1], x[2, 40] = 1e30, 0, torch.nan
     twins = Twins(isa, lambda ops: ops.linear(matrix), 96, weights=weights)
-    torch.testing.assert_close(twins.native(x), twins.reference(x), rtol=0, atol=0.2, equal_nan=True)
+    torch.testing.assert_close(
+        twins.native(x), twins.reference(x), rtol=0, atol=0.2, equal_nan=True
+    )
 
 
 @each_instruction_set
@@ -159,7 +161,9 @@ def test_rotary(isa, head_size):
     torch.testing.assert_close(twins.native(x, segments), twins.reference(x, segments))
 
 
-def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100, kv="f16", **options):
+def attention_twins(
+    isa, kv_heads, group, head_size, block_size=16, blocks=100, kv="f16", **options
+):
     return Twins(
         isa,
         lambda ops: ops.attention(kv_heads, head_size, head_size**-0.5, **options),
@@ -186,7 +190,9 @@ def attention_twins(isa, kv_heads, group, head_size, block_size=16, blocks=100, 
 def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chunk, window, alibi):
     torch.manual_seed(chunk)
     slopes = (torch.rand(kv_heads * group * alibi) / 8).tolist()
-    twins = attention_twins(isa, kv_heads, group, head_size, block_size, kv=kv, window=window, slopes=slopes)
+    twins = attention_twins(
+        isa, kv_heads, group, head_size, block_size, kv=kv, window=window, slopes=slopes
+    )
     tables = torch.randperm(100).reshape(2, 50).tolist()
     for start in range(0, max(lengths), chunk):
         segments = [
@@ -205,7 +211,9 @@ def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chu
 @pytest.mark.parametrize("window", [0, 21])
 def test_attention_has_the_same_bits_in_prefill_and_decode_over_any_leftovers(isa, kv, window):
     torch.manual_seed(0)
-    whole, stepwise = (attention_twins(isa, 1, 3, 32, size, kv=kv, window=window) for size in (128, 16))
+    whole, stepwise = (
+        attention_twins(isa, 1, 3, 32, size, kv=kv, window=window) for size in (128, 16)
+    )
     x, table = torch.randn(280, whole.source.width), list(range(40, 0, -1))
     stepwise.native(torch.full((640, x.shape[1]), torch.nan), [Segment(0, 640, table)])
     decoded = torch.cat([stepwise.native(x[i : i + 1], [Segment(i, 1, table)]) for i in range(280)])

@@ -47,7 +47,8 @@ struct TileProduct {
   static constexpr int kRows = 2 * kHalf, kMinPanels = kPanels;
 
   static void multiply_rows(int rows, int panels, Tile tile) {
-    for (; panels > 0; panels -= kPanels, tile.skip_panels(kPanels)) Self::multiply_tile(rows, tile);
+    for (; panels > 0; panels -= kPanels, tile.skip_panels(kPanels))
+      Self::multiply_tile(rows, tile);
   }
 
   static PADDOCK_INLINE void clear_sums() {
@@ -110,7 +111,8 @@ struct Int8Tiles : TileProduct<Int8Tiles> {
 
   static void multiply_tile(int rows, Tile tile) {
     alignas(64) uint32_t dots[kRows * kSlab];
-    for (int r = 0; r < rows; ++r) __builtin_memset(tile.sums + r * kSlab, 0, kPanels * sizeof(Vec));
+    for (int r = 0; r < rows; ++r)
+      __builtin_memset(tile.sums + r * kSlab, 0, kPanels * sizeof(Vec));
     for (int group = 0; group < 2 * tile.slabs; ++group) {
       if (group % 2 == 0) tile.prefetch<kPanels, slab_bytes(kFormat)>();
       const std::byte* input = tile.input + group * sizeof(Group);

@@ -12,7 +12,7 @@ constexpr int kAccumulators = 6;
 constexpr int kTileRows = 6;
 
 inline void settle(RegBits& value) { asm volatile("" : "+w"(value)); }
-inline void add_product(Reg& sum, Reg a, Reg b) {sum = vfmaq_f32(sum, a, b);}
+inline void add_product(Reg& sum, Reg a, Reg b) { sum = vfmaq_f32(sum, a, b); }
 inline RegBits widen_u16(const uint16_t* from) { return vmovl_u16(vld1_u16(from)); }
 inline Reg widen_f16(const uint16_t* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));

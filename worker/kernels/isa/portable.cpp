@@ -15,8 +15,10 @@ constexpr int kAccumulators = 3;
 constexpr int kTileRows = 3;
 
 inline void settle(RegBits&) {}
-inline void add_product(Reg& sum, Reg a, Reg b) {sum = a * b + sum;}
-inline RegBits widen_u16(const uint16_t* from) { return RegBits{from[0], from[1], from[2], from[3]}; }
+inline void add_product(Reg& sum, Reg a, Reg b) { sum = a * b + sum; }
+inline RegBits widen_u16(const uint16_t* from) {
+  return RegBits{from[0], from[1], from[2], from[3]};
+}
 inline RegInts widen_i8(const int8_t* from) { return RegInts{from[0], from[1], from[2], from[3]}; }
 
 // from_f16, on four lanes at once.

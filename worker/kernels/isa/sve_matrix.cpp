@@ -7,7 +7,8 @@ namespace paddock {
 namespace {
 
 inline Reg dot_bf16(Reg sum, RegBits inputs, RegBits weights) {
-  return svbfdot(floats(sum), svreinterpret_bf16(lanes(inputs)), svreinterpret_bf16(lanes(weights)));
+  return svbfdot(floats(sum), svreinterpret_bf16(lanes(inputs)),
+                 svreinterpret_bf16(lanes(weights)));
 }
 
 // In each 128 bits, the even or the odd lanes of a and b, in turn.

@@ -25,7 +25,9 @@ inline svint8_t signed_bytes(RegBits value) { return svreinterpret_s8(lanes(valu
 inline RegBits bits(svint32_t value) { return svreinterpret_u32(value); }
 
 inline void settle(RegBits&) {}
-inline void add_product(Reg& sum, Reg a, Reg b) {sum = svmla_x(svptrue_b32(), floats(sum), floats(a), floats(b));}
+inline void add_product(Reg& sum, Reg a, Reg b) {
+  sum = svmla_x(svptrue_b32(), floats(sum), floats(a), floats(b));
+}
 inline RegBits widen_u16(const uint16_t* from) { return svld1uh_u32(svptrue_b32(), from); }
 inline RegInts widen_i8(const int8_t* from) { return svld1sb_s32(svptrue_b32(), from); }
 inline Reg widen_f16(const uint16_t* from) {

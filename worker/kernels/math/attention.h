@@ -110,6 +110,7 @@ class Attention {
       for (int i = 0; i < kSpan / kLanes + kMaxWidth; ++i) {
         tiles_[i] = Kv::find(task_.cache, lesser(start_ / kLanes + i, last_tile));
       }
+      for (int i = 0; span == task_.first_span && i < kMaxWidth; ++i) prefetch_keys(tiles_[i]);
       int row = 0, end_row = task_.rows;
       while (row < end_row && context_[row] <= start_) ++row;
       while (end_row > row && context_[end_row - 1] - task_.window >= start_ + kSpan) --end_row;
@@ -118,6 +119,11 @@ class Attention {
       }
     }
     task_.partials ? totals_.write_partials() : totals_.write_output();
+  }
+
+  void prefetch_keys(const Element* tile) const {
+    for (int i = 0; i < head_ * kLanes; i += 64 / sizeof(Element))
+      __builtin_prefetch(tile + i, 0, 2);
   }
 
   template <int kRows>
@@ -151,9 +157,10 @@ class Attention {
           __builtin_prefetch(tiles[v + kWidth] + line * kLanes, 0, 2);
         }
         PADDOCK_UNROLL for (int step = 0; step < kPerLine; ++step) {
-          accumulate(sums, queries + line + step, head, PADDOCK_LAMBDA(int v) {
-            return Kv::widen(tiles[v] + line * kLanes + step * kLanes);
-          });
+          accumulate(
+              sums, queries + line + step, head, PADDOCK_LAMBDA(int v) {
+                return Kv::widen(tiles[v] + line * kLanes + step * kLanes);
+              });
         }
       }
       store_tile(scores_ + first * kLanes, kSpan, sums);

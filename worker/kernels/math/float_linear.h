@@ -47,8 +47,9 @@ struct Widened : ByPairs<Widened<kWeights>> {
   static PADDOCK_INLINE void add_pair(Vec (&sums)[kCount][kWidth], const std::byte* input,
                                       size_t stride, const std::byte*& pair, size_t panel_stride) {
     PADDOCK_UNROLL for (int which = 0; which < 2; ++which) {
-      accumulate(sums, reinterpret_cast<const float*>(input) + which, stride / sizeof(float),
-                 PADDOCK_LAMBDA(int v) { return widen(pair + v * panel_stride, which); });
+      accumulate(
+          sums, reinterpret_cast<const float*>(input) + which, stride / sizeof(float),
+          PADDOCK_LAMBDA(int v) { return widen(pair + v * panel_stride, which); });
       forget(pair);
     }
   }

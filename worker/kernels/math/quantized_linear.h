@@ -54,7 +54,8 @@ struct Operands {
 
   // With sixteen registers, none can be spared for a constant.
   PADDOCK_INLINE RegBits mask(Mask which) const {
-    return kAccumulators * kRegs <= 12 ? broadcast_bits(masks + 4 * which) : RegBits{} + kMasks[which];
+    return kAccumulators * kRegs <= 12 ? broadcast_bits(masks + 4 * which)
+                                       : RegBits{} + kMasks[which];
   }
   PADDOCK_INLINE void forget_loads() {
     forget(weights);
@@ -166,16 +167,18 @@ struct NibbleDot {
           });
       at.forget_loads();
     }
-    assign(dots, PADDOCK_LAMBDA(int r, int reg) {
-      return kMultiplyWords(dots[r][reg], at.mask(kWordsOfOne)) + at.correction(r);
-    });
+    assign(
+        dots, PADDOCK_LAMBDA(int r, int reg) {
+          return kMultiplyWords(dots[r][reg], at.mask(kWordsOfOne)) + at.correction(r);
+        });
   }
 };
 
 // The one way that a group's dot products join the sums.
 PADDOCK_INLINE void add_group(float* sums, RegBits dots, Reg weight_scales, float input_scale) {
   auto* sum = reinterpret_cast<UnalignedReg*>(sums);
-  *sum = multiply_add(__builtin_convertvector((RegInts)dots, Reg), weight_scales * input_scale, *sum);
+  *sum =
+      multiply_add(__builtin_convertvector((RegInts)dots, Reg), weight_scales * input_scale, *sum);
 }
 
 template <class Dot>
@@ -201,7 +204,8 @@ struct Quantized : InRegisters<Quantized<Dot>> {
       RegBits dots[kCount][kWidth * kRegs];
       Dot::dot(dots, at);
       PADDOCK_UNROLL for (int reg = 0; reg < kWidth * kRegs; ++reg) {
-        const auto* halves = reinterpret_cast<const uint16_t*>(slab + reg / kRegs * at.panel_stride);
+        const auto* halves =
+            reinterpret_cast<const uint16_t*>(slab + reg / kRegs * at.panel_stride);
         const Reg scales = widen_f16(halves + group % 2 * kLanes + reg % kRegs * kRegLanes);
         PADDOCK_UNROLL for (int r = 0; r < kCount; ++r) {
           add_group(sums + r * kSlab + reg * kRegLanes, dots[r][reg], scales, at.row(r).scale);

@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kCacheLine = 64;
 
-// How far ahead of a stream to ask for memory, where each weight is read only once.
-constexpr int kLookAhead = 1024;
+// How far ahead to ask for memory, over all the streams in use, where each weight is read once.
+constexpr int kLookAhead = 4096;
 
 struct Tile {
   const std::byte* input;
@@ -44,10 +44,27 @@ struct Tile {
 
 PADDOCK_INLINE Vec silu(Vec x) { return x / (broadcast(1.0f) + exp(broadcast(0.0f) - x)); }
 
+PADDOCK_INLINE int output_count(const LinearTask& task) {
+  return task.panels / (task.gated ? 2 : 1) * kLanes;
+}
+PADDOCK_INLINE size_t output_start(const LinearTask& task, int row) {
+  return row * task.output_stride + task.first_panel / (task.gated ? 2 : 1) * kLanes;
+}
+
+// A tile writes a line or two of each row, which the hardware does not foresee.
+PADDOCK_INLINE void prefetch_row(const LinearTask& task, int row) {
+  const size_t start = output_start(task, row);
+  for (int i = 0; i < output_count(task); i += kLanes) {
+    __builtin_prefetch(task.output + start + i, 1, 2);
+    if (task.residual) __builtin_prefetch(task.residual + start + i, 0, 2);
+  }
+}
+
 inline void finish_row(const LinearTask& task, const float* sums, int row) {
-  const size_t start = row * task.output_stride + task.first_panel / (task.gated ? 2 : 1) * kLanes;
-  for (int i = 0; i < (task.gated ? task.panels / 2 : task.panels) * kLanes; i += kLanes) {
-    Vec value = task.gated ? silu(load(sums + 2 * i)) * load(sums + 2 * i + kLanes) : load(sums + i);
+  const size_t start = output_start(task, row);
+  for (int i = 0; i < output_count(task); i += kLanes) {
+    Vec value =
+        task.gated ? silu(load(sums + 2 * i)) * load(sums + 2 * i + kLanes) : load(sums + i);
     if (task.residual) value = value + load(task.residual + start + i);
     store(task.output + start + i, value);
   }
@@ -64,9 +81,11 @@ void multiply(const LinearTask& task) {
   for (int tile = 0; tile < tiles; ++tile) {
     // Even tiles: a straggler of one row would wait on the latency of its own sums.
     const int rows = divide_up(task.end_row - row, tiles - tile);
+    for (int r = 0; r < rows; ++r) prefetch_row(task, row + r);
     // While these panels serve several tiles, the next ones are fetched at an even pace, so that
     // memory and arithmetic overlap at any batch size.
-    const size_t lead = tiles == 1 ? kLookAhead : panel_bytes + panel_bytes * tile / tiles;
+    const size_t lead =
+        tiles == 1 ? kLookAhead / tile_width(rows) : panel_bytes + panel_bytes * tile / tiles;
     Product::multiply_rows(rows, task.panels,
                            {.input = task.input + row * task.input_stride,
                             .input_stride = task.input_stride,

@@ -2,7 +2,8 @@
 //
 // The includer first defines the types of isa/registers.h; the functions add_product, widen_f16,
 // narrow_f16, widen_u16 and widen_i8; settle, which makes the compiler finish a sum where it
-// stands, so that a tile is not reordered until it spills; and the constants kAccumulators and kTileRows.
+// stands, so that a tile is not reordered until it spills; and the constants kAccumulators and
+// kTileRows.
 //
 // All of math/ has internal linkage and calls no inline function of the standard library, so that
 // no wide instruction can reach another instruction set's path through the linker.

@@ -1,5 +1,5 @@
-// A software model of the AVX-512, VNNI and AMX intrinsics that the kernels use. With this folder on
-// the include path, their sources build and run on any CPU with AVX2.
+// A software model of the AVX-512, VNNI and AMX intrinsics that the kernels use. With this folder
+// on the include path, their sources build and run on any CPU with AVX2.
 #pragma once
 
 #include_next <immintrin.h>
