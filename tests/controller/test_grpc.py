@@ -185,3 +185,15 @@ def test_a_small_cache_shortens_the_context_and_preempts(tiny_model):
         assert reply.usage.completion_tokens == 4 * 127
         assert small.metric("paddock_preemptions_total") > 0
         small.wait_until_idle()
+
+
+def test_formats_are_the_checkpoints_own_unless_asked_for(server, tiny_model):
+    status = server.client.status()
+    assert (status.weights, status.kv_cache_dtype) == ("bf16", "f16")
+    flags = ["--weights", "int4", "--kv-cache-dtype", "int8", "--instruction-set", "portable"]
+    with Server(tiny_model, *flags) as other:
+        status = other.client.status()
+        assert (status.weights, status.kv_cache_dtype) == ("int4", "int8")
+        assert status.workers[0].instruction_set == "portable"
+        reply = other.client.generate("a", max_tokens=40, ignore_eos=True)
+        assert reply.usage.completion_tokens == 40

@@ -44,6 +44,21 @@ def test_real_model(real_model, real_prose, backend):
     assert distance <= 0.03
 
 
+# Loose bounds that catch a broken format. benchmarks/quality.py makes the fine comparison.
+@pytest.mark.parametrize(
+    ("formats", "most"),
+    [
+        ({"weights": "int8"}, 0.1),
+        ({"weights": "int4"}, 0.6),
+        ({"kv_format": "bf16"}, 0.04),
+        ({"kv_format": "int8"}, 0.1),
+    ],
+)
+def test_real_model_in_smaller_formats(real_model, real_prose, formats, most):
+    engine = make_engine(real_model, threads=2, blocks=32, **formats)
+    assert mean_distance(engine, *real_prose) <= most
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_decoding_follows_the_oracle(tiny_model, backend):
     engine = make_engine(tiny_model, token_budget=64, **backend)
