@@ -8,13 +8,17 @@ CPP := $(shell find worker tests benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt worker/kernels/CMakeLists.txt proto/generate_stubs.py \
 	$(filter worker/%,$(CPP)) $(shell find proto -name '*.proto')
 
-.PHONY: run test lint format install dev wheel clean
+.PHONY: run test test-system lint format install dev wheel clean
 
 run: install
 	@exec $(BIN)/paddock serve $(MODEL) $(ARGS)
 
 test: dev
 	$(BIN)/pytest $(ARGS)
+
+# Boots emulated NUMA machines. The first run installs QEMU and a kernel, so it needs Debian and root.
+test-system: dev
+	$(BIN)/pytest tests/system/test_*.py $(ARGS)
 
 # mypy does not follow the table in pyproject.toml that puts our folders under `paddock.`,
 # so it checks a tree of links with the installed layout.

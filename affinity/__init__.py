@@ -3,7 +3,7 @@
     chosen = plan(read_topology(), read_limits(), Wishes(workers=2))
     apply_placement(chosen.workers[0])
 
-It needs nothing else of Paddock's, starts no thread, and imports only the standard library.
+It needs nothing else of Paddock's, and starts no thread.
 """
 
 from paddock.affinity.errors import PlacementError

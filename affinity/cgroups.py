@@ -77,6 +77,9 @@ class Cgroups:
             for stat in stats
         )
 
+    def folders(self) -> set[Path]:
+        return {folder for name in ("cpuset", "cpu", "memory") for _, folder in self._lineage(name)}
+
     def _lineage(self, controller: str) -> Iterator[tuple[PurePosixPath, Path]]:
         """The name and folder of our group, then of each ancestor that is visible."""
         v1 = [m for m in self._mounts if controller in [m.kind, *m.options]]

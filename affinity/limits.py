@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paddock.affinity import sysfs
@@ -21,10 +21,11 @@ class Limits:
     cpu_quota: Bound | None = None
     free_memory: Bound | None = None
     policy: MemoryPolicy | None = None
+    # CPUs that other Paddocks are using, and the pid of each one's holder.
+    claimed: dict[int, int] = field(default_factory=dict)
 
-    @property
-    def cpus(self) -> frozenset[int] | None:
-        return _common(self.mask, self.cpuset)
+    def allowed(self, online: frozenset[int]) -> frozenset[int]:
+        return online.intersection(*(ids for ids in (self.mask, self.cpuset) if ids is not None))
 
 
 def read_limits(root: Path = Path("/")) -> Limits:

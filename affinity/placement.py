@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from paddock.affinity.gpus import Gpu
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -13,6 +15,8 @@ class Wishes:
     cpuset: frozenset[int] | None = None
     memory_nodes: Literal["hbm", "ddr"] | frozenset[int] | None = None
     kv_bytes: int | None = None
+    cores: int | None = None  # this many in all, that no other Paddock has claimed
+    gpus: tuple[Gpu, ...] = ()  # one worker for each
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Placement:
     cache: tuple[Extent, ...] = ()
     # The memory asked for is out of first touch's reach, so a denied policy call is an error.
     needs_policy: bool = False
+    gpu: str | None = None  # its UUID
 
     @property
     def threads(self) -> int:
@@ -57,6 +62,12 @@ class Placement:
     @property
     def kv_bytes(self) -> int:
         return sum(extent.size for extent in self.cache)
+
+    @property
+    def leaves_home(self) -> bool:
+        """Whether weights or cache need a policy of their own."""
+        extents = self.weights + self.cache
+        return bool(self.home_nodes) and any(one.nodes != self.home_nodes for one in extents)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -74,6 +85,7 @@ class Placement:
             weights=extents("weights"),
             cache=extents("cache"),
             needs_policy=fields["needs_policy"],
+            gpu=fields["gpu"],
         )
 
 
@@ -82,3 +94,4 @@ class Plan:
     workers: tuple[Placement, ...]
     controller_cpus: tuple[int, ...]
     reasons: tuple[str, ...]
+    warnings: tuple[str, ...]

@@ -15,6 +15,7 @@ from paddock.affinity.notation import counted, format_list
 from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
 from paddock.affinity.splitting import Group
 from paddock.affinity.topology import Topology
+from paddock.affinity.usable_cores import describe_holders, usable_cores
 
 # From here up, a core for the controller costs about 3% or less, and spares one worker its stalls.
 _LARGE_HOST_CORES = 32
@@ -31,9 +32,15 @@ class _Planner:
     def __init__(
         self, topology: Topology, limits: Limits, wishes: Wishes, model: ModelSize
     ) -> None:
+        if wishes.gpus:
+            if wishes.workers not in (None, len(wishes.gpus)):
+                raise PlacementError(
+                    f"--workers must be {len(wishes.gpus)}: one for each visible GPU"
+                )
+            wishes = replace(wishes, workers=len(wishes.gpus))
         self._topology, self._limits, self._wishes = topology, limits, wishes
         self._reasons: list[str] = []
-        self._cores = self._usable_cores()
+        self._cores = usable_cores(topology, limits, wishes, self._reasons)
         self._thread_limit = self._find_thread_limit()
         self._memory = MemoryPlanner(topology, limits, wishes, model)
         self._check_counts()
@@ -43,36 +50,21 @@ class _Planner:
         domains = splitting.find_domains(core for core in self._cores if core is not reserved)
         groups, memories = self._fit(domains)
         workers = tuple(map(self._place, groups, self._share_threads(groups), memories))
+        if gpus := self._wishes.gpus:
+            workers = tuple(replace(w, gpu=gpu.uuid) for w, gpu in zip(workers, gpus, strict=True))
 
-        allowed = _cpus_of(self._cores)
-        idle = set(allowed).difference(*(worker.cpus for worker in workers))
+        allowed, used = _cpus_of(self._cores), set(chain(*(worker.cpus for worker in workers)))
+        idle = set(allowed) - used
         if idle and not self._thread_limit:
             self._reasons.append(f"the controller has CPUs {format_list(idle)} to itself")
             allowed = tuple(sorted(idle))
         self._explain_memory(workers)
-        return Plan(workers, allowed, tuple(self._reasons))
-
-    def _usable_cores(self) -> list[Core]:
-        online = frozenset(_cpus_of(self._topology.cores))
-        allowed = online if self._limits.cpus is None else online & self._limits.cpus
-        if not allowed:
-            raise PlacementError("none of the CPUs that this process may use is online")
-        if allowed != online:
-            by_cpuset = self._limits.cpuset and online & self._limits.cpuset == allowed
-            source = "the cgroup's cpuset" if by_cpuset else "the inherited affinity mask"
-            self._reasons.append(f"CPUs {format_list(allowed)}: all that {source} allows")
-        if (wanted := self._wishes.cpuset) is not None:
-            if not wanted or wanted - allowed:
-                raise PlacementError(
-                    f"--cpuset names CPUs that are not allowed ({format_list(wanted - allowed)}): "
-                    f"this process may use {format_list(allowed)}"
-                )
-            allowed = wanted
-        return [
-            replace(core, cpus=cpus)
-            for core in self._topology.cores
-            if (cpus := tuple(cpu for cpu in core.cpus if cpu in allowed))
-        ]
+        warnings = self._topology.warnings
+        if holders := describe_holders(self._limits.claimed, used):
+            warnings += (
+                f"{holders}; both servers will be slow, so give each its own with --cores",
+            )
+        return Plan(workers, allowed, tuple(self._reasons), warnings)
 
     def _find_thread_limit(self) -> int | None:
         quota = self._limits.cpu_quota
@@ -104,7 +96,7 @@ class _Planner:
         spare = len(self._cores) - (self._wishes.workers or 0)
         if len(self._cores) < _LARGE_HOST_CORES or not spare:
             return None
-        if self._thread_limit or self._wishes.cores_per_worker:
+        if self._thread_limit or self._wishes.cores_per_worker or self._wishes.cores:
             return None
         domains = splitting.find_domains(self._cores)
         return max(domains, key=lambda domain: (domain[0].speed_class, len(domain)))[-1]
@@ -129,12 +121,20 @@ class _Planner:
         go_far = overflows(workers)
         if go_far:
             self._reasons.append("memory spills to farther nodes: the nearest are too small")
-        groups = sorted(groups_for(workers), key=lambda group: _cpus_of(group)[0])
+        groups = groups_for(workers)
+        if not self._wishes.gpus:
+            groups = sorted(groups, key=_cpus_of)
         return groups, self._memory.fit(groups, go_far)
 
     def _choices(self, domains: list[Group]) -> tuple[int, Callable[[int], list[Group]]]:
         """How many workers are wanted, and how to group the cores for that many or fewer."""
         workers = self._wishes.workers
+        if gpus := self._wishes.gpus:
+            self._reasons.append("one worker for each GPU, on the cores nearest to it")
+            nearest = splitting.beside(domains, [gpu.node for gpu in gpus], self._topology)
+            return len(gpus), lambda _: [
+                group[: self._wishes.cores_per_worker] for group in nearest
+            ]
         if self._thread_limit:
             domains.sort(key=lambda domain: (domain[0].speed_class, -self._free_memory(domain)))
         if size := self._wishes.cores_per_worker:
@@ -146,6 +146,7 @@ class _Planner:
                     "without mixing fast and slow ones"
                 )
             most = min(len(inside or spanning), (self._thread_limit or len(self._cores)) // size)
+            self._reasons.append(f"{counted(size, 'core')} a worker, as --cores-per-worker asks")
             return workers or most, lambda count: pieces[:count]
 
         if self._thread_limit:
@@ -156,6 +157,13 @@ class _Planner:
                 f"{counted(len(domains), 'worker')}: one for each NUMA node in use"
                 + (", with fast and slow cores apart" if hybrid else "")
             )
+        else:
+            how = (
+                "neighbouring nodes are joined"
+                if workers < len(domains)
+                else "cut along nodes and L3 caches"
+            )
+            self._reasons.append(f"{counted(workers, 'worker')}, as --workers asks: {how}")
         merged = splitting.merge(domains, self._topology)
         return workers or len(domains), lambda n: merged.get(n) or splitting.split(domains, n)
 
@@ -196,6 +204,13 @@ class _Planner:
             self._reasons.append(
                 f"weights, then KV cache, go to HBM first: node {format_list(hbm)}"
             )
+        for index, worker in enumerate(workers):
+            home = {core.node for core in self._cores if core.cpus[0] in worker.cpus}
+            if not self._memory.keeps_policy and not home.intersection(worker.memory_nodes):
+                self._reasons.append(
+                    f"worker {index} takes memory from node {format_list(worker.memory_nodes)}: "
+                    "the nearest that it may use"
+                )
         for kind in ("cxl", "persistent", "gpu", "slow", "unknown"):
             if unused := [node.id for node in nodes if node.kind == kind and node.id not in used]:
                 self._reasons.append(f"node {format_list(unused)} is left alone: {kind} memory")

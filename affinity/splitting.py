@@ -92,6 +92,32 @@ def cut(domains: list[Group], size: int, topology: Topology) -> tuple[list[Group
     return spread, [group for cores in by_speed for group in _take(cores, size)[0]]
 
 
+def pick(domains: list[Group], count: int, topology: Topology) -> Group:
+    """So many cores, close together. The tightest place that holds them leaves most for others."""
+    caches = [cache for domain in domains for cache in group_by(domain, lambda core: core.l3)]
+    if roomy := [group for group in caches + domains if len(group) >= count]:
+        return min(roomy, key=lambda group: (group[0].speed_class, len(group)))[:count]
+    largest_first = sorted(domains, key=lambda domain: (domain[0].speed_class, -len(domain)))
+    return list(chain(*_tour(largest_first, topology)))[:count]
+
+
+def beside(domains: list[Group], nodes: Sequence[int | None], topology: Topology) -> list[Group]:
+    """A group for each device, from the domain nearest its node that still has a core for it."""
+    guests: list[list[int]] = [[] for _ in domains]
+    for device, node in enumerate(nodes):
+        ranks = [
+            (topology.distance(node, domain[0].node), domain[0].speed_class, len(guests[i]), i)
+            for i, domain in enumerate(domains)
+            if len(guests[i]) < len(domain)
+        ]
+        guests[min(ranks)[-1]].append(device)
+    groups: dict[int, Group] = {}
+    for domain, devices in zip(domains, guests, strict=True):
+        if devices:
+            groups |= zip(devices, _split_domain(domain, len(devices)), strict=True)
+    return [groups[device] for device in range(len(nodes))]
+
+
 def _take(cores: Group, size: int) -> tuple[list[Group], Group]:
     used = len(cores) // size * size
     return [cores[start : start + size] for start in range(0, used, size)], cores[used:]

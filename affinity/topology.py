@@ -13,6 +13,10 @@ class Topology:
     nodes: dict[int, Node]
     warnings: tuple[str, ...] = ()
 
+    @property
+    def cpus(self) -> frozenset[int]:
+        return frozenset(cpu for core in self.cores for cpu in core.cpus)
+
     def distance(self, source: int | None, target: int | None) -> int:
         node = None if source is None else self.nodes.get(source)
         return FAR if node is None or target is None else node.distances.get(target, FAR)

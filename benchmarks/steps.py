@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from paddock.affinity import Placement
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.locate import locate
 from paddock.proto import worker_pb2 as pb
@@ -57,7 +58,7 @@ def make_engine(
         token_budget=BUDGET,
         max_sequences=BUDGET,
     )
-    return load_engine(load, [[cpu] for cpu in CPUS])
+    return load_engine(load, Placement(tuple(CPUS), tuple((cpu,) for cpu in CPUS), ()))
 
 
 class Timed:

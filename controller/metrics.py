@@ -9,12 +9,15 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self._labelled_gauges: list[Gauge] = []
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"paddock_{name}", meaning, labels, registry=self.registry)
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"paddock_{name}", meaning, labels, registry=self.registry)
+            made = Gauge(f"paddock_{name}", meaning, labels, registry=self.registry)
+            self._labelled_gauges += [made] if labels else []
+            return made
 
         self.requests = counter("requests", "Accepted requests that have ended.", "outcome")
         for outcome in ("completed", "cancelled", "failed"):
@@ -35,3 +38,12 @@ class Metrics:
         self.worker_ready = gauge("worker_ready", "1 if the worker can serve.", "worker")
         self.sequences = gauge("sequences", "Sequences in a worker's engine.", "worker", "state")
         self.kv_blocks = gauge("kv_blocks", "Blocks in a worker's KV cache.", "worker", "state")
+        self.threads = gauge("worker_threads", "A worker's compute threads.", "worker")
+        self.cpus = gauge("worker_cpus", "CPUs in a worker's plan or real mask.", "worker", "kind")
+        self.memory = gauge("worker_memory_bytes", "Resident on a NUMA node.", "worker", "node")
+        self.throttled = gauge("cpu_throttled_seconds", "Time that CPU quotas have withheld.")
+
+    def clear_gauges(self) -> None:
+        """Forgets workers that a new plan has retired."""
+        for gauge in self._labelled_gauges:
+            gauge.clear()

@@ -5,12 +5,14 @@ import contextlib
 import gc
 import signal
 import socket
+from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Protocol
 
 import uvloop
 
 from paddock.affinity import plan, read_limits, read_topology
+from paddock.affinity.claims import Claims
 from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
@@ -20,6 +22,7 @@ from paddock.controller.fleet.worker import Worker
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.metrics import Metrics
 from paddock.controller.ports import address_of, claim_ports
+from paddock.controller.replanner import Replanner
 from paddock.controller.settings import Settings
 from paddock.controller.status import StatusReporter
 
@@ -40,25 +43,21 @@ class Onlooker(Protocol):
 
 def serve(settings: Settings, onlooker: Onlooker) -> None:
     """Serves until SIGINT or SIGTERM."""
-    topology, limits = read_topology(), read_limits()
     # A bad flag or a busy port should not cost a download.
-    plan(topology, limits, replace(settings.wishes, kv_bytes=None))
+    plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
     grpc_socket, http_socket = claim_ports(settings)
     with grpc_socket, http_socket:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
-        deployment = fit(settings, checkpoint, topology, limits)
+        # Read again, since a download takes long enough for the free memory to change.
+        claims = Claims()
+        deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims)
         onlooker.say(f"Loading {deployment.model_name}")
         confine(deployment.plan.controller_cpus)
-        uvloop.run(_until_signalled(deployment, grpc_socket, http_socket, onlooker))
+        uvloop.run(_until_signalled(_run(deployment, claims, grpc_socket, http_socket, onlooker)))
 
 
-async def _until_signalled(
-    deployment: Deployment,
-    grpc_socket: socket.socket,
-    http_socket: socket.socket,
-    onlooker: Onlooker,
-) -> None:
-    serving = asyncio.create_task(_run(deployment, grpc_socket, http_socket, onlooker))
+async def _until_signalled(run: Coroutine[None, None, None]) -> None:
+    serving = asyncio.create_task(run)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: serving.cancelling() or serving.cancel()
@@ -69,6 +68,7 @@ async def _until_signalled(
 
 async def _run(
     deployment: Deployment,
+    claims: Claims,
     grpc_socket: socket.socket,
     http_socket: socket.socket,
     onlooker: Onlooker,
@@ -77,9 +77,9 @@ async def _run(
     metrics = Metrics()
     fleet = Fleet(deployment, metrics)
     fleet.observers.append(lambda _: onlooker.loading(fleet.workers))
-    onlooker.loading(fleet.workers)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(fleet.running())
+        onlooker.loading(fleet.workers)
         # Imported late, so that the workers boot meanwhile.
         from paddock.controller.api.grpc_api import serving_grpc
         from paddock.controller.api.http_server import serving_http
@@ -98,4 +98,4 @@ async def _run(
         for setting in service.defaults.unapplied:
             onlooker.warn(f"{setting} in the model's generation_config.json is not applied")
         onlooker.ready(deployment, fleet.workers, *addresses, service.tokenizer.has_chat_template)
-        await asyncio.Event().wait()
+        await Replanner(deployment, fleet, claims).run()

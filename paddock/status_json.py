@@ -8,6 +8,10 @@ from paddock.proto import inference_pb2 as api
 
 
 def status_json(status: api.StatusResponse) -> dict[str, Any]:
-    return MessageToDict(
+    fields = MessageToDict(
         status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
+    for worker in fields["workers"]:
+        for share in worker["resident_memory"]:
+            share["bytes"] = int(share["bytes"])  # protobuf's JSON has 64-bit numbers as strings
+    return fields

@@ -25,6 +25,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_claims(tmp_path_factory):
+    """The tests' servers must not take cores from a real one, or see its claims."""
+    os.environ["PADDOCK_CLAIMS_FILE"] = str(tmp_path_factory.mktemp("claims") / "cpus")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))

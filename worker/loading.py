@@ -1,8 +1,9 @@
 """Builds an engine from a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
+from paddock.affinity import Placement
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.sizes import parameter_count
 from paddock.errors import PaddockError
@@ -18,14 +19,14 @@ from paddock.worker.ops.stored import WeightReader
 
 def load_engine(
     load: pb.Load,
-    thread_cpus: Sequence[Sequence[int]],
+    placement: Placement,
     report: Callable[[float], None] = lambda _: None,
 ) -> Engine:
     """The calling thread becomes the first compute thread, and must be the one that steps."""
     checkpoint = Checkpoint.open(Path(load.model_path))
     family = FAMILIES[checkpoint.config.architecture]
     reader = WeightReader(parameter_count(checkpoint.config), report)
-    native = load.backend == "native"
+    native, thread_cpus = load.backend == "native", placement.thread_cpus
     try:
         runtime = Runtime(load.instruction_set, thread_cpus if native else [[]])
         runtime.pin_caller()
@@ -34,6 +35,11 @@ def load_engine(
 
     backend: Backend
     if native:
+        if placement.leaves_home:
+            weights, cache = (
+                [(e.nodes, e.size) for e in part] for part in (placement.weights, placement.cache)
+            )
+            runtime.place(weights, cache)
         ops = NativeOps(runtime, reader, load)
         backend = NativeBackend(ops, family(checkpoint, ops, load.max_model_len), load.token_budget)
     else:

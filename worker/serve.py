@@ -1,8 +1,10 @@
 """A worker's life: load, then step for as long as there is work."""
 
+import contextlib
 import gc
 
-from paddock.affinity import Placement
+from paddock.affinity import Placement, PlacementError
+from paddock.affinity.pinning import confine
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
 from paddock.worker._kernels import instruction_sets
@@ -19,7 +21,7 @@ def serve(link: Link, placement: Placement, warnings: list[str]) -> int:
 
     try:
         load = link.receive().load
-        engine = load_engine(load, placement.thread_cpus, report)
+        engine = load_engine(load, placement, report)
         gc.freeze()
         if load.instruction_set == "auto" and "amx" in instruction_sets():
             warnings.append(
@@ -52,6 +54,11 @@ def _step_until_idle(link: Link, engine: Engine) -> None:
 
 
 def _take(work: pb.Work, engine: Engine) -> None:
+    if threads := [list(cpus.ids) for cpus in work.pinning.threads]:
+        # If the cpuset has changed yet again, the controller will send another plan.
+        with contextlib.suppress(PlacementError, RuntimeError):
+            confine({cpu for cpus in threads for cpu in cpus})
+            engine.backend.set_threads(threads)
     for request in work.requests:
         engine.add(request)
     for request_id in work.aborts:

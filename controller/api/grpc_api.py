@@ -141,7 +141,7 @@ class Inference(api_grpc.InferenceServiceServicer):
         return api.ListModelsResponse(models=[model])
 
     async def Status(self, request: api.StatusRequest, context: Context) -> api.StatusResponse:
-        return self._reporter.status()
+        return await self._reporter.status()
 
     def _response(self, generation: Generation, pieces: list[Piece]) -> api.GenerateResponse:
         return api.GenerateResponse(

@@ -52,10 +52,10 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def status(request: Request) -> Response:
-        return JSONResponse(status_json(reporter.status()))
+        return JSONResponse(status_json(await reporter.status()))
 
     async def metrics(request: Request) -> Response:
-        text = generate_latest(reporter.fresh_metrics().registry)
+        text = generate_latest((await reporter.fresh_metrics()).registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     handlers: dict[Any, Any] = {

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
+import math
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import grpc
 
+from paddock.affinity import Placement
 from paddock.controller.deployment import Deployment
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.supervisor import Stream, Supervisor
@@ -21,32 +24,32 @@ _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_len
 
 class Fleet(WorkerServiceServicer):
     def __init__(self, deployment: Deployment, metrics: Metrics) -> None:
-        self.workers = [
-            Worker(index, placement, deployment.load_for(placement))
-            for index, placement in enumerate(deployment.plan.workers)
-        ]
+        self.workers: list[Worker] = []
         self.router = Router(self.workers, metrics)
         self.observers: list[Callable[[Worker], None]] = []
-        self._supervisors = [
-            Supervisor(worker, self.router, metrics, self._notify) for worker in self.workers
-        ]
-        self._all_started = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._deployment = deployment
+        self._metrics = metrics
+        # An abstract socket leaves no file behind, even after SIGKILL. Anyone on the host can
+        # connect to one, which is why workers bring a token.
+        self._address = f"unix-abstract:paddock-{secrets.token_hex(8)}"
+        self._ids = itertools.count()
+        self._supervisors: dict[Worker, Supervisor] = {}
+        self._tasks: dict[Worker, asyncio.Task[None]] = {}
+        self._none_starting = asyncio.Event()
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for one in self._supervisors for text in one.warnings))
+        supervisors = self._supervisors.values()
+        return list(dict.fromkeys(text for one in supervisors for text in one.warnings))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        # An abstract socket leaves no file behind, even after SIGKILL. Anyone on the host can
-        # connect to one, which is why workers bring a token.
-        address = f"unix-abstract:paddock-{secrets.token_hex(8)}"
         server = grpc.aio.server(options=_OPTIONS)
         add_WorkerServiceServicer_to_server(self, server)
-        server.add_insecure_port(address)
+        server.add_insecure_port(self._address)
         await server.start()
-        self._tasks = [asyncio.create_task(one.run(address)) for one in self._supervisors]
+        for placement in self._deployment.plan.workers:
+            self._add(placement, must_start=True)
         await asyncio.sleep(0)  # the processes can boot while the caller goes on
         try:
             yield
@@ -56,29 +59,74 @@ class Fleet(WorkerServiceServicer):
 
     async def started(self) -> None:
         """Waits until every worker has been ready. Raises if one cannot start."""
-        waiting = asyncio.create_task(self._all_started.wait())
+        waiting = asyncio.create_task(self._none_starting.wait())
         try:
-            done, _ = await asyncio.wait([waiting, *self._tasks], return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait(
+                [waiting, *self._tasks.values()], return_when="FIRST_COMPLETED"
+            )
         finally:
             waiting.cancel()
         for task in done:
             task.result()
+
+    async def rearrange(
+        self, placements: Sequence[Placement], fits_beside: Callable[[list[Placement]], bool]
+    ) -> None:
+        """Moves to a new plan. Requests on a worker that goes are replayed, as after a crash."""
+        leaving, added = list(self.workers), []
+        for placement in placements:
+            # More workers on the same memory may each get less, and a cache cannot shrink.
+            most = placement.kv_bytes if len(placements) > len(self.workers) else math.inf
+            alike = [
+                worker
+                for worker in leaving
+                if worker.placement.memory_nodes == placement.memory_nodes
+                and worker.placement.kv_bytes <= most
+            ]
+            if not alike:
+                added.append(placement)
+                continue
+            shared = [len(set(worker.placement.cpus) & set(placement.cpus)) for worker in alike]
+            kept = alike[shared.index(max(shared))]
+            kept.repin(placement)
+            leaving.remove(kept)
+        if not fits_beside(added):
+            await self._retire(leaving)
+            leaving = []
+        for placement in added:
+            self._add(placement, must_start=False)
+        await self._none_starting.wait()
+        await self._retire(leaving)
 
     async def stop(self) -> None:
         """Ends every worker, and fails the requests that are still open."""
         for worker in self.workers:
             worker.state = "stopped"
         self.router.refuse("the server is shutting down")
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._retire(list(self.workers))
+
+    def _add(self, placement: Placement, must_start: bool) -> None:
+        worker = Worker(next(self._ids), placement, self._deployment.load_for(placement))
+        supervisor = Supervisor(worker, self.router, self._metrics, self._notify)
+        self.workers.append(worker)
+        self._supervisors[worker] = supervisor
+        self._tasks[worker] = asyncio.create_task(supervisor.run(self._address, must_start))
+        self._none_starting.clear()
+
+    async def _retire(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            worker.state = "stopped"
+            self.workers.remove(worker)
+            del self._supervisors[worker]
+            self._tasks[worker].cancel()
+        await asyncio.gather(*map(self._tasks.pop, workers), return_exceptions=True)
 
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
         first = await context.read()
         hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
         if hello.version != pb.PROTOCOL_VERSION_1:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "wrong protocol version")
-        for supervisor in self._supervisors:
+        for supervisor in self._supervisors.values():
             expected = supervisor.token.encode()
             if expected and secrets.compare_digest(expected, hello.token.encode()):
                 await supervisor.converse(context)
@@ -87,6 +135,6 @@ class Fleet(WorkerServiceServicer):
 
     def _notify(self, worker: Worker) -> None:
         if all(one.state != "starting" for one in self.workers):
-            self._all_started.set()
+            self._none_starting.set()
         for observer in self.observers:
             observer(worker)

@@ -41,14 +41,16 @@ class Supervisor:
         self._process: WorkerProcess | None = None
         self._failure: str | None = None
 
-    async def run(self, address: str) -> NoReturn:
-        """Raises if the first start fails. Cancelling it stops the worker."""
+    async def run(self, address: str, must_start: bool) -> NoReturn:
+        """With `must_start`, raises if the first start fails. Cancelling it stops the worker."""
         worker, backoff, failed_starts = self.worker, 0.0, 0
         while True:
             started = time.monotonic()
             was_ready, cause = await self._run_process(address)
-            if worker.state == "starting":
+            if worker.state == "starting" and must_start:
                 raise PaddockError(self._failure or f"worker {worker.id} {cause} while it loaded")
+            worker.state = "restarting"
+            self._changed(worker)
             _log.warning("worker %d %s; restarting it", worker.id, cause)
             failed_starts = 0 if was_ready else failed_starts + 1
             if failed_starts >= _FAILED_STARTS_BEFORE_REFUSING:
@@ -124,7 +126,7 @@ class Supervisor:
             case "loading":
                 worker.loaded_fraction = message.loading.fraction
                 self._changed(worker)
-            case "ready":
+            case "ready" if worker.state != "stopped":
                 if worker.state == "restarting":
                     _log.info("worker %d is back, as process %d", worker.id, worker.pid)
                 worker.state, worker.loaded_fraction = "ready", 1.0

@@ -1,6 +1,7 @@
 """What the controller knows about one place in the plan, across the processes that fill it."""
 
 import asyncio
+from dataclasses import replace
 from typing import Literal, Protocol
 
 from paddock.affinity import Placement
@@ -52,6 +53,15 @@ class Worker:
         if self.jobs.pop(request_id, None):
             self._outbox.aborts.append(request_id)
             self._has_mail.set()
+
+    def repin(self, placement: Placement) -> None:
+        """Takes another placement's CPUs. Its memory, and so its cache's size, stay."""
+        self.placement = replace(
+            self.placement, cpus=placement.cpus, thread_cpus=placement.thread_cpus
+        )
+        threads = [pb.Cpus(ids=cpus) for cpus in placement.thread_cpus]
+        self._outbox.pinning.CopyFrom(pb.Pinning(threads=threads))
+        self._has_mail.set()
 
     async def next_work(self) -> pb.Work:
         """All that has gathered since the last call."""

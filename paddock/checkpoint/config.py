@@ -33,6 +33,7 @@ class ModelConfig:
     rope: Rope
     context_length: int
     tied_embeddings: bool
+    stored_format: str  # what the config claims; the tensors themselves have the last word
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -52,6 +53,7 @@ def read_config(folder: Path) -> ModelConfig:
         raise fields.error(f"{heads} attention heads cannot share {kv_heads} key-value heads")
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
         raise fields.error(f"the head size must be even and at most {MAX_HEAD_SIZE}: {head_size}")
+    dtype = str(fields.values.get("dtype", fields.values.get("torch_dtype")))
     return ModelConfig(
         architecture=architecture,
         vocab_size=fields.count("vocab_size"),
@@ -65,6 +67,7 @@ def read_config(folder: Path) -> ModelConfig:
         rope=_rope(fields),
         context_length=fields.count("max_position_embeddings", 2048),
         tied_embeddings=fields.flag("tie_word_embeddings"),
+        stored_format={"float16": "f16", "float32": "f32"}.get(dtype, "bf16"),
     )
 
 

@@ -19,7 +19,10 @@ _SMALL_FILES = [
 
 
 def locate(
-    model: str, revision: str | None = None, announce: Callable[[str], object] = lambda _: None
+    model: str,
+    revision: str | None = None,
+    announce: Callable[[str], object] = lambda _: None,
+    config_only: bool = False,
 ) -> Path:
     """`model` is a folder or a hub name. A model that is already on disk needs no network."""
     try:
@@ -36,14 +39,16 @@ def locate(
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise PaddockError(f"there is no model folder at {model!r}")
     try:
-        return _cached(model, revision) or _download(model, revision, announce)
+        return _cached(model, revision, config_only) or _download(
+            model, revision, announce, config_only
+        )
     except PaddockError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise PaddockError(_explain(model, revision, error)) from None
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
+def _cached(model: str, revision: str | None, config_only: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)
@@ -51,16 +56,20 @@ def _cached(model: str, revision: str | None) -> Path | None:
         return None
     folder = Path(config).parent
     needed = ["tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
-    return folder if all((folder / name).exists() for name in needed) else None
+    return folder if config_only or all((folder / name).exists() for name in needed) else None
 
 
-def _download(model: str, revision: str | None, announce: Callable[[str], object]) -> Path:
+def _download(
+    model: str, revision: str | None, announce: Callable[[str], object], config_only: bool
+) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     # The weights come last: a model that we cannot run is refused before they are fetched,
     # and their presence shows that the rest is there.
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
     read_config(folder)
+    if config_only:
+        return folder
     announce(f"Downloading {model}")
     snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES)
 

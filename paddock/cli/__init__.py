@@ -8,6 +8,7 @@ import click
 from paddock.affinity import PlacementError
 from paddock.cli.bench import bench
 from paddock.cli.chat import chat
+from paddock.cli.plan import plan
 from paddock.cli.serve import serve
 from paddock.cli.status import status
 from paddock.errors import PaddockError
@@ -24,7 +25,7 @@ _LIBRARY_SETTINGS = {
 
 
 @click.group(
-    commands=[serve, chat, status, bench],
+    commands=[serve, plan, chat, status, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="paddock")

@@ -44,6 +44,14 @@ def _cpus(text: str) -> frozenset[int]:
     return cpus
 
 
+def _memory_nodes(text: str) -> str | frozenset[int]:
+    kind = text.strip().lower()
+    try:
+        return kind if kind in ("hbm", "ddr") else _cpus(text)
+    except PlacementError:
+        raise ValueError(f"{text!r} is not hbm, ddr, or a list such as 0-3,8") from None
+
+
 def _size(text: str) -> int:
     if not (size := parse_size(text)):
         raise ValueError("the size must be above zero")
@@ -51,6 +59,7 @@ def _size(text: str) -> int:
 
 
 CPU_LIST = Parsed("list", _cpus)
+MEMORY_NODES = Parsed("hbm|ddr|list", _memory_nodes)
 SIZE = Parsed("size", _size)
 BLOCK_SIZE = Parsed("n", _block_size)
 COUNT = click.IntRange(1, 2**31 - 1)

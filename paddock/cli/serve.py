@@ -13,6 +13,9 @@ from paddock.controller.settings import Settings
 @click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the hub.")
 @click.option("--served-model-name", metavar="NAME", help="What requests call it. [default: MODEL]")
 @options.count_option("--workers", help="How many workers. [default: one for each NUMA node]")
+@options.count_option("--cores-per-worker", help="Make as many workers of N cores as fit.")
+@options.count_option("--cores", help="Use N cores in all, that no other Paddock holds.")
+@click.option("--memory-nodes", type=options.MEMORY_NODES, help="Use only this memory.")
 @click.option("--cpuset", type=options.CPU_LIST, help="Use only these CPUs, such as 0-15,32-47.")
 @click.option(
     "--weights",

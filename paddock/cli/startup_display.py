@@ -12,7 +12,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from paddock.affinity.notation import counted, format_list, format_size
+from paddock.affinity.notation import format_size
+from paddock.cli.plan_display import describe_placement
 from paddock.controller.deployment import Deployment
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.settings import Settings
@@ -45,7 +46,7 @@ class StartupDisplay:
         self._console.print(f"Warning: {line}", style="yellow")
 
     def loading(self, workers: list[Worker]) -> None:
-        if self._is_ready:
+        if self._is_ready or not workers:
             return
         fraction = sum(worker.loaded_fraction for worker in workers) / len(workers)
         if self._console.is_terminal:
@@ -88,9 +89,7 @@ class StartupDisplay:
 def _describe(worker: Worker) -> str:
     placement, load = worker.placement, worker.load
     return (
-        f"worker {worker.id}: CPUs {format_list(placement.cpus)}, "
-        f"{counted(placement.threads, 'thread')}, "
-        f"memory on node {','.join(map(str, placement.memory_nodes))}, "
+        f"worker {worker.id}: {describe_placement(placement)}, "
         f"KV cache {format_size(placement.kv_bytes)} ({load.blocks * load.block_size} tokens)"
     )
 

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from paddock.affinity.notation import format_list
+from paddock.affinity.notation import format_list, format_size
 from paddock.cli import options
 
 
@@ -41,10 +41,20 @@ def status(as_json: bool, host: str, grpc_port: int) -> None:
             f"{worker.kv_cache.used_blocks / worker.kv_cache.total_blocks:.0%}",
         )
         table.add_row(*map(str, cells))
+    isa = "/".join({worker.instruction_set for worker in state.workers} - {""})
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(
         f"{state.model}: {'ready' if state.ready else 'not ready'}, {state.weights} weights, "
-        f"{state.workers[0].instruction_set or state.backend} kernels",
+        f"{isa or state.backend} kernels",
         soft_wrap=True,
     )
     console.print(table)
+    kernels = Table("worker", "really on CPUs", "resident memory", box=None, pad_edge=False)
+    for worker in state.workers:
+        shares = [f"{format_size(one.bytes)} on node {one.node}" for one in worker.resident_memory]
+        strays = bool(set(worker.actual_cpus).difference(worker.cpus))
+        cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
+        kernels.add_row(str(worker.id), cpus, ", ".join(shares), style="red" if strays else None)
+    console.print("", kernels, sep="\n")
+    if state.cpu_throttled_seconds:
+        console.print(f"\nThe CPU quota has withheld {state.cpu_throttled_seconds:.1f} s so far.")

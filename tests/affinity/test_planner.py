@@ -173,3 +173,17 @@ def test_any_plan_keeps_the_promises(topology, barred, quota, workers, size, wei
         for extent in (*worker.weights, *worker.cache):
             taken[extent.nodes] += extent.size
     assert all(size <= sum(topology.nodes[n].free for n in nodes) for nodes, size in taken.items())
+
+
+def test_cores_come_from_the_tightest_place_that_no_neighbour_has_claimed(planned):
+    claimed = {12: 77}  # a sibling of CPU 4
+    assert layout(planned(limits={"claimed": claimed}, cores=3)) == [("5-7,13-15", 3, (1,))]
+    assert layout(planned(limits={"claimed": claimed}, cores=4)) == [("0-3,8-11", 4, (0,))]
+    [warning] = planned(limits={"claimed": claimed}).warnings
+    assert warning.startswith("CPUs 12 are held by the Paddock with pid 77")
+
+
+def test_a_very_large_machine(planned):
+    machine = {"nodes": 64, "cores": 8}
+    assert [worker.threads for worker in planned(machine).workers] == [7] + [8] * 63
+    assert len(planned(machine, model=model_of(40)).workers) == 32

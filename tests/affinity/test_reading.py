@@ -11,6 +11,7 @@ from paddock.affinity.mempolicy import MemoryPolicy
 from paddock.affinity.notation import format_list, parse_list, parse_size
 
 CPU, NODE = "sys/devices/system/cpu", "sys/devices/system/node"
+ONLINE = frozenset(range(16))
 V2 = {"proc/self/mountinfo": "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw"}
 
 
@@ -107,7 +108,7 @@ def test_cgroup_v2_limits_are_the_least_over_all_ancestors(tmp_path):
         "sys/fs/cgroup/pod/app/memory.max": 900,
     }
     limits = read_limits(write(tmp_path, V2 | files))
-    assert (limits.cpus, limits.memory_nodes) == (set(range(2, 8)), {0, 1})
+    assert (limits.allowed(ONLINE), limits.memory_nodes) == (set(range(2, 8)), {0, 1})
     assert limits.cpu_quota == Bound(6.5, "cpu.max of /pod")
     assert limits.free_memory == Bound(500, "memory.high of /pod")
 
@@ -125,7 +126,7 @@ def test_a_container_on_a_mixed_host_sees_only_its_own_v1_groups(tmp_path):
     }
     limits = read_limits(write(tmp_path, files))
     assert limits.cpu_quota == Bound(1.5, "cpu.cfs_quota_us of /docker/1")
-    assert (limits.free_memory, limits.cpus) == (None, {1, 2})
+    assert (limits.free_memory, limits.allowed(ONLINE)) == (None, {1, 2})
 
 
 @pytest.mark.parametrize(

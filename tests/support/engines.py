@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from paddock.affinity import Placement
 from paddock.proto import worker_pb2 as pb
 from paddock.worker.loading import load_engine
 
@@ -20,7 +21,8 @@ def make_engine(folder, threads=1, **changes):
         "max_sequences": 64,
         "prefix_caching": True,
     }
-    return load_engine(pb.Load(model_path=str(folder), **settings | changes), [[]] * threads)
+    unpinned = Placement(cpus=(), thread_cpus=((),) * threads, memory_nodes=())
+    return load_engine(pb.Load(model_path=str(folder), **settings | changes), unpinned)
 
 
 def make_request(number, prompt, max_tokens=8, temperature=0.0, top_k=0, top_p=1.0, seed=0, **more):

@@ -78,5 +78,8 @@ class Backend(Protocol):
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         """For up to MAX_LOGIT_ROWS rows of the last forward pass; valid until the next call."""
 
+    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
+        """Call it between steps, on the thread that steps."""
+
     def progress(self) -> int:
         """Grows while work gets done. Any thread may ask."""

@@ -114,5 +114,9 @@ class NativeBackend:
         self._head.run(rows, ())
         return self._logits[: len(rows)]
 
+    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
+        self._runtime.reshape(thread_cpus)
+        self._runtime.pin_caller()
+
     def progress(self) -> int:
         return self._runtime.progress

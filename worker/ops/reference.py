@@ -171,5 +171,8 @@ class TorchBackend:
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         return self._model.head(*(result[list(rows)] for result in self._results)).numpy()
 
+    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
+        torch.set_num_threads(len(thread_cpus))
+
     def progress(self) -> int:
         return self._ops.progress

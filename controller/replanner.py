@@ -1,0 +1,75 @@
+"""Plans again when the cpuset or the CPU quota changes under a running server."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from typing import NoReturn
+
+from paddock.affinity import Limits, Placement, PlacementError, read_limits, read_topology
+from paddock.affinity.claims import Claims
+from paddock.affinity.following import follow_limits, relax_wishes
+from paddock.affinity.notation import counted, format_list
+from paddock.affinity.pinning import confine
+from paddock.controller.deployment import Deployment, plan_and_claim
+from paddock.controller.fleet.fleet import Fleet
+
+_log = logging.getLogger("paddock")
+
+# cgroup files send no notice of a change that comes from an ancestor, so they are polled.
+_POLL_SECONDS = 2
+
+
+class Replanner:
+    def __init__(self, deployment: Deployment, fleet: Fleet, claims: Claims) -> None:
+        self._deployment = deployment
+        self._fleet = fleet
+        self._claims = claims
+
+    async def run(self) -> NoReturn:
+        planned_for = _watched(self._deployment.limits)
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            now = read_limits()
+            if _watched(now) != planned_for:
+                planned_for = _watched(now)
+                try:
+                    await self._replan(now)
+                except PlacementError as error:
+                    _log.warning("the limits have changed, but the old plan stays: %s", error)
+
+    async def _replan(self, now: Limits) -> None:
+        deployment, fresh = self._deployment, read_topology()
+        # Memory counts as it stood at the start: what we hold now would be given back.
+        topology = replace(deployment.topology, cores=fresh.cores)
+        limits = follow_limits(deployment.limits, now, topology)
+        wishes = relax_wishes(deployment.settings.wishes, limits, topology)
+        # Every worker must still hold the context that clients were promised.
+        size = replace(deployment.size, kv_minimum=deployment.context_bytes)
+        try:
+            chosen = plan_and_claim(topology, limits, wishes, size, self._claims)
+        except PlacementError:
+            # The machine's shape or the neighbours rule our wishes out. Serving comes first.
+            plain = replace(wishes, workers=None, cores_per_worker=None, cores=None)
+            chosen = plan_and_claim(topology, limits, plain, size, self._claims)
+        _log.info(
+            "the limits have changed; the new plan has %s",
+            "; ".join(
+                f"{counted(one.threads, 'thread')} on CPUs {format_list(one.cpus)}"
+                for one in chosen.workers
+            ),
+        )
+        for warning in chosen.warnings:
+            _log.warning("%s", warning)
+
+        def fits_beside_the_old(added: list[Placement]) -> bool:
+            needs = [size.weights + size.overhead + one.kv_bytes for one in added]
+            nodes = {node for one in added for node in one.memory_nodes}
+            free = sum(fresh.nodes[node].free for node in nodes if node in fresh.nodes)
+            return sum(needs) <= min(free, now.free_memory.value if now.free_memory else free)
+
+        await self._fleet.rearrange(chosen.workers, fits_beside_the_old)
+        confine(chosen.controller_cpus)
+
+
+def _watched(limits: Limits) -> tuple[object, ...]:
+    return limits.cpuset, limits.memory_nodes, limits.cpu_quota

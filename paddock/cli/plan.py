@@ -1,0 +1,80 @@
+"""`paddock plan`"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from paddock.affinity import ModelSize, read_limits, read_topology
+from paddock.affinity import plan as make_plan
+from paddock.cli.serve import serve
+from paddock.controller.settings import Settings
+from paddock.errors import PaddockError
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", required=False)
+@click.option("--sysroot", type=Path, metavar="DIR", help="Plan for the machine saved there.")
+@click.option("--capture", type=Path, metavar="FILE", help="Save this machine, as a tar file.")
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    default="cpu",
+    help="cuda plans a worker for each GPU.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def plan(
+    model: str | None,
+    sysroot: Path | None,
+    capture: Path | None,
+    device: str,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show what `serve` would do with the same flags, and why. It starts nothing."""
+    from paddock.affinity.claims import Claims
+    from paddock.affinity.gpus import read_gpus
+    from paddock.cli.plan_display import draw, plan_json
+
+    root = sysroot or Path("/")
+    if not root.is_dir():
+        raise PaddockError(f"--sysroot {root} is not a folder; a capture must be unpacked first")
+    if capture:
+        _save(root, capture)
+    settings = Settings(model or "", **given)
+    topology, limits, gpus = read_topology(root), read_limits(root), read_gpus(root)
+    if not sysroot:
+        limits = replace(limits, claimed=Claims(create=False).holders(topology.cpus))
+    if device == "cuda" and not gpus:
+        raise PaddockError("--device cuda: no GPU is visible")
+    wishes = replace(settings.wishes, gpus=gpus if device == "cuda" else ())
+    chosen = make_plan(topology, limits, wishes, _size(settings) if model else None)
+    if as_json:
+        click.echo(json.dumps(plan_json(chosen, topology, gpus), indent=2))
+    else:
+        draw(chosen, topology, limits, gpus)
+
+
+plan.params += [option for option in serve.params if isinstance(option, click.Option)]
+
+
+def _size(settings: Settings) -> ModelSize:
+    """From config.json alone, so that planning for a large model does not download it."""
+    from paddock.checkpoint.config import read_config
+    from paddock.checkpoint.locate import locate
+    from paddock.controller.deployment import model_size
+
+    config = read_config(locate(settings.model, settings.revision, config_only=True))
+    return model_size(settings, config, config.stored_format)
+
+
+def _save(root: Path, archive: Path) -> None:
+    from paddock.affinity.capture import capture
+
+    try:
+        capture(root, archive)
+    except OSError as error:
+        raise PaddockError(f"cannot write {archive}: {error.strerror}") from None
+    click.echo(f"Saved {archive}. Unpack it, and plan with --sysroot.", err=True)
