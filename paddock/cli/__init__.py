@@ -1,5 +1,6 @@
 """The `paddock` command. Each subcommand imports what it needs when it runs."""
 
+import io
 import os
 import sys
 
@@ -36,6 +37,8 @@ def paddock() -> None:
 def main() -> None:
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's text, on a terminal that is not UTF-8
     try:
         sys.exit(paddock(prog_name="paddock", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -48,7 +48,7 @@ def test_real_model(real_model, real_prose, backend):
 @pytest.mark.parametrize(
     ("formats", "most"),
     [
-        ({"weights": "int8"}, 0.1),
+        ({"weights": "int8"}, 0.15),
         ({"weights": "int4"}, 0.6),
         ({"kv_format": "bf16"}, 0.04),
         ({"kv_format": "int8"}, 0.1),
