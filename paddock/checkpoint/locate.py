@@ -1,5 +1,7 @@
 """Turns a model's name into a folder, downloading only what is missing."""
 
+import contextlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -62,18 +64,25 @@ def _cached(model: str, revision: str | None, config_only: bool) -> Path | None:
 def _download(
     model: str, revision: str | None, announce: Callable[[str], object], config_only: bool
 ) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     # The weights come last: a model that we cannot run is refused before they are fetched,
-    # and their presence shows that the rest is there.
-    folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    read_config(folder)
-    if config_only:
-        return folder
-    announce(f"Downloading {model}")
-    snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES)
-
-    return Path(snapshot_download(model, revision=revision, allow_patterns=weight_files(folder)))
+    # and their presence shows that the rest is there. Only they are worth a progress bar.
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        disable_progress_bars()
+        stack.callback(enable_progress_bars)
+        folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
+        read_config(folder)
+        if config_only:
+            return folder
+        announce(f"Downloading {model}")
+        commit = folder.name
+        snapshot_download(model, revision=commit, allow_patterns=_SMALL_FILES)
+    with contextlib.suppress(errors.RemoteEntryNotFoundError):  # opening it will say what it lacks
+        for name in weight_files(folder):
+            hf_hub_download(model, name, revision=commit)
+    return folder
 
 
 def _explain(model: str, revision: str | None, error: BaseException) -> str:
