@@ -1,0 +1,41 @@
+"""A fleet of real workers moving to a new plan. tests/system does it with real cgroups."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from paddock.affinity import read_limits, read_topology
+from paddock.affinity.claims import Claims
+from paddock.checkpoint import Checkpoint
+from paddock.controller.deployment import fit
+from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.generation.request import Request
+from paddock.controller.generation.service import GenerationService
+from paddock.controller.metrics import Metrics
+from paddock.controller.settings import Settings
+
+
+@pytest.mark.parametrize("both_fit", [True, False])
+def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
+    settings, metrics = Settings(str(tiny_model), workers=1), Metrics()
+    checkpoint, claims = Checkpoint.open(tiny_model), Claims(create=False)
+    deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims)
+    request = Request([[1, 2, 3]], seed=1, max_tokens=3000, ignore_eos=True)
+
+    async def move():
+        fleet, processes = Fleet(deployment, metrics), []
+        fleet.observers.append(lambda _: processes.append([w.pid for w in fleet.workers if w.pid]))
+        service = GenerationService(deployment, fleet.router, metrics)
+        async with fleet.running():
+            await fleet.started()
+            with await service.prepare(request) as undisturbed:
+                expected = await undisturbed.whole()
+            elsewhere = replace(deployment.plan.workers[0], memory_nodes=(99,))
+            with await service.prepare(request) as disturbed:
+                await fleet.rearrange([elsewhere], lambda _: both_fit)
+                assert await disturbed.whole() == expected
+            assert [(worker.id, worker.state) for worker in fleet.workers] == [(1, "ready")]
+        assert max(map(len, processes)) == 1 + both_fit
+
+    asyncio.run(move())
