@@ -114,8 +114,13 @@ def test_no_server(command):
 
 def test_status(server):
     server.wait_until_idle()
-    printed = run_paddock("status", "--json", "--grpc-port", server.grpc_port).stdout
-    assert json.loads(printed) == server.json("/status")
+    printed = json.loads(run_paddock("status", "--json", "--grpc-port", server.grpc_port).stdout)
+    served = server.json("/status")
+    for status in (printed, served):  # these two move by themselves
+        del status["cpu_throttled_seconds"]
+        for worker in status["workers"]:
+            del worker["resident_memory"]
+    assert printed == served
     table = run_paddock("status", "--grpc-port", server.grpc_port).stdout
     assert re.search(rf"^0 +{server.workers[0].pid} +ready ", table, re.MULTILINE)
 
