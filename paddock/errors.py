@@ -20,6 +20,6 @@ class RequestError(PaddockError):
         self.field = field
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """The gist of another library's error."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

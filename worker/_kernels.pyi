@@ -15,6 +15,21 @@ class Format(enum.Enum):
     int8 = 3
     int4 = 4
 
+class LogitRules:
+    def __init__(
+        self,
+        vocabulary: int,
+        prompt: Sequence[int],
+        repetition: float,
+        frequency: float,
+        presence: float,
+        bias: Sequence[tuple[int, float]],
+        stop_tokens: Sequence[int],
+        min_tokens: int,
+    ) -> None: ...
+    def accept(self, token: int) -> None: ...
+    def allow(self, mask: bytes) -> None: ...
+
 class Runtime:
     def __init__(self, instruction_set: str, thread_cpus: Sequence[Sequence[int]]) -> None: ...
     @property
@@ -31,7 +46,7 @@ class Runtime:
     def sample(
         self,
         logits: NDArray[np.float32],
-        requests: Sequence[tuple[float, int, float, float, int, int]],
+        requests: Sequence[tuple[float, int, float, float, float, int, int, LogitRules | None]],
     ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...
 
 class Matrix:

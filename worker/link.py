@@ -30,7 +30,7 @@ class Link:
         self._outbox = queue.SimpleQueue[pb.ConnectRequest]()
         self._inbox = queue.SimpleQueue[pb.ConnectResponse | None]()
         self._progress: Callable[[], int] | None = None
-        self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_1, token=token)))
+        self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_2, token=token)))
         self._channel = grpc.insecure_channel(address, _OPTIONS)
         stream = WorkerServiceStub(self._channel).Connect(self._outgoing())
         self._reader = threading.Thread(target=self._read, args=[stream], daemon=True)

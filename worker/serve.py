@@ -59,7 +59,9 @@ def _take(work: pb.Work, engine: Engine) -> None:
         with contextlib.suppress(PlacementError, RuntimeError):
             confine({cpu for cpus in threads for cpu in cpus})
             engine.backend.set_threads(threads)
-    for request in work.requests:
-        engine.add(request)
+    if work.HasField("vocabulary"):
+        engine.grammars.vocabulary = work.vocabulary
     for request_id in work.aborts:
         engine.abort(request_id)
+    for request in work.requests:
+        engine.add(request)

@@ -124,7 +124,7 @@ class Fleet(WorkerServiceServicer):
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
         first = await context.read()
         hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
-        if hello.version != pb.PROTOCOL_VERSION_1:
+        if hello.version != pb.PROTOCOL_VERSION_2:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "wrong protocol version")
         for supervisor in self._supervisors.values():
             expected = supervisor.token.encode()

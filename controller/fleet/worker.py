@@ -51,6 +51,9 @@ class Worker:
 
     def abort(self, request_id: int) -> None:
         if self.jobs.pop(request_id, None):
+            requests = self._outbox.requests
+            for index in [at for at, unsent in enumerate(requests) if unsent.id == request_id]:
+                del requests[index]
             self._outbox.aborts.append(request_id)
             self._has_mail.set()
 

@@ -1,13 +1,25 @@
 """One step: schedule, run the model, sample, report."""
 
+import concurrent.futures
+import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.grammars import Grammars
+from paddock.worker.engine.guide import Guide, needs_guide
+from paddock.worker.engine.pace import Pace
 from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sampler import Answer, Question, Sampler
 from paddock.worker.engine.scheduler import Chunk, Scheduler
 from paddock.worker.engine.sequence import Sequence
 from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Backend, Segment
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# With nothing to do but wait for a grammar, the engine looks up this often for new requests.
+_WAIT_SECONDS = 0.02
 
 
 class Engine:
@@ -16,43 +28,72 @@ class Engine:
         self._cache = PagedCache(load.blocks, load.block_size, load.prefix_caching)
         self.scheduler = Scheduler(self._cache, load.token_budget, load.max_sequences)
         self.sampler = sampler
+        self.grammars = Grammars()
+        self._pace = Pace(load.target_token_gap)
         self._vocab_size = vocab_size
         # A sequence larger than the whole cache would preempt itself for ever.
         self._max_length = min(load.max_model_len, load.blocks * load.block_size)
         self._sequences: dict[int, Sequence] = {}
+        self._compiling: dict[Sequence, concurrent.futures.Future[LLMatcher]] = {}
         self._report = pb.Step()
 
     def add(self, request: pb.Request) -> None:
         self.abort(request.id)
         sequence = Sequence(request)
-        if fault := self._find_fault(sequence):
+        try:
+            self._check(sequence)
+            sequence.guide = Guide(request, self._vocab_size) if needs_guide(request) else None
+        except ValueError as fault:
             self._report.updates.add(
-                id=request.id, attempt=request.attempt, finish=pb.FINISH_ERROR, error=fault
+                id=request.id, attempt=request.attempt, finish=pb.FINISH_ERROR, error=str(fault)
             )
             return
         self._sequences[request.id] = sequence
-        self.scheduler.add(sequence)
+        if request.grammar:
+            self._compiling[sequence] = self.grammars.start(request)
+        else:
+            self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
-            self.scheduler.remove(sequence)
+            if compiling := self._compiling.pop(sequence, None):
+                compiling.cancel()
+            else:
+                self.scheduler.remove(sequence)
 
     def is_idle(self) -> bool:
         return not self._sequences
 
     def room(self) -> pb.Room:
-        pool = self._cache.pool
+        cache, running, waiting = self._cache, self.scheduler.running, self.scheduler.waiting
+        backlog = finishing = empty_slots = 0
+        for sequence in running:
+            length = len(sequence.tokens)
+            backlog += length - sequence.computed - 1
+            finishing += length + 1 == sequence.max_length
+            empty_slots += -sequence.computed % cache.block_size
+        preempted = [sequence for sequence in waiting if sequence.cached_tokens is not None]
         return pb.Room(
-            running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
-            used_blocks=pool.total - pool.available,
-            free_blocks=pool.free,
+            running=len(running),
+            waiting=len(waiting) + len(self._compiling),
+            used_blocks=cache.pool.total - cache.pool.available,
+            free_blocks=cache.pool.free,
+            backlog=backlog + sum(len(sequence.tokens) for sequence in preempted),
+            wanted_blocks=sum(map(cache.blocks_for, preempted)),
+            finishing=finishing,
+            empty_slots=empty_slots,
         )
 
     def step(self) -> pb.Step:
-        schedule = self.scheduler.schedule()
+        if self._compiling:
+            self._take_compiled()
+        started = time.perf_counter()
+        streams = sum(sequence.has_reported for sequence in self.scheduler.running)
+        schedule = self.scheduler.schedule(self._pace.budget(streams))
         if schedule.chunks:
             self._compute(schedule.chunks)
+            tokens = sum(end - start for _, start, end in schedule.chunks)
+            self._pace.observe(tokens, time.perf_counter() - started)
         report, self._report = self._report, pb.Step()
         lost, gained = self._cache.pool.take_events()
         report.lost_blocks.extend(lost)
@@ -60,18 +101,36 @@ class Engine:
         report.room.CopyFrom(self.room())
         report.progress = self.backend.progress()
         report.preemptions = schedule.preemptions
+        report.admitted.extend(sequence.request.id for sequence in schedule.admitted)
+        report.pace.CopyFrom(self._pace.measured)
         return report
 
-    def _find_fault(self, sequence: Sequence) -> str | None:
+    def _check(self, sequence: Sequence) -> None:
         """The controller checks all this. If it ever errs, one request fails and no more."""
         sampling = sequence.request.sampling
         if not sequence.prompt_length or max(sequence.tokens) >= self._vocab_size:
-            return "the prompt is empty or has a token outside the vocabulary"
+            raise ValueError("the prompt is empty or has a token outside the vocabulary")
         if not len(sequence.tokens) <= sequence.max_length <= self._max_length:
-            return f"the sequence does not fit in {self._max_length} tokens"
+            raise ValueError(f"the sequence does not fit in {self._max_length} tokens")
         if not (0 <= sampling.temperature <= 1e20 and 0 < sampling.top_p <= 1):
-            return "temperature or top_p is out of range"
-        return None
+            raise ValueError("temperature or top_p is out of range")
+        if not 0 <= sampling.min_p <= 1:
+            raise ValueError("min_p is out of range")
+        if sequence.request.grammar and self.grammars.vocabulary is None:
+            raise ValueError("a grammar came before the vocabulary")
+
+    def _take_compiled(self) -> None:
+        if len(self._compiling) == len(self._sequences):
+            concurrent.futures.wait(self._compiling.values(), _WAIT_SECONDS, "FIRST_COMPLETED")
+        for sequence in [one for one, future in self._compiling.items() if future.done()]:
+            assert sequence.guide is not None
+            if fault := sequence.guide.follow(self._compiling[sequence].result()):
+                update = self._start_update(sequence)
+                update.finish, update.error = pb.FINISH_REFUSED, fault
+                self.abort(update.id)
+            else:
+                del self._compiling[sequence]
+                self.scheduler.add(sequence)
 
     def _compute(self, chunks: list[Chunk]) -> None:
         tokens: list[int] = []
@@ -108,6 +167,8 @@ class Engine:
                 update.finish = pb.FINISH_STOP
         if not update.finish and len(sequence.tokens) == sequence.max_length:
             update.finish = pb.FINISH_LENGTH
+        if not update.finish and sequence.guide and (fault := sequence.guide.accept(answer.token)):
+            update.finish, update.error = pb.FINISH_REFUSED, fault
         if update.finish:
             self.abort(update.id)
 

@@ -8,7 +8,7 @@ from paddock.worker.engine.sequence import Sequence
 class PagedCache:
     def __init__(self, blocks: int, block_size: int, prefix_caching: bool) -> None:
         self.pool = BlockPool(blocks)
-        self._block_size = block_size
+        self.block_size = block_size
         self._prefix_caching = prefix_caching
 
     def admit(self, sequence: Sequence) -> bool:
@@ -17,18 +17,20 @@ class PagedCache:
         Admitting on less would start prefills that are then preempted half-way.
         """
         restored = self._find_prefix(sequence)
-        already_held = sum(map(self.pool.is_held, restored))
-        if self._blocks_for(sequence) - already_held > self.pool.available:
+        if not self._has_room(sequence, restored):
             return False
         for block in restored:
             self.pool.share(block)
         sequence.blocks = restored
-        sequence.computed = len(restored) * self._block_size
+        sequence.computed = len(restored) * self.block_size
         return self.grow(sequence)
+
+    def can_admit(self, sequence: Sequence) -> bool:
+        return self._has_room(sequence, self._find_prefix(sequence))
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for the sequence's known tokens, if there is any."""
-        missing = self._blocks_for(sequence) - len(sequence.blocks)
+        missing = self.blocks_for(sequence) - len(sequence.blocks)
         if missing > self.pool.available:
             return False
         for _ in range(missing):
@@ -40,11 +42,11 @@ class PagedCache:
 
         Attention stores before it reads, so another sequence may share those in the same step.
         """
-        first = sequence.computed // self._block_size
+        first = sequence.computed // self.block_size
         sequence.computed += tokens
-        end = sequence.computed // self._block_size
+        end = sequence.computed // self.block_size
         if self._prefix_caching and end > first:
-            extend_hashes(sequence.hashes, sequence.tokens, self._block_size)
+            self._name_blocks(sequence)
             for index in range(first, end):
                 self.pool.publish(sequence.blocks[index], sequence.hashes[index])
 
@@ -55,16 +57,24 @@ class PagedCache:
         sequence.blocks = []
         sequence.computed = 0
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_size)
+    def blocks_for(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.block_size)
+
+    def _has_room(self, sequence: Sequence, restored: list[int]) -> bool:
+        already_held = sum(map(self.pool.is_held, restored))
+        return self.blocks_for(sequence) - already_held <= self.pool.available
+
+    def _name_blocks(self, sequence: Sequence) -> None:
+        salt = sequence.request.cache_salt
+        extend_hashes(sequence.hashes, sequence.tokens, self.block_size, salt)
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         """Whole blocks only, so that a sequence never writes to one that is shared."""
         if not self._prefix_caching:
             return []
-        extend_hashes(sequence.hashes, sequence.tokens, self._block_size)
+        self._name_blocks(sequence)
         blocks = []
-        for name in sequence.hashes[: sequence.first_needed_position() // self._block_size]:
+        for name in sequence.hashes[: sequence.first_needed_position() // self.block_size]:
             block = self.pool.find(name)
             if block is None:
                 break

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddock.proto import worker_pb2 as pb
-from paddock.worker._kernels import Runtime
+from paddock.worker._kernels import LogitRules, Runtime
 from paddock.worker.engine.sequence import Sequence
 
 _NONE = -1
@@ -50,12 +50,15 @@ class Sampler:
         return list(map(Answer._make, self._runtime.sample(logits, settings)))
 
 
-def _settings(sequence: Sequence, position: int) -> tuple[float, int, float, float, int, int]:
+def _settings(
+    sequence: Sequence, position: int
+) -> tuple[float, int, float, float, float, int, int, LogitRules | None]:
     """The fields of the kernels' SampleRequest."""
     request = sequence.request
     if position < len(sequence.tokens):
-        return 0.0, 0, 1.0, 0.0, sequence.tokens[position], request.prompt_logprobs
+        return 0.0, 0, 1.0, 0.0, 0.0, sequence.tokens[position], request.prompt_logprobs, None
     sampling = request.sampling
     draw = uniform(sampling.seed, sampling.choice, position) if sampling.temperature else 0.0
     top = request.logprobs if request.HasField("logprobs") else _NONE
-    return sampling.temperature, sampling.top_k, sampling.top_p, draw, _NONE, top
+    shape = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+    return *shape, draw, _NONE, top, sequence.guide.rules if sequence.guide else None

@@ -1,11 +1,15 @@
 """Decides which tokens the next step computes."""
 
+from bisect import insort_left, insort_right
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sequence import Sequence
+
+_priority = attrgetter("priority")
 
 
 class Chunk(NamedTuple):
@@ -19,6 +23,7 @@ class Schedule:
     budget: int
     chunks: list[Chunk] = field(default_factory=list)
     preemptions: int = 0
+    admitted: list[Sequence] = field(default_factory=list)  # for the first time
 
 
 class Scheduler:
@@ -27,6 +32,8 @@ class Scheduler:
     There is no prefill or decode phase. A sequence is admitted only with budget left over, when
     all that run have had their known tokens scheduled. So a prefix that is being computed is in
     the cache by the time its next user is admitted, and is never computed twice.
+
+    Sequences wait in order of priority, and the least urgent are the ones to be preempted.
     """
 
     def __init__(self, cache: PagedCache, token_budget: int, max_sequences: int) -> None:
@@ -37,22 +44,25 @@ class Scheduler:
         self._max_sequences = max_sequences
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        insort_right(self.waiting, sequence, key=_priority)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self.cache.release(sequence)
 
-    def schedule(self) -> Schedule:
-        schedule = Schedule(self._token_budget)
+    def schedule(self, budget: int | None = None) -> Schedule:
+        """`budget` may lower the token budget for this step."""
+        schedule = Schedule(min(self._token_budget, budget or self._token_budget))
+        self._make_way(schedule)
+        is_short_of_blocks = False
         while schedule.budget and len(schedule.chunks) < len(self.running):
             sequence = self.running[len(schedule.chunks)]
             if self.cache.grow(sequence):
                 self._take_chunk(sequence, schedule)
             else:
-                self._preempt_youngest()
-                schedule.preemptions += 1
-        while schedule.budget and not schedule.preemptions and self._admit_next():
+                self._preempt(_least_urgent(self.running[len(schedule.chunks) :]), schedule)
+                is_short_of_blocks = True
+        while schedule.budget and not is_short_of_blocks and self._admit_next(schedule):
             self._take_chunk(self.running[-1], schedule)
         return schedule
 
@@ -65,13 +75,27 @@ class Scheduler:
         schedule.budget -= tokens
         self.cache.advance(sequence, tokens)
 
-    def _preempt_youngest(self) -> None:
-        """The oldest always keeps its blocks, so something always finishes."""
-        sequence = self.running.pop()
-        self.cache.release(sequence)
-        self.waiting.appendleft(sequence)
+    def _make_way(self, schedule: Schedule) -> None:
+        """Preempts what keeps a more urgent sequence from starting in this step."""
+        while self.waiting and self.running:
+            urgent, last = self.waiting[0], self.running[-1]
+            if last.priority > urgent.priority and len(last.tokens) - last.computed > 1:
+                self._preempt(last, schedule)  # cheap: what it has computed stays in the cache
+                continue
+            victim = _least_urgent(self.running)
+            if victim.priority <= urgent.priority:
+                return
+            if len(self.running) < self._max_sequences and self.cache.can_admit(urgent):
+                return
+            self._preempt(victim, schedule)
 
-    def _admit_next(self) -> bool:
+    def _preempt(self, sequence: Sequence, schedule: Schedule) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        insort_left(self.waiting, sequence, key=_priority)
+        schedule.preemptions += 1
+
+    def _admit_next(self, schedule: Schedule) -> bool:
         if not self.waiting or len(self.running) >= self._max_sequences:
             return False
         if not self.cache.admit(self.waiting[0]):
@@ -79,5 +103,11 @@ class Scheduler:
         sequence = self.waiting.popleft()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            schedule.admitted.append(sequence)
         self.running.append(sequence)
         return True
+
+
+def _least_urgent(sequences: list[Sequence]) -> Sequence:
+    """Among equals, the youngest. The oldest keeps its blocks, so something always finishes."""
+    return max(reversed(sequences), key=_priority)

@@ -1,6 +1,7 @@
 """One request's state inside the engine."""
 
 from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.guide import Guide
 
 
 class Sequence:
@@ -12,6 +13,8 @@ class Sequence:
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.max_tokens
         self.stop_tokens = frozenset(request.stop_tokens)
+        self.priority = request.priority
+        self.guide: Guide | None = None
         self.computed = 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []

@@ -1,6 +1,7 @@
 // The Python face of the kernels: paddock.worker._kernels.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -22,7 +23,8 @@ using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::devi
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
 using PartFields = std::tuple<Bytes, Format, int>;
 using SegmentFields = std::tuple<int, int, std::vector<int32_t>>;
-using RequestFields = std::tuple<float, int, double, double, int, int>;
+using RequestFields =
+    std::tuple<float, int, double, float, double, int, int, std::optional<const LogitRules*>>;
 using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
@@ -65,8 +67,10 @@ std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,
   require(logits.stride(1) == 1 && logits.stride(0) >= 0, "each row of logits must be contiguous");
   const nb::gil_scoped_release unlocked;
   std::vector<SampleRequest> requests;
-  for (const RequestFields& row : rows)
-    requests.push_back(std::make_from_tuple<SampleRequest>(row));
+  for (const auto& [temperature, top_k, top_p, min_p, uniform, known, top, rules] : rows) {
+    requests.push_back(
+        {temperature, top_k, top_p, uniform, known, top, min_p, rules.value_or(nullptr)});
+  }
   std::vector<SampleFields> results;
   for (Sample& one : sample(runtime, logits.data(), logits.stride(0), logits.shape(1), requests)) {
     results.emplace_back(one.token, one.logprob, std::move(one.top));
@@ -106,6 +110,25 @@ NB_MODULE(_kernels, module) {
           "thread_cpus"_a)
       .def("place", place, "weights"_a, "cache"_a)
       .def("sample", sample_rows, "logits"_a, "requests"_a);
+
+  nb::class_<LogitRules>(module, "LogitRules")
+      .def(
+          "__init__",
+          [](LogitRules* self, int vocabulary, const std::vector<int>& prompt, float repetition,
+             float frequency, float presence, std::vector<std::pair<int, float>> bias,
+             std::vector<int> stop_tokens, int min_tokens) {
+            new (self) LogitRules(vocabulary, prompt, {repetition, frequency, presence},
+                                  std::move(bias), std::move(stop_tokens), min_tokens);
+          },
+          "vocabulary"_a, "prompt"_a, "repetition"_a, "frequency"_a, "presence"_a, "bias"_a,
+          "stop_tokens"_a, "min_tokens"_a)
+      .def("accept", &LogitRules::accept, "token"_a)
+      .def(
+          "allow",
+          [](LogitRules& self, const nb::bytes& mask) {
+            self.allow({static_cast<const std::byte*>(mask.data()), mask.size()});
+          },
+          "mask"_a);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a,

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <cstring>
+#include <limits>
 
 #include "require.h"
 
@@ -70,23 +71,22 @@ class RowSampler {
     vocabulary_ = vocabulary;
     weights_.resize(round_up(vocabulary, kLanes));
     const float peak = kernels.maximum(logits, vocabulary);
-    const auto weigh = [&](float scale) {
-      return kernels.exponentiate(logits, weights_.data(), vocabulary, peak, scale);
-    };
     if (!std::isfinite(peak)) return {};
 
     Sample sample;
     if (request.known_token >= 0) {
       sample.token = request.known_token;
-    } else if (request.temperature < kGreedyBelow) {
-      sample.token = std::find(logits, logits + vocabulary, peak) - logits;
+    } else if (request.rules) {
+      adjusted_.resize(round_up(vocabulary, kLanes));
+      request.rules->apply(logits, adjusted_.data());
+      logits_ = adjusted_.data();
+      sample.token = choose(kernels, kernels.maximum(logits_, vocabulary), request);
     } else {
-      if (!std::isfinite(weigh(1.0f / request.temperature))) return {};
-      sample.token = draw(request);
+      sample.token = choose(kernels, peak, request);
     }
 
-    if (request.top_logprobs >= 0) {
-      const double sum = weigh(1.0f);
+    if (sample.token >= 0 && request.top_logprobs >= 0) {
+      const double sum = kernels.exponentiate(logits, weights_.data(), vocabulary, peak, 1.0f);
       if (!std::isfinite(sum)) return {};
       const auto logprob = [&](float logit) -> float { return logit - (peak + std::log(sum)); };
       sample.logprob = logprob(logits[sample.token]);
@@ -98,6 +98,22 @@ class RowSampler {
   }
 
  private:
+  int choose(const KernelSet& kernels, float peak, const SampleRequest& request) {
+    if (!std::isfinite(peak)) return -1;
+    if (request.temperature < kGreedyBelow) {
+      return std::find(logits_, logits_ + vocabulary_, peak) - logits_;
+    }
+    const float scale = 1.0f / request.temperature;
+    if (!std::isfinite(kernels.exponentiate(logits_, weights_.data(), vocabulary_, peak, scale))) {
+      return -1;
+    }
+    // The likeliest token weighs 1, so a weight is its token's share of the top probability.
+    if (const float least = request.min_p; least > 0) {
+      for (float& weight : weights_) weight = weight >= least ? weight : 0;
+    }
+    return draw(request);
+  }
+
   // Inverts the cumulative distribution of the tokens that top-k and top-p keep, in token order.
   int draw(const SampleRequest& request) {
     const bool limits_count = request.top_k > 0 && request.top_k < vocabulary_;
@@ -119,7 +135,7 @@ class RowSampler {
     } else {
       for (int token = 0; token < vocabulary_; ++token) total += mass_of(weights_[token]);
       // Tokens this light cannot add up to the mass that is left out, so none is in the nucleus.
-      const int64_t light = (1 - top_p) * total / vocabulary_;
+      const int64_t light = std::max<int64_t>(1, (1 - top_p) * total / vocabulary_);
       kept_.clear();
       for (int token = 0; token < vocabulary_; ++token) {
         if (mass_of(weights_[token]) >= light) kept_.push_back({logits_[token], token});
@@ -142,11 +158,86 @@ class RowSampler {
 
   const float* logits_ = nullptr;
   int vocabulary_ = 0;
-  std::vector<float> weights_;
+  std::vector<float> weights_, adjusted_;
   Candidates kept_, shuffled_;
 };
 
 }  // namespace
+
+LogitRules::LogitRules(int vocabulary, const std::vector<int>& prompt, Penalties penalties,
+                       std::vector<std::pair<int, float>> bias, std::vector<int> stop_tokens,
+                       int min_tokens)
+    : vocabulary(vocabulary),
+      penalties_(penalties),
+      bias_(std::move(bias)),
+      stop_tokens_(std::move(stop_tokens)),
+      tokens_to_go_(min_tokens) {
+  require(penalties.repetition > 0 && std::isfinite(penalties.repetition) &&
+              std::isfinite(penalties.frequency) && std::isfinite(penalties.presence),
+          "a penalty is out of range");
+  for (auto [token, amount] : bias_) {
+    require_token(token);
+    require(std::isfinite(amount), "a bias is not finite");
+  }
+  std::erase_if(stop_tokens_, [&](int token) { return token < 0 || token >= vocabulary; });
+  if (penalties.repetition != 1) {
+    for (int token : prompt) see(token);
+  }
+}
+
+void LogitRules::require_token(int token) const {
+  require(token >= 0 && token < vocabulary, "a token is out of range");
+}
+
+LogitRules::Seen& LogitRules::see(int token) {
+  require_token(token);
+  const auto [entry, is_new] = index_in_seen_.try_emplace(token, seen_.size());
+  if (is_new) seen_.push_back({token, 0});
+  return seen_[entry->second];
+}
+
+void LogitRules::accept(int token) {
+  ++see(token).times_in_output;
+  tokens_to_go_ -= tokens_to_go_ > 0;
+}
+
+void LogitRules::allow(std::span<const std::byte> mask) {
+  mask_.resize(round_up(vocabulary, 32) / 32);
+  require(mask.size() >= 4 * mask_.size(), "the mask does not cover the vocabulary");
+  std::memcpy(mask_.data(), mask.data(), 4 * mask_.size());
+}
+
+void LogitRules::apply(const float* logits, float* adjusted) const {
+  std::copy_n(logits, vocabulary, adjusted);
+  for (auto [token, amount] : bias_) adjusted[token] += amount;
+  const auto [repetition, frequency, presence] = penalties_;
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  for (auto [token, times] : seen_) {
+    float logit = adjusted[token];
+    logit = logit > 0 ? logit / repetition : logit * repetition;
+    adjusted[token] =
+        std::clamp(logit, -kLargest, kLargest) - frequency * times - (times ? presence : 0);
+  }
+  for (int word = 0; word < std::ssize(mask_); ++word) {
+    float* const first = adjusted + 32 * word;
+    const int count = std::min(32, vocabulary - 32 * word);
+    if (mask_[word] == 0) {
+      std::fill_n(first, count, -INFINITY);
+      continue;
+    }
+    for (uint32_t banned = ~mask_[word]; banned; banned &= banned - 1) {
+      if (const int bit = __builtin_ctz(banned); bit < count) first[bit] = -INFINITY;
+    }
+  }
+  if (tokens_to_go_ == 0) return;
+  // A grammar that allows nothing but the end has the last word.
+  for (int token = 0; token < vocabulary; ++token) {
+    if (adjusted[token] > -INFINITY && std::ranges::count(stop_tokens_, token) == 0) {
+      for (int stop : stop_tokens_) adjusted[stop] = -INFINITY;
+      return;
+    }
+  }
+}
 
 std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride, int vocabulary,
                            const std::vector<SampleRequest>& requests) {
@@ -154,6 +245,9 @@ std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride,
   for (const SampleRequest& request : requests) {
     require(request.temperature >= 0 && request.temperature <= 1e30f, "bad temperature");
     require(request.top_p > 0 && request.top_p <= 1, "top_p must be in (0, 1]");
+    require(request.min_p >= 0 && request.min_p <= 1, "min_p must be in [0, 1]");
+    require(!request.rules || request.rules->vocabulary == vocabulary,
+            "the rules are for another vocabulary");
     require(request.uniform >= 0 && request.uniform < 1, "the random number must be in [0, 1)");
     require(request.known_token < vocabulary, "the token to score is out of range");
   }

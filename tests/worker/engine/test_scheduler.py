@@ -78,7 +78,7 @@ def test_every_block_is_accounted_for_and_holds_what_its_reader_expects(script, 
     for action, *values in script:
         if action == "add":
             token, length, max_tokens = values
-            simulation.add([token] * length, max_tokens)
+            simulation.add([token] * length, max_tokens, priority=length % 3)
         elif action == "abort" and simulation.live:
             simulation.remove(simulation.live[values[0] % len(simulation.live)])
         elif action == "step":
@@ -145,3 +145,24 @@ def test_the_batch_is_limited():
     for _ in range(3):
         simulation.add([1], 5)
     assert len(simulation.step().chunks) == 2
+
+
+@pytest.mark.parametrize("obstacle", ["the batch", "the cache", "a prefill"])
+def test_an_urgent_sequence_starts_at_once(obstacle):
+    simulation = Simulation(blocks=8, budget=32, max_sequences=1 if obstacle == "the batch" else 8)
+    length = {"the batch": 5, "the cache": 110, "a prefill": 90}[obstacle]
+    patient = simulation.add([1] * length, 10, priority=5)
+    for _ in range(4 if obstacle == "the cache" else 1):
+        simulation.step()
+    peer, urgent = simulation.add([3] * 20, priority=5), simulation.add([2] * 20, 5)
+    assert simulation.step().chunks[0] == (urgent, 0, 20)
+    assert peer in simulation.scheduler.waiting
+    simulation.drain()
+    assert len(patient.tokens) == patient.max_length
+
+
+def test_only_the_same_salt_shares_a_prefix():
+    simulation = Simulation()
+    sequences = [simulation.add([7] * 20, cache_salt=salt) for salt in (b"a", b"b", b"", b"a")]
+    simulation.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 16]

@@ -3,7 +3,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from paddock.worker import _kernels
 from paddock.worker.engine.sampler import uniform
@@ -14,9 +22,18 @@ def runtime(request):
     return _kernels.Runtime(request.param, [[], []])
 
 
-def sample(runtime, logits, draws=(0.5,), temperature=1.0, top_k=0, top_p=1.0, known=-1, top=-1):
+def sample(runtime, logits, draws=(0.5,), temperature=1.0, top_k=0, top_p=1.0, **more):
     rows = np.tile(np.asarray(logits, np.float32), (len(draws), 1))
-    return runtime.sample(rows, [(temperature, top_k, top_p, draw, known, top) for draw in draws])
+    shape = temperature, top_k, top_p, more.get("min_p", 0)
+    rest = more.get("known", -1), more.get("top", -1), more.get("rules")
+    return runtime.sample(rows, [(*shape, draw, *rest) for draw in draws])
+
+
+def make_rules(size, prompt=(), penalties=(1, 0, 0), bias=(), stops=(), min_tokens=0, allowed=None):
+    rules = _kernels.LogitRules(size, prompt, *penalties, list(bias), stops, min_tokens)
+    if allowed is not None:
+        rules.allow(np.packbits([*allowed, *[0] * 32], bitorder="little").tobytes())
+    return rules
 
 
 @settings(max_examples=40)
@@ -38,6 +55,78 @@ def test_the_distribution_is_that_of_transformers(runtime, size, temperature, to
     counts = np.bincount(tokens, minlength=size)
     assert np.abs(counts - 2000 * expected).max() <= 1.01
     assert not counts[expected == 0].any()
+
+
+@settings(max_examples=120)
+@given(
+    repetition=st.sampled_from([1.0, 0.5, 1.3]),
+    frequency=st.sampled_from([0, -0.4, 1.1]),
+    presence=st.sampled_from([0, -2, 0.7]),
+    bias=st.dictionaries(st.integers(1, 69), st.sampled_from([-100.0, -1.0, 3.0]), max_size=4),
+    min_tokens=st.sampled_from([0, 12, 13]),
+    masked=st.booleans(),
+    shape=st.tuples(
+        st.sampled_from([0.6, 2.0]), st.sampled_from([0, 9]), st.sampled_from([0.8, 1])
+    ),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    seed=st.integers(0, 1000),
+)
+def test_every_step_in_its_order_agrees_with_transformers(
+    runtime, repetition, frequency, presence, bias, min_tokens, masked, shape, min_p, seed
+):
+    chance, (temperature, top_k, top_p) = np.random.default_rng(seed), shape
+    logits = chance.normal(0, 2, 70).astype(np.float32)
+    prompt, output = chance.integers(70, size=20).tolist(), chance.integers(20, size=12).tolist()
+    stops = logits.argsort()[-2:].tolist()
+    allowed = chance.random(70) < 0.6 if masked else None
+    penalties = repetition, frequency, presence
+    rules = make_rules(70, prompt, penalties, bias.items(), stops, min_tokens, allowed)
+    for token in output:
+        rules.accept(token)
+
+    counts = torch.tensor(np.bincount(output, minlength=70))
+    steps = [
+        lambda _, x: x.masked_fill(~torch.tensor(allowed), -torch.inf) if masked else x,
+        SequenceBiasLogitsProcessor([[[t], amount] for t, amount in ({1: 0.0} | bias).items()]),
+        MinNewTokensLengthLogitsProcessor(len(prompt), min_tokens, stops),
+        RepetitionPenaltyLogitsProcessor(repetition),
+        lambda _, x: x - frequency * counts - presence * (counts > 0),  # OpenAI's formula
+        TemperatureLogitsWarper(temperature),
+        MinPLogitsWarper(min_p),
+        TopKLogitsWarper(top_k or 70),
+        TopPLogitsWarper(top_p),
+    ]
+    scores = torch.tensor(logits)[None]
+    for step in steps:
+        scores = step(torch.tensor([prompt + output]), scores)
+    expected = scores[0].double().softmax(-1).numpy()
+
+    draws = (np.arange(1000) + 0.5) / 1000
+    sampled = sample(runtime, logits, draws, *shape, min_p=min_p, rules=rules, top=0)
+    hits = np.bincount([token for token, _, _ in sampled], minlength=70)
+    assert np.abs(hits - 1000 * expected).max() <= 1.02
+    assert not hits[expected == 0].any()
+    token, logprob, _ = sampled[0]
+    assert logprob == pytest.approx(torch.tensor(logits).log_softmax(-1)[token].item(), abs=1e-5)
+    assert sample(runtime, logits, temperature=0, rules=rules)[0][0] == expected.argmax()
+
+
+@pytest.mark.parametrize("draw", [0, 1 - 2**-53])
+@pytest.mark.parametrize("shape", [(1e6, 0, 1), (1, 3, 1), (1, 0, 0.999999), (0, 0, 1)])
+def test_a_masked_token_is_never_drawn(runtime, draw, shape):
+    rules = make_rules(4, allowed=[0, 0, 1, 0])
+    assert sample(runtime, [90, 90, -90, 90], [draw], *shape, rules=rules)[0][0] == 2
+
+
+def test_a_complete_grammar_may_end_before_min_tokens(runtime):
+    rules = make_rules(3, stops=[1], min_tokens=5, allowed=[0, 1, 0])
+    assert sample(runtime, [3, 2, 1], rules=rules)[0][0] == 1
+
+
+@pytest.mark.parametrize(("penalty", "token"), [(1e-38, 1), (1e38, 2)])
+def test_an_extreme_penalty_overflows_nothing(runtime, penalty, token):
+    rules = make_rules(3, prompt=[0, 1], penalties=(penalty, 0, 0))
+    assert sample(runtime, [-50, 50, 40], rules=rules)[0][0] == token
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-45, 1e-30, 1e-7, 1e-5])

@@ -1,0 +1,58 @@
+"""Whatever steers one sequence beyond its logits: penalties, biases, a least length, a grammar."""
+
+from typing import TYPE_CHECKING
+
+from paddock.errors import one_line
+from paddock.proto import worker_pb2 as pb
+from paddock.worker._kernels import LogitRules
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+def needs_guide(request: pb.Request) -> bool:
+    sampling = request.sampling
+    return bool(
+        request.grammar
+        or request.min_tokens
+        or sampling.logit_bias
+        or sampling.frequency_penalty
+        or sampling.presence_penalty
+        or sampling.repetition_penalty not in (0, 1)
+    )
+
+
+class Guide:
+    """Its state follows from the request and the output alone, so a replay rebuilds it exactly."""
+
+    def __init__(self, request: pb.Request, vocab_size: int) -> None:
+        sampling = request.sampling
+        self.rules = LogitRules(
+            vocab_size,
+            list(request.prompt),
+            sampling.repetition_penalty or 1,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+            list(sampling.logit_bias.items()),
+            list(request.stop_tokens),
+            request.min_tokens,
+        )
+        for token in request.output:
+            self.rules.accept(token)
+        self._matcher: LLMatcher | None = None
+
+    def follow(self, matcher: "LLMatcher") -> str | None:
+        """Takes a matcher that has read the output so far. Returns why it cannot go on, if so."""
+        self._matcher = matcher
+        self.rules.allow(matcher.compute_bitmask())
+        if matcher.is_error():
+            return f"the grammar cannot be followed: {one_line(matcher.get_error())}"
+        return None
+
+    def accept(self, token: int) -> str | None:
+        """Moves past a token. Returns why it cannot go on, if so."""
+        self.rules.accept(token)
+        if self._matcher is None:
+            return None
+        self._matcher.consume_token(token)
+        return self.follow(self._matcher)
