@@ -12,3 +12,6 @@ lint:
 breaking:
   use:
     - FILE
+  ignore:
+    # It is internal, and both sides check its version.
+    - proto/paddock/worker

@@ -37,7 +37,7 @@ def seen(tiny_model):
         lines = [line.split(" ", 2) for line in result.stdout.splitlines()]
         return [(line[1], json.loads(line[2])) for line in lines if line[0] == "RESULT"]
 
-    subprocess.run([HERE / "numa-vm", "two", "true"], check=True)  # installs what it needs, once
+    subprocess.run([HERE / "numa-vm", "prepare"], check=True)
     with ThreadPoolExecutor(2) as pool:
         return dict(pair for pairs in pool.map(lambda job: boot(*job), BOOTS) for pair in pairs)
 
