@@ -30,6 +30,39 @@ class LogitRules:
     def accept(self, token: int) -> None: ...
     def allow(self, mask: bytes) -> None: ...
 
+class Encoding(enum.Enum):
+    bf16 = 0
+    f16 = 1
+    f32 = 2
+    q4_0 = 3
+    q4_1 = 4
+    q4_k = 5
+    q5_0 = 6
+    q5_k = 7
+    q6_k = 8
+    q8_0 = 9
+    nibbles = 10
+    bytes = 11
+    signed_bytes = 12
+    fp4 = 13
+
+class ActivationKind(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    clamped = 3
+
+class Activation:
+    def __init__(self, kind: ActivationKind, alpha: float, limit: float) -> None: ...
+
+class Pointwise(enum.Enum):
+    add = 0
+    multiply = 1
+    sigmoid_gate = 2
+    silu_gate = 3
+    scale = 4
+    soft_cap = 5
+
 class Runtime:
     def __init__(self, instruction_set: str, thread_cpus: Sequence[Sequence[int]]) -> None: ...
     @property
@@ -53,16 +86,41 @@ class Matrix:
     def __init__(
         self,
         runtime: Runtime,
-        parts: Sequence[tuple[NDArray[np.uint8], Format, int]],
+        parts: Sequence[
+            tuple[
+                NDArray[np.uint8],
+                Encoding,
+                int,
+                NDArray[np.int32],
+                bool,
+                int,
+                NDArray[np.float32],
+                NDArray[np.float32],
+            ]
+        ],
         inputs: int,
         format: Format,
         gated: bool,
+        biases: NDArray[np.float32],
     ) -> None: ...
     def unpack(self, into: NDArray[np.float32]) -> None: ...
+    @property
+    def bits(self) -> float: ...
     @property
     def inputs(self) -> int: ...
     @property
     def outputs(self) -> int: ...
+
+class Experts:
+    def __init__(
+        self,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        activation: Activation,
+        active: int,
+        renormalize: bool,
+        scales: Sequence[float],
+    ) -> None: ...
 
 class KvCache:
     def __init__(
@@ -85,11 +143,32 @@ class Program:
     def __init__(self, runtime: Runtime, max_rows: int) -> None: ...
     def embed(self, table: Matrix, output: Buffer) -> None: ...
     def gather(self, source: Buffer, output: Buffer) -> None: ...
-    def rms_norm(self, input: Buffer, gain: Buffer, epsilon: float, output: Buffer) -> None: ...
-    def linear(
-        self, input: Buffer, weights: Matrix, residual: Buffer | None, output: Buffer
+    def columns(self, ranges: Sequence[tuple[Buffer, int, int]], output: Buffer) -> None: ...
+    def pointwise(
+        self, kind: Pointwise, a: Buffer, b: Buffer, constant: float, output: Buffer
     ) -> None: ...
-    def rotary(self, input: Buffer, table: Buffer, heads: int, output: Buffer) -> None: ...
+    def norm(
+        self, input: Buffer, weights: Buffer, size: int, epsilon: float, output: Buffer
+    ) -> None: ...
+    def linear(
+        self,
+        input: Buffer,
+        weights: Matrix,
+        activation: Activation,
+        residual: Buffer | None,
+        output: Buffer,
+    ) -> None: ...
+    def experts(
+        self,
+        input: Buffer,
+        scores: Buffer,
+        experts: Experts,
+        residual: Buffer | None,
+        output: Buffer,
+    ) -> None: ...
+    def rotary(
+        self, input: Buffer, table: Buffer, heads: int, head_size: int, output: Buffer
+    ) -> None: ...
     def attention(
         self,
         qkv: Buffer,
@@ -97,8 +176,21 @@ class Program:
         scale: float,
         window: int,
         slopes: Sequence[float],
+        sinks: Sequence[float],
+        output: Buffer,
+    ) -> None: ...
+    def convolve(self, input: Buffer, weights: Buffer, slots: int, output: Buffer) -> None: ...
+    def delta_rule(
+        self,
+        qkv: Buffer,
+        gates: Buffer,
+        decays: Buffer,
+        shape: tuple[int, int, int, int],
+        slots: int,
         output: Buffer,
     ) -> None: ...
     def run(
-        self, indices: Sequence[int], segments: Sequence[tuple[int, int, Sequence[int]]]
+        self,
+        indices: Sequence[int],
+        segments: Sequence[tuple[int, int, Sequence[int], int, int, Sequence[tuple[int, int]]]],
     ) -> None: ...

@@ -1,9 +1,10 @@
 """Finds a model, and reads its configuration and sizes, without loading any weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paddock.checkpoint.config import ModelConfig, read_config
+from paddock.checkpoint.pooling import Pooling, read_pooling
 from paddock.checkpoint.tensors import TensorIndex
 
 
@@ -15,4 +16,29 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        return cls(folder, read_config(folder), TensorIndex(folder))
+        config, tensors = read_config(folder), TensorIndex(folder)
+        if tensors.is_quantized:
+            size = tensors.bytes_as_stored(config.tied_embeddings)
+            config = replace(config, stored_format=tensors.main_format, quantized_bytes=size)
+        return cls(folder, config, tensors)
+
+    @property
+    def generates(self) -> bool:
+        """False for a classifier, and for an embedding model that has no output layer."""
+        config = self.config
+        return not config.labels and (config.tied_embeddings or "lm_head.weight" in self.tensors)
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """Read only when asked for: one that we refuse need not stop a model from generating."""
+        return read_pooling(self.folder, self.config.labels)
+
+    def notes(self, weights: str) -> tuple[str, ...]:
+        """What the operator should know about loading it in this format."""
+        if not self.tensors.is_quantized:
+            return ()
+        if weights != self.tensors.main_format:
+            return (f"the checkpoint is quantized already, and is converted again to {weights}",)
+        if widened := self.tensors.widened_formats():
+            return (f"weights stored as {', '.join(widened)} are widened to int8 in memory",)
+        return ()

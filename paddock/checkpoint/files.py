@@ -19,13 +19,17 @@ def read_text(path: Path) -> str:
         raise PaddockError(f"{path} is not UTF-8 text (at byte {error.start})") from None
 
 
+def read_json_value(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise PaddockError(f"{path} is not valid JSON: {error}") from None
+
+
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise PaddockError(f"{path} is not valid JSON: {error}") from None
+    content = read_json_value(path)
     if not isinstance(content, dict):
         raise PaddockError(f"{path} must hold a JSON object")
     return content
@@ -57,8 +61,16 @@ class Fields:
             raise self.error(f"{key} must be a whole number below 2^31, not {value:g}")
         return int(value)
 
-    def flag(self, key: str) -> bool:
-        value = self.values.get(key, False)
+    def numbers(self, key: str, zero_ok: bool = False) -> tuple[float, ...]:
+        values = self.values.get(key, [])
+        if not isinstance(values, list):
+            raise self.error(f"{key} must be a list of numbers, not {values!r}")
+        return tuple(
+            Fields({key: value}, self.source).number(key, None, zero_ok) for value in values
+        )
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
         if value not in (True, False):
             raise self.error(f"{key} must be true or false, not {value!r}")
         return bool(value)

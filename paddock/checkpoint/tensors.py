@@ -1,28 +1,26 @@
-"""Where each tensor lies in a checkpoint's safetensors files."""
+"""Where each tensor lies in a checkpoint's files."""
 
 import json
-import math
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from paddock.checkpoint.files import read_json
+from paddock.checkpoint import sizes
+from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.gguf.index import GGUF_INDEX_FILE, read_gguf_index
+from paddock.checkpoint.quantization import join_parts, read_quantization
+from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
 from paddock.errors import PaddockError, one_line
+
+__all__ = ["INDEX_FILE", "SINGLE_FILE", "StoredTensor", "TensorIndex", "weight_files"]
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-_FORMATS = ("bf16", "f16", "f32")
 
-
-@dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    offset: int
-    length: int
-    format: str
-    shape: tuple[int, ...]
+# Where a checkpoint may keep its language model. Whichever it is, we call it "model.".
+_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "transformer.", "")
+_EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight")
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -42,33 +40,88 @@ def weight_files(folder: Path) -> list[str]:
 class TensorIndex:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tensors: dict[str, StoredTensor] = {}
-        for name in weight_files(folder):
-            self._tensors |= _read_header(folder / name)
+        tensors: dict[str, StoredTensor] = {}
+        if (folder / GGUF_INDEX_FILE).exists():
+            tensors = read_gguf_index(folder)
+        else:
+            for name in weight_files(folder):
+                tensors |= _read_header(folder / name)
+        tensors = _language_model(tensors)
+        config = folder / "config.json"
+        scheme = read_quantization(Fields(read_json(config, optional=True), config))
+        self._tensors = join_parts(tensors, scheme) if scheme else tensors
+        self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
+            raise PaddockError(f"the checkpoint in {self._folder} has no tensor {name}")
+        return self._tensors[name]
 
     def find(self, name: str, *shape: int) -> StoredTensor:
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise PaddockError(f"the checkpoint in {self._folder} has no tensor {name}")
+        tensor = self[name]
         if tensor.shape != shape:
             raise PaddockError(
                 f"{tensor.file}: {name} has the shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}"
             )
-        if tensor.format not in _FORMATS:
+        if tensor.format not in FLOAT_FORMATS and not (tensor.is_quantized and len(shape) > 1):
             raise PaddockError(f"{tensor.file}: {name} is {tensor.format}, which is not supported")
         return tensor
 
     @property
     def main_format(self) -> str:
-        """The format that most of the weights are stored in."""
+        """The format in memory of most weights; or of most quantized ones, if there are any."""
         weights = Counter[str]()
         for tensor in self._tensors.values():
-            weights[tensor.format] += math.prod(tensor.shape)
+            if tensor.is_quantized == self.is_quantized:
+                weights[tensor.own_format] += tensor.size
         main = max(weights, key=weights.__getitem__, default="empty")
-        if main not in _FORMATS:
+        if main not in FLOAT_FORMATS and not self.is_quantized:
             raise PaddockError(f"the weights in {self._folder} are {main}, which is not supported")
         return main
+
+    def bytes_as_stored(self, tied_embeddings: bool) -> int:
+        return sum(
+            sizes.bytes_as_stored(tensor, "embed" in name or name.startswith("lm_head."))
+            for name, tensor in self._tensors.items()
+            if (tensor.is_quantized or tensor.format in FLOAT_FORMATS)
+            and not (tied_embeddings and name.startswith("lm_head."))
+        )
+
+    def widened_formats(self) -> list[str]:
+        """The quantized forms in it that the kernels do not have."""
+        return sorted(
+            {
+                _describe(tensor)
+                for tensor in self._tensors.values()
+                if tensor.is_quantized and not tensor.keeps_integers
+            }
+        )
+
+
+def _describe(tensor: StoredTensor) -> str:
+    if tensor.format.startswith(GGUF):
+        return tensor.format.removeprefix(GGUF).upper()
+    if tensor.groups:
+        return "groups in activation order"
+    if tensor.zeros and tensor.format.endswith("8"):
+        return "8 bits with zero points"
+    return f"groups of {tensor.group_size}"
+
+
+def _language_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Leaves out what else the checkpoint holds, such as a vision tower."""
+    found = (one for one in _PREFIXES if any(one + name in tensors for name in _EMBEDDINGS))
+    prefix, kept = next(found, "model."), {}
+    for name, tensor in tensors.items():
+        if (head := name.removeprefix("language_model.")).startswith(("lm_head.", "score.")):
+            kept[head] = tensor
+        elif name.startswith(prefix):
+            kept["model." + name.removeprefix(prefix)] = tensor
+    return kept
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

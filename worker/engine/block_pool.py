@@ -36,10 +36,7 @@ class BlockPool:
             block = self._free.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            name = self._name_of.pop(block)
-            del self._block_named[name]
-            self._gained.pop(name, None)
-            self._lost.append(name)
+            self._unname(block)
         self._holders[block] = 1
         return block
 
@@ -62,6 +59,20 @@ class BlockPool:
             self._block_named[name] = block
             self._name_of[block] = name
             self._gained[name] = None
+
+    def forget(self, name: bytes) -> None:
+        """Frees the block of that name, if there is one and nobody holds it."""
+        block = self.find(name)
+        if block is not None and not self.is_held(block):
+            del self._evictable[block]
+            self._unname(block)
+            self._free.append(block)
+
+    def _unname(self, block: int) -> None:
+        name = self._name_of.pop(block)
+        del self._block_named[name]
+        self._gained.pop(name, None)
+        self._lost.append(name)
 
     def take_events(self) -> tuple[list[bytes], list[bytes]]:
         """The names lost, and the names gained, since the last call."""

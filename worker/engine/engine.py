@@ -5,14 +5,18 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from paddock.checkpoint import Checkpoint, sizes
 from paddock.proto import worker_pb2 as pb
 from paddock.worker.engine.grammars import Grammars
 from paddock.worker.engine.guide import Guide, needs_guide
 from paddock.worker.engine.pace import Pace
 from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sampler import Answer, Question, Sampler
-from paddock.worker.engine.scheduler import Chunk, Scheduler
+from paddock.worker.engine.scheduler import Chunk, Schedule, Scheduler
 from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.summaries import check_summary, summarize
 from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Backend, Segment
 
 if TYPE_CHECKING:
@@ -23,14 +27,20 @@ _WAIT_SECONDS = 0.02
 
 
 class Engine:
-    def __init__(self, backend: Backend, sampler: Sampler, load: pb.Load, vocab_size: int) -> None:
+    def __init__(
+        self, backend: Backend, sampler: Sampler, load: pb.Load, checkpoint: Checkpoint
+    ) -> None:
         self.backend = backend
-        self._cache = PagedCache(load.blocks, load.block_size, load.prefix_caching)
+        config = checkpoint.config
+        states = sizes.state_slots(config, load.blocks * load.block_size)
+        self._cache = PagedCache(load.blocks, load.block_size, load.prefix_caching, states)
         self.scheduler = Scheduler(self._cache, load.token_budget, load.max_sequences)
         self.sampler = sampler
         self.grammars = Grammars()
         self._pace = Pace(load.target_token_gap)
-        self._vocab_size = vocab_size
+        self._vocab_size = config.vocab_size
+        self._generates = checkpoint.generates
+        self._outputs = config.vocab_size if checkpoint.generates else config.labels
         # A sequence larger than the whole cache would preempt itself for ever.
         self._max_length = min(load.max_model_len, load.blocks * load.block_size)
         self._sequences: dict[int, Sequence] = {}
@@ -91,7 +101,7 @@ class Engine:
         streams = sum(sequence.has_reported for sequence in self.scheduler.running)
         schedule = self.scheduler.schedule(self._pace.budget(streams))
         if schedule.chunks:
-            self._compute(schedule.chunks)
+            self._compute(schedule)
             tokens = sum(end - start for _, start, end in schedule.chunks)
             self._pace.observe(tokens, time.perf_counter() - started)
         report, self._report = self._report, pb.Step()
@@ -112,6 +122,11 @@ class Engine:
             raise ValueError("the prompt is empty or has a token outside the vocabulary")
         if not len(sequence.tokens) <= sequence.max_length <= self._max_length:
             raise ValueError(f"the sequence does not fit in {self._max_length} tokens")
+        if sequence.request.HasField("summary"):
+            check_summary(sequence.request, self._outputs)
+            return
+        if not self._generates:
+            raise ValueError("this model embeds or scores texts, and cannot generate")
         if not (0 <= sampling.temperature <= 1e20 and 0 < sampling.top_p <= 1):
             raise ValueError("temperature or top_p is out of range")
         if not 0 <= sampling.min_p <= 1:
@@ -132,21 +147,41 @@ class Engine:
                 del self._compiling[sequence]
                 self.scheduler.add(sequence)
 
-    def _compute(self, chunks: list[Chunk]) -> None:
+    def _compute(self, schedule: Schedule) -> None:
         tokens: list[int] = []
+        segments: list[Segment] = []
         questions: list[Question] = []
-        for chunk in chunks:
-            questions += _questions(chunk, first_row=len(tokens))
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-        segments = [Segment(start, end - start, sequence.blocks) for sequence, start, end in chunks]
+        summaries: list[tuple[Chunk, int]] = []
+        for chunk, moves in zip(schedule.chunks, schedule.moves, strict=True):
+            sequence, start, end = chunk
+            if sequence.request.HasField("summary"):
+                summaries.append((chunk, len(tokens)))
+            else:
+                questions += _questions(chunk, first_row=len(tokens))
+            tokens += sequence.tokens[start:end]
+            segments.append(Segment(start, end - start, sequence.blocks, *moves))
         self.backend.forward(tokens, segments)
 
+        for chunk, first_row in summaries:
+            self._summarize(chunk, first_row)
         for start in range(0, len(questions), MAX_LOGIT_ROWS):
             batch = questions[start : start + MAX_LOGIT_ROWS]
             logits = self.backend.logits([question.row for question in batch])
             for question, answer in zip(batch, self.sampler.answer(logits, batch), strict=True):
                 if question.sequence.blocks:  # else an earlier row has failed it
                     self._accept(question, answer)
+
+    def _summarize(self, chunk: Chunk, first_row: int) -> None:
+        if (vector := summarize(self.backend, chunk, first_row)) is None:
+            return
+        update = self._start_update(chunk.sequence)
+        if np.isfinite(vector).all():
+            update.vector.extend(vector.tolist())
+            update.finish = pb.FINISH_LENGTH
+        else:
+            update.finish = pb.FINISH_ERROR
+            update.error = "the model's outputs are not finite; its weights may be corrupt"
+        self.abort(update.id)
 
     def _accept(self, question: Question, answer: Answer) -> None:
         sequence = question.sequence

@@ -3,11 +3,15 @@
 from paddock.block_hash import extend_hashes
 from paddock.worker.engine.block_pool import BlockPool
 from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.states import StateCache, StateMoves
 
 
 class PagedCache:
-    def __init__(self, blocks: int, block_size: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, blocks: int, block_size: int, prefix_caching: bool, state_slots: int = 0
+    ) -> None:
         self.pool = BlockPool(blocks)
+        self.states = StateCache(state_slots, block_size) if state_slots else None
         self.block_size = block_size
         self._prefix_caching = prefix_caching
 
@@ -16,9 +20,12 @@ class PagedCache:
 
         Admitting on less would start prefills that are then preempted half-way.
         """
-        restored = self._find_prefix(sequence)
+        cached = self._find_prefix(sequence)
+        restored = self._restorable(sequence, cached)
         if not self._has_room(sequence, restored):
             return False
+        if self.states:
+            self.states.admit(sequence, len(restored), len(cached))
         for block in restored:
             self.pool.share(block)
         sequence.blocks = restored
@@ -26,7 +33,7 @@ class PagedCache:
         return self.grow(sequence)
 
     def can_admit(self, sequence: Sequence) -> bool:
-        return self._has_room(sequence, self._find_prefix(sequence))
+        return self._has_room(sequence, self._restorable(sequence, self._find_prefix(sequence)))
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for the sequence's known tokens, if there is any."""
@@ -37,23 +44,26 @@ class PagedCache:
             sequence.blocks.append(self.pool.allocate())
         return True
 
-    def advance(self, sequence: Sequence, tokens: int) -> None:
+    def advance(self, sequence: Sequence, tokens: int) -> StateMoves:
         """Counts tokens as computed by the coming step, and publishes the blocks that they fill.
 
         Attention stores before it reads, so another sequence may share those in the same step.
         """
         first = sequence.computed // self.block_size
         sequence.computed += tokens
-        end = sequence.computed // self.block_size
-        if self._prefix_caching and end > first:
+        filled = range(first, sequence.computed // self.block_size if self._prefix_caching else 0)
+        if filled:
             self._name_blocks(sequence)
-            for index in range(first, end):
-                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        for index in filled:
+            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        return self.states.advance(sequence, filled) if self.states else StateMoves()
 
     def release(self, sequence: Sequence) -> None:
         # Last block first: the end of a prefix is useless without its start, so it goes sooner.
         for block in reversed(sequence.blocks):
             self.pool.release(block)
+        if self.states:
+            self.states.release(sequence)
         sequence.blocks = []
         sequence.computed = 0
 
@@ -61,8 +71,13 @@ class PagedCache:
         return -(-len(sequence.tokens) // self.block_size)
 
     def _has_room(self, sequence: Sequence, restored: list[int]) -> bool:
+        if self.states and not self.states.pool.available:
+            return False
         already_held = sum(map(self.pool.is_held, restored))
         return self.blocks_for(sequence) - already_held <= self.pool.available
+
+    def _restorable(self, sequence: Sequence, cached: list[int]) -> list[int]:
+        return cached[: self.states.restorable(sequence, len(cached))] if self.states else cached
 
     def _name_blocks(self, sequence: Sequence) -> None:
         salt = sequence.request.cache_salt

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.states import StateMoves
 
 _priority = attrgetter("priority")
 
@@ -22,6 +23,7 @@ class Chunk(NamedTuple):
 class Schedule:
     budget: int
     chunks: list[Chunk] = field(default_factory=list)
+    moves: list[StateMoves] = field(default_factory=list)  # one for each chunk
     preemptions: int = 0
     admitted: list[Sequence] = field(default_factory=list)  # for the first time
 
@@ -68,12 +70,14 @@ class Scheduler:
 
     def audit(self) -> None:
         self.cache.pool.audit(block for sequence in self.running for block in sequence.blocks)
+        if self.cache.states:
+            self.cache.states.audit(self.running)
 
     def _take_chunk(self, sequence: Sequence, schedule: Schedule) -> None:
         tokens = min(len(sequence.tokens) - sequence.computed, schedule.budget)
         schedule.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + tokens))
         schedule.budget -= tokens
-        self.cache.advance(sequence, tokens)
+        schedule.moves.append(self.cache.advance(sequence, tokens))
 
     def _make_way(self, schedule: Schedule) -> None:
         """Preempts what keeps a more urgent sequence from starting in this step."""

@@ -1,5 +1,8 @@
 """One request's state inside the engine."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paddock.proto import worker_pb2 as pb
 from paddock.worker.engine.guide import Guide
 
@@ -22,6 +25,9 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.prompt_scores: list[pb.Score] = []
         self.has_reported = False
+        # For a mean: the final hidden states of the first `summed` tokens.
+        self.feature_sum: NDArray[np.float64] = np.zeros(1)
+        self.summed = 0
 
     def unscored_positions(self) -> range:
         """Positions whose logits are still needed, to score the prompt's next token."""
@@ -31,5 +37,7 @@ class Sequence:
 
     def first_needed_position(self) -> int:
         """The cache keeps no logits, so from here on, tokens must be computed in any case."""
+        if self.request.summary.kind == pb.SUMMARY_KIND_MEAN:
+            return self.summed
         unscored = self.unscored_positions()
         return unscored.start if unscored else len(self.tokens) - 1

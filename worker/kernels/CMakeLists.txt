@@ -9,8 +9,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(.)
 
-add_library(kernels STATIC arena.cpp attention_runner.cpp dispatch.cpp linear_runner.cpp matrix.cpp
-            program.cpp quantize.cpp sampler.cpp thread_pool.cpp)
+add_library(kernels STATIC arena.cpp attention_runner.cpp dispatch.cpp experts_runner.cpp
+            linear_runner.cpp matrix.cpp program.cpp recurrent_runner.cpp sampler.cpp
+            stored_matrix.cpp thread_pool.cpp)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})

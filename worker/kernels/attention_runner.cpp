@@ -6,10 +6,11 @@ void AttentionRunner::run(const AttentionOperands& operands, const Step& step,
                           std::span<const Place> places) {
   const KvCache& cache = operands.cache;
   const AttentionKernel& kernel = runtime_.kernels.attention[static_cast<int>(cache.format)];
+  const bool stores = operands.qkv.width > operands.output.width;
   for_each_row(runtime_.pool, step.rows(), [&](int row) {
     const auto [segment, position] = places[row];
     const float* key = operands.qkv.row(row) + operands.output.width;
-    for (int head = 0; head < cache.heads; ++head, key += cache.head_size) {
+    for (int head = 0; stores && head < cache.heads; ++head, key += cache.head_size) {
       kernel.store(cache.view(head, segment->blocks.data()), position, key,
                    key + cache.heads * cache.head_size);
     }
@@ -29,7 +30,7 @@ void AttentionRunner::run(const AttentionOperands& operands, const Step& step,
 }
 
 void AttentionRunner::plan(const AttentionOperands& operands, const Step& step) {
-  const auto& [qkv, cache, scale, window, slopes, output] = operands;
+  const auto& [qkv, cache, scale, window, slopes, sinks, output] = operands;
   const int group = output.width / (cache.heads * cache.head_size);
   tasks_.clear();
   // Heads come first, so that each thread's share has some of every segment, long or short.
@@ -53,6 +54,7 @@ void AttentionRunner::plan(const AttentionOperands& operands, const Step& step) 
                           .scale = scale,
                           .window = window,
                           .slopes = slopes.empty() ? nullptr : &slopes[head * group],
+                          .sinks = sinks.empty() ? nullptr : &sinks[head * group],
                           .first_span = std::max(0, first + 1 - window) / kSpan,
                           .end_span = last / kSpan + 1,
                           .partials = nullptr});

@@ -8,11 +8,12 @@
 namespace paddock {
 
 struct AttentionOperands {
-  Buffer qkv;  // a row is queries, then keys, then values
+  Buffer qkv;  // a row is queries, then keys, then values; or queries alone, which store nothing
   KvCache cache;
   float scale;
   int window;                 // how many positions a token sees, its own included
   std::vector<float> slopes;  // ALiBi, one for each query head, or none
+  std::vector<float> sinks;   // likewise
   Buffer output;
 };
 

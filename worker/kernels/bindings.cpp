@@ -16,25 +16,34 @@ using namespace paddock;
 
 namespace {
 
-using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Flat = nb::ndarray<nb::numpy, const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<nb::numpy, const float, nb::ndim<2>, nb::device::cpu>;
 using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
-using PartFields = std::tuple<Bytes, Format, int>;
-using SegmentFields = std::tuple<int, int, std::vector<int32_t>>;
+using PartFields =
+    std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, bool, int, Flat<float>, Flat<float>>;
+using SegmentFields =
+    std::tuple<int, int, std::vector<int32_t>, int, int, std::vector<std::pair<int, int>>>;
 using RequestFields =
     std::tuple<float, int, double, float, double, int, int, std::optional<const LogitRules*>>;
 using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
+template <class T>
+std::span<const T> span_of(const Flat<T>& array) {
+  return {array.data(), array.size()};
+}
+
 void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
-          Format format, bool gated) {
+          Format format, bool gated, const Flat<float>& biases) {
   std::vector<StoredMatrix> stored;
-  for (const auto& [bytes, part_format, outputs] : parts) {
-    stored.push_back({std::as_bytes(std::span(bytes.data(), bytes.size())), part_format, outputs});
+  for (const auto& [bytes, encoding, outputs, rows, by_column, group, scales, offsets] : parts) {
+    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows), by_column,
+                      group, span_of(scales), span_of(offsets)});
   }
   const nb::gil_scoped_release unlocked;
-  new (self) Matrix(runtime, stored, inputs, format, gated);
+  new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases));
 }
 
 void unpack(const Matrix& matrix, Floats into) {
@@ -55,10 +64,25 @@ void place(Runtime& runtime, const ExtentFields& weights, const ExtentFields& ca
 void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments) {
   const nb::gil_scoped_release unlocked;
   Step step{std::move(indices), {}};
-  for (auto& [first_position, tokens, blocks] : segments) {
-    step.segments.push_back({first_position, tokens, std::move(blocks)});
+  for (auto& [first_position, tokens, blocks, state, restore, snapshots] : segments) {
+    step.segments.push_back(
+        {first_position, tokens, std::move(blocks), state, restore, std::move(snapshots)});
   }
   program.run(step);
+}
+
+void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& fields,
+             const Buffer& output) {
+  std::vector<ColumnRange> ranges;
+  for (const auto& [source, first, end] : fields) ranges.push_back({source, first, end});
+  program.columns(ranges, output);
+}
+
+void delta_rule(Program& program, const Buffer& qkv, const Buffer& gates, const Buffer& decays,
+                std::tuple<int, int, int, int> shape, int slots, const Buffer& output) {
+  const auto [key_heads, key_size, value_heads, value_size] = shape;
+  program.delta_rule(qkv, gates, decays, {key_heads, key_size, value_heads, value_size}, slots,
+                     output);
 }
 
 std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,
@@ -96,6 +120,30 @@ NB_MODULE(_kernels, module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4);
 
+  nb::enum_<Encoding> encodings(module, "Encoding");
+  int code = 0;
+  for (const char* name : {"bf16", "f16", "f32", "q4_0", "q4_1", "q4_k", "q5_0", "q5_k", "q6_k",
+                           "q8_0", "nibbles", "bytes", "signed_bytes", "fp4"}) {
+    encodings.value(name, static_cast<Encoding>(code++));
+  }
+
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("none", Activation::Kind::none)
+      .value("silu", Activation::Kind::silu)
+      .value("gelu", Activation::Kind::gelu)
+      .value("clamped", Activation::Kind::clamped);
+
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "alpha"_a, "limit"_a);
+
+  nb::enum_<Pointwise>(module, "Pointwise")
+      .value("add", Pointwise::add)
+      .value("multiply", Pointwise::multiply)
+      .value("sigmoid_gate", Pointwise::sigmoid_gate)
+      .value("silu_gate", Pointwise::silu_gate)
+      .value("scale", Pointwise::scale)
+      .value("soft_cap", Pointwise::soft_cap);
+
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
            "thread_cpus"_a)
@@ -131,11 +179,19 @@ NB_MODULE(_kernels, module) {
           "mask"_a);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a,
+      .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a, "biases"_a,
            keeps_runtime)
       .def("unpack", unpack, "into"_a.noconvert())
+      .def_prop_ro(
+          "bits",
+          [](const Matrix& self) { return 8.0 * slab_bytes(self.format) / (kSlab * kLanes); })
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
+
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, Activation, int, bool,
+                    std::vector<float>>(),
+           "gate_up"_a, "down"_a, "activation"_a, "active"_a, "renormalize"_a, "scales"_a);
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Runtime&, Format, int, int, int, int>(), "runtime"_a, "format"_a, "blocks"_a,
@@ -157,10 +213,18 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, keeps_runtime)
       .def("embed", &Program::embed, "table"_a, "output"_a)
       .def("gather", &Program::gather, "source"_a, "output"_a)
-      .def("rms_norm", &Program::rms_norm, "input"_a, "gain"_a, "epsilon"_a, "output"_a)
-      .def("linear", &Program::linear, "input"_a, "weights"_a, "residual"_a.none(), "output"_a)
-      .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "output"_a)
+      .def("columns", columns, "ranges"_a, "output"_a)
+      .def("pointwise", &Program::pointwise, "kind"_a, "a"_a, "b"_a, "constant"_a, "output"_a)
+      .def("norm", &Program::norm, "input"_a, "weights"_a, "size"_a, "epsilon"_a, "output"_a)
+      .def("linear", &Program::linear, "input"_a, "weights"_a, "activation"_a, "residual"_a.none(),
+           "output"_a)
+      .def("experts", &Program::experts, "input"_a, "scores"_a, "experts"_a, "residual"_a.none(),
+           "output"_a)
+      .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "head_size"_a, "output"_a)
       .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a,
+           "sinks"_a, "output"_a)
+      .def("convolve", &Program::convolve, "input"_a, "weights"_a, "slots"_a, "output"_a)
+      .def("delta_rule", delta_rule, "qkv"_a, "gates"_a, "decays"_a, "shape"_a, "slots"_a,
            "output"_a)
       .def("run", run, "indices"_a, "segments"_a);
 }

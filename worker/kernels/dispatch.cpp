@@ -23,7 +23,9 @@ using Sets = std::vector<InstructionSet>;
   KernelSet kernels = sets.back().kernels;
   for (const auto& [format, kernel] : {std::pair{Format::bf16, better.bf16},
                                        {Format::int8, better.int8},
-                                       {Format::int4, better.int4}}) {
+                                       {Format::int4, better.int4},
+                                       {Format::offset4, better.offset4},
+                                       {Format::fp4, better.fp4}}) {
     if (kernel.multiply) kernels.linear[static_cast<int>(format)] = kernel;
   }
   sets.push_back({name, kernels});

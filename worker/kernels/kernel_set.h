@@ -21,7 +21,8 @@ constexpr int kMaxAttentionRows = 48;
 // another length changes the last bits of every long answer.
 constexpr int kSpan = 256;
 
-enum class Format { bf16, f16, f32, int8, int4 };
+// The last two hold checkpoints that come quantized that way; nothing is ever converted to them.
+enum class Format { bf16, f16, f32, int8, int4, offset4, fp4 };
 
 // Weights lie in panels of kLanes outputs, and a panel is a run of slabs of kSlab inputs:
 //   f32, f16   [input][lane]
@@ -29,16 +30,35 @@ enum class Format { bf16, f16, f32, int8, int4 };
 //   int8       f16 scales [group][lane], then [input / 4][lane][4], each value plus 128
 //   int4       the same scales, then for each group [4][lane][4]; the low nibbles are its first
 //              sixteen inputs and the high ones the rest, each value plus 8
+//   offset4    as int4, with f16 offsets [group][lane] after the scales, added to each weight
+//   fp4        as int4, but a nibble is an index into kFp4Levels
 // Neighbouring panels go to kStreams separate arrays in turn. A core reads several streams faster
 // than one, and this way each runs on unbroken from task to task.
 constexpr int kStreams = kSlab / kLanes;
 constexpr int kScaleBytes = kSlab / kGroup * kLanes * 2;
 static constexpr int value_bits(Format format) {
-  return format == Format::f32 ? 32 : format == Format::int8 ? 8 : format == Format::int4 ? 4 : 16;
+  return format == Format::f32 ? 32 : format == Format::int8 ? 8 : format >= Format::int4 ? 4 : 16;
+}
+// What a slab holds before its values.
+static constexpr int header_bytes(Format format) {
+  return format == Format::offset4 ? 2 * kScaleBytes : value_bits(format) < 16 ? kScaleBytes : 0;
 }
 static constexpr int slab_bytes(Format format) {
-  return kSlab * kLanes * value_bits(format) / 8 + (value_bits(format) < 16 ? kScaleBytes : 0);
+  return kSlab * kLanes * value_bits(format) / 8 + header_bytes(format);
 }
+
+// Twice the values of MXFP4's four-bit floats, which makes them whole.
+constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// One group of inputs, for the outputs of one panel.
+using WeightGroup = float[kGroup][kLanes];
+
+struct Activation {
+  // gelu is the form with tanh. `clamped` is gpt-oss's, and only for gated layers: with both held
+  // within the limit, gate * sigmoid(alpha * gate) * (up + 1).
+  enum class Kind { none, silu, gelu, clamped } kind = Kind::none;
+  float alpha = 0, limit = 0;
+};
 
 struct LinearTask {
   const std::byte* input;    // f32, or what LinearKernel::prepare made of it
@@ -46,7 +66,9 @@ struct LinearTask {
   const std::byte* weights;  // the first panel
   size_t panel_stride;       // from there to the next, in the next stream
   int slabs;
-  bool gated;             // panels alternate gate and up; the output is silu(gate) * up
+  bool gated;  // panels alternate gate and up; the output is activation(gate) * up
+  Activation activation;
+  const float* bias;      // optional, [panel][lane]
   const float* residual;  // optional, with the output's stride
   float* output;
   size_t output_stride;
@@ -92,6 +114,7 @@ struct AttentionTask {
   float scale;
   int window;           // a token sees this many positions, its own included
   const float* slopes;  // ALiBi, one for each head of the group; may be null
+  const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
   int first_span, end_span;
   // If not null, the result is left here for AttentionKernel::finish, as
   // [span][row][padded_head + kLanes], and the task has one span.
@@ -105,19 +128,65 @@ struct AttentionKernel {
   void (*finish)(const AttentionTask&);
 };
 
+// Some consecutive rows of one sequence.
+struct RowRange {
+  const float* input;
+  size_t input_stride;
+  float* output;
+  size_t output_stride;
+  int rows;
+};
+
+// A convolution over time keeps its last inputs for this many channels together, as [age][channel].
+constexpr int kConvolvedChannels = kSlab;
+
+// One value head of a Gated DeltaNet layer. Its state is [value / kStateColumns][key][column], so
+// that a block of columns stays in the L1 cache from token to token.
+constexpr int kStateColumns = 2 * kLanes;
+struct DeltaHead {
+  int query, key, value;  // where each starts in a row of the input
+  int key_size, value_size;
+  const float *write_gates, *decay_gates;  // one of each for each row
+  size_t gate_stride;
+  float decay_rate, decay_bias;
+};
+
+// What becomes of a and b, with a constant c.
+enum class Pointwise {
+  add,           // (a + b) * c
+  multiply,      // a * b
+  sigmoid_gate,  // a * sigmoid(b)
+  silu_gate,     // a * silu(b)
+  scale,         // a * c
+  soft_cap,      // tanh(a / c) * c
+};
+
 struct KernelSet {
-  void (*rms_norm)(const float* input, const float* gain, float* output, int width, float epsilon);
-  void (*rotate)(const float* input, float* output, const float* cos_sin, int heads, int head_size);
+  // With a shift it is a layer norm, which takes the mean out first. Without, it is an RMS norm.
+  void (*normalize)(const float* input, const float* gain, const float* shift, float* output,
+                    int width, float epsilon);
+  void (*rotate)(const float* input, float* output, const float* cos_sin, int size);
+  // Works on whole vectors. With a `b_step` of 0, b is one value for all of a.
+  void (*pointwise)(Pointwise, const float* a, const float* b, int b_step, float c, float* output,
+                    int width);
+  // Each channel is weighed over its last `taps` inputs, oldest first, and goes through silu.
+  void (*convolve)(const RowRange&, const float* weights, size_t weight_stride, int taps,
+                   float* state);
+  void (*delta_rule)(const RowRange&, const DeltaHead&, float* state);
+  // Reads a group from each of kLanes rows of floats, at any alignment.
+  void (*transpose_group)(const std::byte* const* rows, Format format, WeightGroup& weights);
+  // Writes a group's f16 scales and its int8 or int4 values. Every set gives the same bits.
+  void (*quantize_group)(const WeightGroup&, Format format, uint16_t* scales, std::byte* values);
   float (*maximum)(const float* values, int count);
   // Writes exp((value - shift) * scale), padded to whole vectors, and returns the sum.
   float (*exponentiate)(const float* values, float* output, int count, float shift, float scale);
   AttentionKernel attention[4];  // by Format
-  LinearKernel linear[5];        // by Format
+  LinearKernel linear[7];        // by Format
 };
 
 // What an extension of an instruction set does better. An entry without `multiply` changes nothing.
 struct LinearUpgrade {
-  LinearKernel bf16{}, int8{}, int4{};
+  LinearKernel bf16{}, int8{}, int4{}, offset4{}, fp4{};
 };
 
 extern const KernelSet kPortable, kAvx2, kAvx512, kNeon, kSve128, kSve256, kSve512;

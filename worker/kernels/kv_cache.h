@@ -10,7 +10,7 @@ class KvCache {
  public:
   KvCache(Runtime& runtime, Format format, int blocks, int block_size, int heads, int head_size)
       : format(format), blocks(blocks), block_size(block_size), heads(heads), head_size(head_size) {
-    require(format != Format::int4, "the KV cache has no int4 form");
+    require(value_bits(format) >= 8, "the KV cache has no int4 form");
     require(blocks > 0 && heads > 0, "a KV cache needs blocks and heads");
     require(block_size > 0 && block_size % kLanes == 0, "the block size must be a multiple of 16");
     require(head_size > 0 && head_size <= kMaxHeadSize, "the head size must be from 1 to 512");

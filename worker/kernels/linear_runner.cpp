@@ -28,8 +28,8 @@ void LinearRunner::reserve(const Matrix& weights, int max_rows) {
 }
 
 // Work is split over rows and outputs, never over inputs, so the thread count changes no sum.
-void LinearRunner::run(const LinearOperands& operands, int rows) {
-  const Matrix& weights = operands.weights;
+void LinearRunner::run(const LinearOperands& operands, std::span<const WeightedRows> shares) {
+  const Matrix& weights = *shares[0].weights;
   const LinearKernel& kernel = kernel_for(weights);
   LinearTask task{};
   task.input = reinterpret_cast<const std::byte*>(operands.input.data);
@@ -37,30 +37,38 @@ void LinearRunner::run(const LinearOperands& operands, int rows) {
   task.panel_stride = weights.slab_of(1, 0) - weights.slab_of(0, 0);
   task.slabs = weights.slabs;
   task.gated = weights.gated;
+  task.activation = operands.activation;
   task.residual = operands.residual;
   task.output = operands.output.data;
   task.output_stride = operands.output.stride;
   if (kernel.prepare) {
     task.input = prepared_.data();
     task.input_stride = prepared_stride(kernel, weights.slabs);
-    for_each_row(runtime_.pool, rows, [&](int row) {
+    for_each_row(runtime_.pool, shares.back().end, [&](int row) {
       kernel.prepare(operands.input.row(row), &prepared_[row * task.input_stride], weights.slabs);
     });
   }
 
-  const int tiles = divide_up(rows, kernel.tile_rows);
   const int block_rows = std::max<int>(kInputBlockBytes / task.input_stride, kMinRowsPerBlock);
-  const int blocks = divide_up(tiles, divide_up(block_rows, kernel.tile_rows));
-  // One tile waits for memory, and wants all the streams. More tiles want fine chunks, for balance.
-  task.panels = tiles == 1 ? kStreams : kernel.min_panels;
-  const int groups = weights.panels / task.panels;
-  runtime_.pool.run(blocks * groups, [&](int chunk) {
-    const int block = chunk / groups;
-    LinearTask part = task;
-    part.first_row = tiles * block / blocks * kernel.tile_rows;
-    part.end_row = std::min(rows, tiles * (block + 1) / blocks * kernel.tile_rows);
-    part.first_panel = chunk % groups * task.panels;
-    part.weights = weights.slab_of(part.first_panel, 0);
+  passes_.clear();
+  int chunks = 0;
+  for (const auto& [matrix, first, end] : shares) {
+    const int tiles = divide_up(end - first, kernel.tile_rows);
+    const int blocks = divide_up(tiles, divide_up(block_rows, kernel.tile_rows));
+    // One tile waits for memory, and wants all the streams. More want fine chunks, for balance.
+    task.panels = tiles == 1 ? kStreams : kernel.min_panels;
+    task.bias = matrix->bias;
+    for (int block = 0; block < blocks; ++block, chunks += weights.panels / task.panels) {
+      task.first_row = first + tiles * block / blocks * kernel.tile_rows;
+      task.end_row = std::min(end, first + tiles * (block + 1) / blocks * kernel.tile_rows);
+      passes_.push_back({matrix, task, chunks});
+    }
+  }
+  runtime_.pool.run(chunks, [&](int chunk) {
+    const Pass& pass = *(std::ranges::upper_bound(passes_, chunk, {}, &Pass::first_chunk) - 1);
+    LinearTask part = pass.task;
+    part.first_panel = (chunk - pass.first_chunk) * part.panels;
+    part.weights = pass.weights->slab_of(part.first_panel, 0);
     kernel.multiply(part);
   });
 }

@@ -4,25 +4,25 @@
 #include <cstring>
 
 #include "number_formats.h"
-#include "quantize.h"
 #include "require.h"
 
 namespace paddock {
 namespace {
 
+// Rows are read this many groups at a time, so that what is written stays in the L1 cache.
+constexpr int kGroupsAtOnce = 16;
+constexpr int kLineBytes = 4 * kLanes;
+
 bool is_float(Format format) { return value_bits(format) >= 16; }
 size_t size_of(Format format) { return value_bits(format) / 8; }
 
-template <class T>
-T read(const std::byte* values, size_t index) {
-  T value;
-  std::memcpy(&value, values + sizeof(T) * index, sizeof(T));
-  return value;
-}
-
 float read_float(const std::byte* values, size_t index, Format format) {
-  if (format == Format::f32) return read<float>(values, index);
-  const auto bits = read<uint16_t>(values, index);
+  uint32_t bits = 0;
+  if (format == Format::f32) {
+    std::memcpy(&bits, values + 4 * index, 4);
+    return float_of(bits);
+  }
+  std::memcpy(&bits, values + 2 * index, 2);
   return format == Format::bf16 ? from_bf16(bits) : from_f16(bits);
 }
 
@@ -42,12 +42,7 @@ int index_in_slab(Format format, int lane, int input) {
   return input / 2 * 2 * kLanes + lane * 2 + input % 2;
 }
 
-// Where a quantized group's values start in its slab.
-int group_offset(Format format, int input) {
-  return kScaleBytes + input % kSlab / kGroup * kGroup * kLanes * value_bits(format) / 8;
-}
-
-// Copies a row into one lane of a panel, kBytes at a time.
+// Copies part of a row into one lane of a panel, kBytes at a time.
 template <size_t kBytes>
 void scatter(const std::byte* row, size_t row_bytes, std::byte* lane) {
   size_t at = 0;
@@ -59,9 +54,7 @@ int count_outputs(const std::vector<StoredMatrix>& parts, int inputs, bool gated
   require(inputs > 0 && inputs < 1 << 24 && !parts.empty(), "a matrix needs inputs and outputs");
   size_t outputs = 0;
   for (const StoredMatrix& part : parts) {
-    require(is_float(part.format), "a stored matrix must hold floats");
-    require(part.outputs > 0 && part.bytes.size() == size_of(part.format) * part.outputs * inputs,
-            "a matrix's bytes do not match its shape");
+    part.check(inputs);
     outputs += part.outputs;
   }
   require(outputs < 1 << 30, "a matrix has too many outputs");
@@ -70,29 +63,47 @@ int count_outputs(const std::vector<StoredMatrix>& parts, int inputs, bool gated
   return gated ? outputs / 2 : outputs;
 }
 
+bool fits_unchanged(const std::vector<StoredMatrix>& parts, Format format) {
+  return std::ranges::all_of(parts, [&](const StoredMatrix& part) {
+    if (part.holds_floats()) return static_cast<Format>(part.encoding) == format;
+    return part.exact_format() == format ||
+           (part.exact_format() == Format::int4 && format == Format::offset4);
+  });
+}
+
+Format choose_format(const std::vector<StoredMatrix>& parts, Format wanted) {
+  require(wanted <= Format::int4, "weights cannot be converted to this format");
+  for (Format format : {Format::int4, Format::offset4, Format::fp4}) {
+    if (wanted == Format::int4 && fits_unchanged(parts, format)) return format;
+  }
+  return wanted;
+}
+
 }  // namespace
 
-Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
-               bool gated)
-    : format(format),
+Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format wanted,
+               bool gated, std::span<const float> biases)
+    : format(choose_format(parts, wanted)),
       gated(gated),
       inputs(inputs),
       outputs(count_outputs(parts, inputs, gated)),
       slabs(round_up(inputs, kSlab) / kSlab),
       panels(round_up(outputs, kSlab) / kLanes * (gated ? 2 : 1)),
       data_(runtime.weights.allocate<std::byte>(size_t{1} * panels * slabs * slab_bytes(format))) {
-  const bool as_stored =
-      std::ranges::all_of(parts, [&](const StoredMatrix& part) { return part.format == format; });
+  require(biases.empty() || std::ssize(biases) == outputs * (gated ? 2 : 1),
+          "there must be one bias for each output");
+  if (!biases.empty()) bias = runtime.weights.allocate<float>(size_t{1} * panels * kLanes);
+  const bool unchanged = fits_unchanged(parts, format);
   runtime.pool.run(panels, [&](int panel) {
-    Row rows[kLanes];
-    const int first = (gated ? panel / 2 : panel) * kLanes;
+    Rows rows;
+    const int first = (gated ? panel / 2 : panel) * kLanes, half = gated ? panel % 2 : 0;
     for (int lane = 0; lane < kLanes && first + lane < outputs; ++lane) {
-      const StoredMatrix* part = &parts[gated ? panel % 2 : 0];
-      int row = first + lane;
-      while (row >= part->outputs) row -= (part++)->outputs;
-      rows[lane] = {&part->bytes[size_of(part->format) * row * inputs], part->format};
+      Row& row = rows[lane] = {&parts[half], first + lane};
+      while (row.output >= row.part->outputs) row.output -= (row.part++)->outputs;
+      if (bias) bias[panel * kLanes + lane] = biases[half * outputs + first + lane];
     }
-    as_stored ? copy_panel(panel, rows) : convert_panel(panel, rows);
+    if (!unchanged) return convert(runtime.kernels, panel, rows);
+    is_float(format) ? copy_floats(panel, rows) : copy_integers(panel, rows);
   });
 }
 
@@ -101,50 +112,107 @@ std::byte* Matrix::slab_of(int panel, int input) const {
   return data_ + (place * slabs + input / kSlab) * slab_bytes(format);
 }
 
-void Matrix::copy_panel(int panel, const Row (&rows)[kLanes]) {
-  for (int lane = 0; lane < kLanes && rows[lane].values; ++lane) {
-    std::byte* to = slab_of(panel, 0) + size_of(format) * index_in_slab(format, lane, 0);
-    (format == Format::f16 ? scatter<2> : scatter<4>)(rows[lane].values, size_of(format) * inputs,
-                                                      to);
+uint16_t* Matrix::scales_of(int panel, int group) const {
+  return reinterpret_cast<uint16_t*>(slab_of(panel, group * kGroup)) + group % 2 * kLanes;
+}
+
+std::byte* Matrix::values_of(int panel, int group) const {
+  return slab_of(panel, group * kGroup) + header_bytes(format) +
+         group % 2 * value_bits(format) * kLineBytes;
+}
+
+void Matrix::copy_floats(int panel, const Rows& rows) {
+  const size_t size = size_of(format);
+  for (int first = 0; first < inputs; first += kGroupsAtOnce * kGroup) {
+    const int count = std::min(kGroupsAtOnce * kGroup, inputs - first);
+    for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
+      (format == Format::f16
+           ? scatter<2>
+           : scatter<4>)(rows[lane].part->row_start(rows[lane].output, inputs) + size * first,
+                         size * count,
+                         slab_of(panel, first) + size * index_in_slab(format, lane, 0));
+    }
   }
 }
 
-void Matrix::convert_panel(int panel, const Row (&rows)[kLanes]) {
-  for (int first = 0; first < inputs; first += kGroup) {
-    WeightGroup weights = {};
-    const int count = std::min(kGroup, inputs - first);
-    for (int lane = 0; lane < kLanes && rows[lane].values; ++lane) {
-      const auto [values, stored] = rows[lane];
-      for (int i = 0; i < count; ++i) weights[i][lane] = read_float(values, first + i, stored);
-    }
-    std::byte* slab = slab_of(panel, first);
-    if (!is_float(format)) {
-      quantize_group(weights, format,
-                     reinterpret_cast<uint16_t*>(slab) + first % kSlab / kGroup * kLanes,
-                     reinterpret_cast<uint32_t*>(slab + group_offset(format, first)));
-      continue;
+void Matrix::copy_integers(int panel, const Rows& rows) {
+  const int lines = value_bits(format);
+  PackedGroup groups[kLanes][kGroupsAtOnce] = {};
+  for (int first = 0; first < inputs / kGroup; first += kGroupsAtOnce) {
+    const int count = std::min(kGroupsAtOnce, inputs / kGroup - first);
+    for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
+      rows[lane].part->read_packed(rows[lane].output, inputs, first, count, groups[lane]);
     }
     for (int i = 0; i < count; ++i) {
+      uint16_t* scales = scales_of(panel, first + i);
+      auto* words = reinterpret_cast<uint32_t*>(values_of(panel, first + i));
       for (int lane = 0; lane < kLanes; ++lane) {
-        write_float(slab, index_in_slab(format, lane, first + i), format, weights[i][lane]);
+        scales[lane] = to_f16(groups[lane][i].scale);
+        if (format == Format::offset4)
+          scales[kScaleBytes / 2 + lane] = to_f16(groups[lane][i].offset);
+      }
+      for (int line = 0; line < lines; ++line) {
+        for (int lane = 0; lane < kLanes; ++lane) *words++ = groups[lane][i].words[line];
+      }
+    }
+  }
+}
+
+void Matrix::convert(const KernelSet& kernels, int panel, const Rows& rows) {
+  // Floats of one kind are read where they lie. All else is decoded to f32 first.
+  const bool in_place = std::ranges::all_of(rows, [&](const Row& row) {
+    return row.part && row.part->holds_floats() && row.part->encoding == rows[0].part->encoding;
+  });
+  const std::byte *stored[kLanes], *decoded_rows[kLanes];
+  float decoded[kLanes][kGroup] = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    stored[lane] = in_place ? rows[lane].part->row_start(rows[lane].output, inputs) : nullptr;
+    decoded_rows[lane] = reinterpret_cast<const std::byte*>(decoded[lane]);
+  }
+  for (int group = 0; group * kGroup < inputs; ++group) {
+    alignas(64) WeightGroup weights;
+    if (in_place && (group + 1) * kGroup <= inputs) {
+      const auto stored_format = static_cast<Format>(rows[0].part->encoding);
+      kernels.transpose_group(stored, stored_format, weights);
+      for (const std::byte*& row : stored) {
+        row += kGroup * size_of(stored_format);
+        __builtin_prefetch(row + 128);
+      }
+    } else {
+      for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
+        rows[lane].part->read_floats(rows[lane].output, inputs, group, 1, decoded[lane]);
+      }
+      kernels.transpose_group(decoded_rows, Format::f32, weights);
+    }
+    if (!is_float(format)) {
+      kernels.quantize_group(weights, format, scales_of(panel, group), values_of(panel, group));
+      continue;
+    }
+    std::byte* slab = slab_of(panel, group * kGroup);
+    for (int i = 0; i < kGroup; ++i) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        write_float(slab, index_in_slab(format, lane, group * kGroup + i), format,
+                    weights[i][lane]);
       }
     }
   }
 }
 
 void Matrix::copy_row(int output, float* to) const {
-  const int lane = output % kLanes;
-  for (int input = 0; input < inputs; ++input) {
-    const std::byte* slab = slab_of(output / kLanes, input);
-    if (is_float(format)) {
-      to[input] = read_float(slab, index_in_slab(format, lane, input), format);
-      continue;
+  const int panel = output / kLanes, lane = output % kLanes;
+  for (int input = 0; is_float(format) && input < inputs; ++input) {
+    to[input] = read_float(slab_of(panel, input), index_in_slab(format, lane, input), format);
+  }
+  for (int group = 0; !is_float(format) && group * kGroup < inputs; ++group) {
+    const uint16_t* scale = scales_of(panel, group) + lane;
+    PackedGroup packed{{}, from_f16(*scale), 0};
+    if (format == Format::offset4) packed.offset = from_f16(scale[kScaleBytes / 2]);
+    for (int line = 0; line < value_bits(format); ++line) {
+      std::memcpy(&packed.words[line], values_of(panel, group) + line * kLineBytes + 4 * lane, 4);
     }
-    const int quad = input % kGroup / 4, line = format == Format::int4 ? quad % 4 : quad;
-    const int byte =
-        read<uint8_t>(slab + group_offset(format, input), (line * kLanes + lane) * 4 + input % 4);
-    const int level = format == Format::int4 ? (byte >> quad / 4 * 4 & 15) - 8 : byte - 128;
-    to[input] = level * read_float(slab, input % kSlab / kGroup * kLanes + lane, Format::f16);
+    float weights[kGroup];
+    unpack_group(packed, format, weights);
+    std::copy_n(weights, std::min(kGroup, inputs - group * kGroup), to + group * kGroup);
   }
 }
 

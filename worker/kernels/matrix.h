@@ -1,24 +1,18 @@
 // A weight matrix, packed into the panels that the linear kernels read.
 #pragma once
 
-#include <span>
-
 #include "runtime.h"
+#include "stored_matrix.h"
 
 namespace paddock {
-
-// A row-major [outputs][inputs] matrix of floats as a checkpoint stores it, at any alignment.
-struct StoredMatrix {
-  std::span<const std::byte> bytes;
-  Format format;
-  int outputs;
-};
 
 class Matrix {
  public:
   // Stacks the parts' outputs. A gated matrix has two parts, gate and up, and interleaves them.
+  // Asked for int4, it takes whichever format of four bits holds all the parts' integers unchanged.
+  // `biases` are the parts', one after the other, or none.
   Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
-         bool gated);
+         bool gated, std::span<const float> biases = {});
 
   // Writes one output's weights as f32: an embedding shares the output layer's copy this way.
   void copy_row(int output, float* to) const;
@@ -27,16 +21,22 @@ class Matrix {
   const bool gated;
   const int inputs, outputs;
   const int slabs, panels;  // padded with zeros
+  float* bias = nullptr;    // [panel][lane]
   std::byte* slab_of(int panel, int input) const;
 
  private:
+  // Where a lane's weights come from. Lanes past the last output have no part.
   struct Row {
-    const std::byte* values = nullptr;
-    Format format = Format::f32;
+    const StoredMatrix* part = nullptr;
+    int output = 0;
   };
+  using Rows = Row[kLanes];
 
-  void copy_panel(int panel, const Row (&rows)[kLanes]);
-  void convert_panel(int panel, const Row (&rows)[kLanes]);
+  void copy_floats(int panel, const Rows& rows);
+  void copy_integers(int panel, const Rows& rows);
+  void convert(const KernelSet& kernels, int panel, const Rows& rows);
+  uint16_t* scales_of(int panel, int group) const;
+  std::byte* values_of(int panel, int group) const;
 
   std::byte* data_;
 };

@@ -5,9 +5,15 @@
 #include <limits>
 
 #include "attention_runner.h"
-#include "linear_runner.h"
+#include "experts_runner.h"
+#include "recurrent_runner.h"
 
 namespace paddock {
+
+struct ColumnRange {
+  Buffer source;
+  int first, end;
+};
 
 // Shapes are checked as operations are added, and indices before a run starts, so the kernels
 // check nothing. Every operand must come from the program's runtime.
@@ -17,20 +23,38 @@ class Program {
 
   void embed(const Matrix& table, const Buffer& output);
   void gather(const Buffer& source, const Buffer& output);
-  void rms_norm(const Buffer& input, const Buffer& gain, float epsilon, const Buffer& output);
-  void linear(const Buffer& input, const Matrix& weights, const Buffer* residual,
+  // Puts ranges of columns side by side.
+  void columns(const std::vector<ColumnRange>& ranges, const Buffer& output);
+  // `b` is as wide as `a`, or one value a row.
+  void pointwise(Pointwise kind, const Buffer& a, const Buffer& b, float constant,
+                 const Buffer& output);
+  // Normalizes as many columns as `weights` has, `size` at a time, and copies the rest. Its first
+  // row is the gains. A second is the shifts, and makes this a layer norm.
+  void norm(const Buffer& input, const Buffer& weights, int size, float epsilon,
+            const Buffer& output);
+  void linear(const Buffer& input, const Matrix& weights, Activation activation,
+              const Buffer* residual, const Buffer& output);
+  void experts(const Buffer& input, const Buffer& scores, const Experts& experts,
+               const Buffer* residual, const Buffer& output);
+  // Turns the start of each of the first `heads` heads by the row of `table` at each token's
+  // position, and copies the rest.
+  void rotary(const Buffer& input, const Buffer& table, int heads, int head_size,
               const Buffer& output);
-  // Turns the first `heads` heads by the row of `table` at each token's position; copies the rest.
-  void rotary(const Buffer& input, const Buffer& table, int heads, const Buffer& output);
-  // A window of 0 is none, and `slopes` may be empty.
+  // A window of 0 is none, and `slopes` and `sinks` may be empty.
   void attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
-                 std::vector<float> slopes, const Buffer& output);
+                 std::vector<float> slopes, std::vector<float> sinks, const Buffer& output);
+  // These two each allocate so many slots of state. recurrent_runner.h explains their operands.
+  void convolve(const Buffer& input, const Buffer& weights, int slots, const Buffer& output);
+  void delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays, DeltaShape shape,
+                  int slots, const Buffer& output);
 
   void run(const Step& step);
 
  private:
   void require_rows(const Buffer& input, const Buffer& output, int output_width) const;
+  States allocate_states(int slots, int parts, size_t part_floats);
   void check(const Step& step) const;
+  void check_states(const Segment& segment) const;
 
   Runtime& runtime_;
   const int max_rows_;
@@ -38,11 +62,13 @@ class Program {
 
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
   int index_limit_ = kUnlimited, position_limit_ = kUnlimited, block_limit_ = kUnlimited;
-  int block_size_ = 0;
+  int block_size_ = 0, state_slots_ = 0;
 
   std::vector<Place> places_;
   LinearRunner linear_;
+  ExpertsRunner experts_;
   AttentionRunner attention_;
+  RecurrentRunner recurrent_;
 };
 
 }  // namespace paddock

@@ -1,17 +1,32 @@
 """The operations on our C++ kernels. Calling a layer records it; a step replays the record."""
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
-from paddock.checkpoint.sizes import vocabulary_format
-from paddock.checkpoint.tensors import StoredTensor
+from paddock.checkpoint.shape import DeltaShape, ExpertShape
+from paddock.checkpoint.stored import StoredTensor
 from paddock.proto import worker_pb2 as pb
-from paddock.worker._kernels import Buffer, Format, KvCache, Matrix, Runtime
-from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Model, Segment
+from paddock.worker import _kernels
+from paddock.worker._kernels import Buffer, Format, KvCache, Matrix, Pointwise, Program, Runtime
+from paddock.worker.ops.interface import (
+    MAX_LOGIT_ROWS,
+    NO_ACTIVATION,
+    SILU,
+    Activation,
+    Attention,
+    Expert,
+    Floats,
+    Linear,
+    Mixture,
+    Model,
+    PointwiseKind,
+    Segment,
+)
 from paddock.worker.ops.recording import Node, build_program
-from paddock.worker.ops.stored import WeightReader
+from paddock.worker.ops.stored import NO_FLOATS, WeightReader
 
 Layer = Callable[[Node], Node]
 
@@ -23,8 +38,16 @@ def pack(
     form: str,
     gated: bool = False,
 ) -> Matrix:
-    stored = [(reader.raw(part), Format[part.format], part.shape[0]) for part in parts]
-    return Matrix(runtime, stored, parts[0].shape[1], Format[form], gated)
+    has_biases = any(part.bias for part in parts)
+    biases = np.concatenate(list(map(reader.biases, parts))) if has_biases else NO_FLOATS
+    stored = list(map(reader.part, parts))
+    return Matrix(runtime, stored, parts[0].shape[1], Format[form], gated, biases)
+
+
+def shared_format(reader: WeightReader, parts: Sequence[StoredTensor], weights: str) -> str:
+    """For matrices that one kernel must read: the widest of the formats that each would have."""
+    forms = {reader.format_for(part, weights) for part in parts}
+    return max(forms, key=["int4", "int8", "f16", "bf16", "f32"].index)
 
 
 def gathered(source: Buffer) -> Node:
@@ -32,44 +55,122 @@ def gathered(source: Buffer) -> Node:
     return Node(source.width, (), lambda p, y: p.gather(source, y))
 
 
+def _native(activation: Activation) -> _kernels.Activation:
+    kind, slope, limit = activation
+    return _kernels.Activation(_kernels.ActivationKind[kind], slope, limit)
+
+
 class NativeLinear:
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, activation: Activation = NO_ACTIVATION) -> None:
         self._matrix = matrix
+        self._activation = _native(activation)
 
     def __call__(self, rows: Node, residual: Node | None = None) -> Node:
-        matrix = self._matrix
+        matrix, activation = self._matrix, self._activation
         if residual is None:
-            return Node(matrix.outputs, (rows,), lambda p, x, y: p.linear(x, matrix, None, y))
-        return Node(matrix.outputs, (rows, residual), lambda p, x, r, y: p.linear(x, matrix, r, y))
+            return Node(
+                matrix.outputs, (rows,), lambda p, x, y: p.linear(x, matrix, activation, None, y)
+            )
+        return Node(
+            matrix.outputs,
+            (rows, residual),
+            lambda p, x, r, y: p.linear(x, matrix, activation, r, y),
+        )
 
     def embed(self) -> Node:
         return Node(self._matrix.inputs, (), lambda p, y: p.embed(self._matrix, y))
 
 
 class NativeOps:
-    def __init__(self, runtime: Runtime, reader: WeightReader, load: pb.Load) -> None:
+    def __init__(
+        self, runtime: Runtime, reader: WeightReader, load: pb.Load, state_slots: int = 0
+    ) -> None:
         self.runtime = runtime
         self._reader = reader
         self._load = load
+        self._state_slots = state_slots
 
-    def linear(self, *parts: StoredTensor) -> NativeLinear:
-        return self._pack(parts, self._load.weights)
+    def floats(self, tensor: StoredTensor) -> Floats:
+        return self._reader.floats(tensor)
+
+    def linear(
+        self, *parts: StoredTensor, activation: Activation = NO_ACTIVATION, exact: bool = False
+    ) -> Linear[Node]:
+        format_of = functools.partial(
+            self._reader.format_for, weights=self._load.weights, role="exact" if exact else "layer"
+        )
+        # A GGUF file may give values more bits than queries and keys. Each keeps its own.
+        layers = [
+            NativeLinear(self._pack(list(run), form), activation)
+            for form, run in groupby(parts, format_of)
+        ]
+        if len(layers) == 1:
+            return layers[0]
+
+        def emit(program: Program, *buffers: Buffer) -> None:
+            program.columns([(source, 0, source.width) for source in buffers[:-1]], buffers[-1])
+
+        def joined(rows: Node, residual: Node | None = None) -> Node:
+            results = tuple(layer(rows) for layer in layers)
+            whole = Node(sum(result.width for result in results), results, emit)
+            return whole if residual is None else self.pointwise("add", whole, residual)
+
+        return joined
 
     def vocabulary(self, table: StoredTensor) -> NativeLinear:
-        return self._pack([table], vocabulary_format(self._load.weights))
+        form = self._reader.format_for(table, self._load.weights, "vocabulary")
+        return NativeLinear(self._pack([table], form))
 
-    def gated_linear(self, gate: StoredTensor, up: StoredTensor) -> Layer:
-        return self._pack([gate, up], self._load.weights, gated=True)
+    def gated_linear(
+        self, gate: StoredTensor, up: StoredTensor, activation: Activation = SILU
+    ) -> Layer:
+        form = shared_format(self._reader, [gate, up], self._load.weights)
+        return NativeLinear(self._pack([gate, up], form, gated=True), activation)
 
-    def rms_norm(self, gain: StoredTensor, epsilon: float) -> Layer:
-        gains = self._constant(self._reader.floats(gain)[None])
-        return lambda rows: Node(
-            rows.width, (rows,), lambda p, x, y: p.rms_norm(x, gains, epsilon, y)
+    def mixture(
+        self,
+        experts: Sequence[Expert],
+        shape: ExpertShape,
+        activation: Activation = SILU,
+        scales: Sequence[float] = (),
+    ) -> Mixture[Node]:
+        reader, weights = self._reader, self._load.weights
+        inward = shared_format(reader, [part for one in experts for part in one[:2]], weights)
+        outward = shared_format(reader, [one.down for one in experts], weights)
+        packed = _kernels.Experts(
+            [self._pack([one.gate, one.up], inward, gated=True) for one in experts],
+            [self._pack([one.down], outward) for one in experts],
+            _native(activation),
+            shape.active,
+            shape.renormalize,
+            scales,
         )
 
-    def rotary(self, table: NDArray[np.float32], heads: int) -> Layer:
+        def mix(rows: Node, scores: Node, residual: Node | None = None) -> Node:
+            if residual is None:
+                return Node(
+                    rows.width, (rows, scores), lambda p, x, s, y: p.experts(x, s, packed, None, y)
+                )
+            inputs = rows, scores, residual
+            return Node(rows.width, inputs, lambda p, x, s, r, y: p.experts(x, s, packed, r, y))
+
+        return mix
+
+    def norm(
+        self, gains: Floats, epsilon: float, size: int = 0, shifts: Floats | None = None
+    ) -> Layer:
+        weights = self._constant(np.stack([gains] if shifts is None else [gains, shifts]))
+        return lambda rows: Node(
+            rows.width,
+            (rows,),
+            lambda p, x, y: p.norm(x, weights, size or weights.width, epsilon, y),
+        )
+
+    def rotary(self, table: Floats, head_size: int) -> Callable[[Node, int], Node]:
         turns = self._constant(table)
-        return lambda rows: Node(rows.width, (rows,), lambda p, x, y: p.rotary(x, turns, heads, y))
+        return lambda rows, heads: Node(
+            rows.width, (rows,), lambda p, x, y: p.rotary(x, turns, heads, head_size, y)
+        )
 
     def attention(
         self,
@@ -78,21 +179,49 @@ class NativeOps:
         scale: float,
         window: int = 0,
         slopes: Sequence[float] = (),
-    ) -> Layer:
+        sinks: Sequence[float] = (),
+    ) -> Attention[Node]:
         load = self._load
         cache = KvCache(
             self.runtime, Format[load.kv_format], load.blocks, load.block_size, kv_heads, head_size
         )
-        return lambda qkv: Node(
-            qkv.width - 2 * kv_heads * head_size,
-            (qkv,),
-            lambda p, x, y: p.attention(x, cache, scale, window, slopes, y),
+        return lambda rows, stores=True: Node(
+            rows.width - stores * 2 * kv_heads * head_size,
+            (rows,),
+            lambda p, x, y: p.attention(x, cache, scale, window, slopes, sinks, y),
         )
 
-    def _pack(self, parts: Sequence[StoredTensor], form: str, gated: bool = False) -> NativeLinear:
-        return NativeLinear(pack(self.runtime, self._reader, parts, form, gated))
+    def convolution(self, taps: Floats) -> Layer:
+        weights, slots = self._constant(taps), self._state_slots
+        return lambda rows: Node(
+            weights.width, (rows,), lambda p, x, y: p.convolve(x, weights, slots, y)
+        )
 
-    def _constant(self, values: NDArray[np.float32]) -> Buffer:
+    def delta_rule(
+        self, shape: DeltaShape, decay_rates: Floats, decay_biases: Floats
+    ) -> Callable[[Node, Node], Node]:
+        decays, slots = self._constant(np.stack([decay_rates, decay_biases])), self._state_slots
+        heads = shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
+        return lambda qkv, gates: Node(
+            shape.value_width,
+            (qkv, gates),
+            lambda p, x, g, y: p.delta_rule(x, g, decays, heads, slots, y),
+        )
+
+    def columns(self, rows: Node, first: int, end: int) -> Node:
+        return Node(end - first, (rows,), lambda p, x, y: p.columns([(x, first, end)], y))
+
+    def pointwise(
+        self, kind: PointwiseKind, a: Node, b: Node | None = None, constant: float = 1.0
+    ) -> Node:
+        return Node(
+            a.width, (a, b or a), lambda p, x, z, y: p.pointwise(Pointwise[kind], x, z, constant, y)
+        )
+
+    def _pack(self, parts: Sequence[StoredTensor], form: str, gated: bool = False) -> Matrix:
+        return pack(self.runtime, self._reader, parts, form, gated)
+
+    def _constant(self, values: Floats) -> Buffer:
         buffer = Buffer(self.runtime, *values.shape)
         buffer.view()[:] = values
         return buffer
@@ -100,19 +229,26 @@ class NativeOps:
 
 class NativeBackend:
     def __init__(self, ops: NativeOps, model: Model[Node], max_tokens: int) -> None:
-        self._runtime = ops.runtime
-        self.instruction_set = ops.runtime.instruction_set
-        self._body, results = build_program(ops.runtime, model.body(), max_tokens)
-        head = model.head(*map(gathered, results))
-        self._head, [logits] = build_program(ops.runtime, [head], MAX_LOGIT_ROWS)
-        self._logits = logits.view()
+        self._runtime = runtime = ops.runtime
+        self.instruction_set = runtime.instruction_set
+        self._body, results = build_program(runtime, model.body(), max_tokens)
+        features = model.features(*map(gathered, results))
+        self._tail, [buffer] = build_program(runtime, [features], MAX_LOGIT_ROWS)
+        self._features = buffer.view()
+        if logits := model.logits(features):
+            self._head, [buffer] = build_program(runtime, [logits], MAX_LOGIT_ROWS)
+            self._logits = buffer.view()
 
     def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> None:
         self._body.run(tokens, segments)
 
-    def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, rows: Sequence[int]) -> Floats:
         self._head.run(rows, ())
         return self._logits[: len(rows)]
+
+    def features(self, rows: Sequence[int]) -> Floats:
+        self._tail.run(rows, ())
+        return self._features[: len(rows)]
 
     def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
         self._runtime.reshape(thread_cpus)

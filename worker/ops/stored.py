@@ -1,35 +1,126 @@
-"""Reads tensors from a checkpoint's files."""
+"""Reads tensors from a checkpoint's files, in the forms that the kernels pack."""
 
-import math
+import mmap
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paddock.checkpoint.tensors import StoredTensor
+from paddock.checkpoint import sizes
+from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, INTEGER_BITS, StoredTensor
+from paddock.errors import PaddockError
+from paddock.worker._kernels import Encoding
+from paddock.worker.ops import integers
+
+Floats = NDArray[np.float32]
+NO_FLOATS: Floats = np.empty(0, np.float32)
+
+
+class Part(NamedTuple):
+    """The fields of the kernels' StoredMatrix."""
+
+    data: NDArray[np.uint8]
+    encoding: Encoding
+    outputs: int
+    rows: NDArray[np.int32]
+    rows_are_columns: bool = False
+    group_size: int = 0
+    scales: Floats = NO_FLOATS
+    offsets: Floats = NO_FLOATS
 
 
 class WeightReader:
-    """Maps one tensor at a time, so that loading never holds a second copy of the model."""
+    """Maps one tensor at a time, so that loading never holds a second copy of the model.
 
-    def __init__(self, parameters: int, report: Callable[[float], None]) -> None:
+    With `as_stored`, the checkpoint is quantized and each matrix keeps its own format.
+    """
+
+    def __init__(
+        self, parameters: int, report: Callable[[float], None], as_stored: bool = False
+    ) -> None:
         self._parameters = parameters
         self._report = report
+        self._as_stored = as_stored
         self._read = 0
         self._percent = 0
 
-    def raw(self, tensor: StoredTensor) -> NDArray[np.uint8]:
-        percent = min(100, 100 * self._read // self._parameters)
-        if percent > self._percent:
-            self._percent = percent
-            self._report(percent / 100)
-        self._read += math.prod(tensor.shape)
-        return np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.length,))
+    def format_for(self, tensor: StoredTensor, weights: str, role: str = "layer") -> str:
+        """Its format in memory. `role` is "layer", "vocabulary" or "exact"."""
+        if role == "exact" and weights not in FLOAT_FORMATS:
+            return "f32" if tensor.is_quantized else tensor.format
+        if self._as_stored:
+            return sizes.format_as_stored(tensor, role == "vocabulary")
+        return sizes.vocabulary_format(weights) if role == "vocabulary" else weights
 
-    def floats(self, tensor: StoredTensor) -> NDArray[np.float32]:
-        raw = np.asarray(self.raw(tensor))
+    def raw(self, tensor: StoredTensor) -> NDArray[np.uint8]:
+        start = tensor.offset - tensor.offset % mmap.ALLOCATIONGRANULARITY
+        length = tensor.offset - start + tensor.length
+        try:
+            with tensor.file.open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=start)
+        except (OSError, ValueError) as error:
+            raise PaddockError(f"cannot read the weights in {tensor.file}: {error}") from None
+        return np.frombuffer(mapped, np.uint8, offset=tensor.offset - start)
+
+    def floats(self, tensor: StoredTensor) -> Floats:
+        """For a tensor that is not quantized."""
+        raw = self.raw(tensor)
         if tensor.format == "bf16":
             values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         else:
             values = raw.view("<f2" if tensor.format == "f16" else "<f4").astype(np.float32)
-        return values.reshape(tensor.shape)
+        values = values.reshape(tensor.shape)
+        return values[list(tensor.rows)] if tensor.rows else values
+
+    def biases(self, matrix: StoredTensor) -> Floats:
+        if matrix.bias is None:
+            return np.zeros(matrix.outputs, np.float32)
+        return self.floats(replace(matrix.bias, rows=matrix.rows))
+
+    def part(self, matrix: StoredTensor) -> Part:
+        self._count(matrix.outputs * matrix.shape[1])
+        raw, name = self.raw(matrix), matrix.format.removeprefix(GGUF)
+        part = Part(raw, Encoding.f32, matrix.outputs, np.array(matrix.rows, np.int32))
+        if matrix.format in INTEGER_BITS:
+            return self._integers(matrix, part)
+        if matrix.is_transposed:
+            stored = raw.view(f"u{matrix.length // matrix.size}").reshape(matrix.shape[::-1])
+            part = part._replace(data=_as_bytes(stored.T))
+        if name in Encoding.__members__:
+            return part._replace(encoding=Encoding[name])
+        return part._replace(data=_as_bytes(integers.dequantize_gguf(raw, name, matrix.shape)))
+
+    def _integers(self, matrix: StoredTensor, part: Part) -> Part:
+        assert matrix.scales is not None
+        if matrix.format == "mxfp4":
+            scales = integers.FP4_SCALES[self.raw(matrix.scales)]
+            return part._replace(encoding=Encoding.fp4, group_size=matrix.group_size, scales=scales)
+        scales = integers.by_output(matrix, self.floats(matrix.scales))
+        zeros = integers.zero_points(matrix, self.raw(matrix.zeros)) if matrix.zeros else None
+        if not matrix.keeps_integers:
+            groups = self.raw(matrix.groups).view("<i4") if matrix.groups else None
+            weights = integers.dequantize(matrix, part.data, scales, zeros, groups)
+            return part._replace(data=_as_bytes(weights))
+        if matrix.format == "awq":
+            part = part._replace(data=_as_bytes(integers.awq_to_gptq(part.data, matrix.shape[1])))
+        eight_bits = Encoding.signed_bytes if matrix.format == "scaled8" else Encoding.bytes
+        return part._replace(
+            encoding=Encoding.nibbles if INTEGER_BITS[matrix.format] == 4 else eight_bits,
+            rows_are_columns=integers.has_outputs_last(matrix),
+            group_size=matrix.group_size,
+            scales=scales.ravel(),
+            offsets=NO_FLOATS if zeros is None else (-zeros * scales).ravel(),
+        )
+
+    def _count(self, parameters: int) -> None:
+        percent = min(100, 100 * self._read // self._parameters)
+        if percent > self._percent:
+            self._percent = percent
+            self._report(percent / 100)
+        self._read += parameters
+
+
+def _as_bytes(values: NDArray[np.generic]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(values).ravel().view(np.uint8)

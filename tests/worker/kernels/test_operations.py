@@ -1,6 +1,7 @@
 """Each kernel against its torch twin, on every instruction set that this CPU has."""
 
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddock.checkpoint.stored import StoredTensor
 from paddock.proto import worker_pb2 as pb
 from paddock.worker import _kernels
-from paddock.worker.ops.interface import Segment
+from paddock.worker.ops.interface import GELU, SILU, Activation, Segment
 from paddock.worker.ops.native import NativeOps, gathered
 from paddock.worker.ops.recording import build_program
 from paddock.worker.ops.reference import Batch, TorchOps
+from paddock.worker.ops.stored import WeightReader
 
 each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -21,17 +24,22 @@ FORMATS = list(_kernels.Format.__members__)
 F32_EPSILON = 2.0**-24
 
 
-class MemoryReader:
+@dataclass(frozen=True)
+class MemoryTensor(StoredTensor):
+    values: torch.Tensor = None
+
+
+class MemoryReader(WeightReader):
+    def __init__(self):
+        super().__init__(1, lambda _: None)
+
     def raw(self, tensor):
         return tensor.values.view(torch.uint8).numpy().ravel()
-
-    def floats(self, tensor):
-        return tensor.values.float().numpy()
 
 
 def stored(values, stored_as="f32"):
     values = values.to(DTYPES[stored_as])
-    return SimpleNamespace(values=values, format=stored_as, shape=values.shape)
+    return MemoryTensor(None, 0, values.nbytes, stored_as, tuple(values.shape), values=values)
 
 
 class Twins:
@@ -87,11 +95,12 @@ def test_linear(isa, rows, inputs, parts, stored_as, weights):
 
 @each_instruction_set
 @pytest.mark.parametrize("width", [1, 33, 64, 131])
-def test_gated_linear_and_residual(isa, width):
+@pytest.mark.parametrize("activation", [SILU, GELU, Activation("clamped", 1.7, 7)])
+def test_gated_linear_bias_and_residual(isa, width, activation):
     torch.manual_seed(width)
     gate, up = stored(torch.randn(width, width) * 3), stored(torch.randn(width, width))
-    x = random(13, width) * 4
-    gated = Twins(isa, lambda ops: ops.gated_linear(gate, up), width)
+    up, x = replace(up, bias=stored(torch.randn(width))), random(13, width) * 4
+    gated = Twins(isa, lambda ops: ops.gated_linear(gate, up, activation), width)
     torch.testing.assert_close(gated.native(x), gated.reference(x), rtol=1e-4, atol=1e-2)
 
     def with_residual(ops):
@@ -143,20 +152,22 @@ def test_outliers_zeros_and_nan_stay_in_their_own_row_and_group(isa, weights):
 
 @each_instruction_set
 @pytest.mark.parametrize("width", [1, 17, 960])
-def test_rms_norm(isa, width):
+@pytest.mark.parametrize("shifted", [False, True])
+def test_norm(isa, width, shifted):
     torch.manual_seed(width)
-    gain = stored(torch.randn(width), "bf16")
-    twins = Twins(isa, lambda ops: ops.rms_norm(gain, 1e-5), width)
-    x = torch.cat([torch.randn(20, width) * 100, torch.zeros(1, width)])
-    torch.testing.assert_close(twins.native(x), twins.reference(x), rtol=1e-5, atol=1e-6)
+    gains, shifts = torch.randn(2, 2 * width).numpy()
+    shifts = shifts if shifted else None
+    twins = Twins(isa, lambda ops: ops.norm(gains, 1e-5, width, shifts), 3 * width)
+    x = torch.cat([torch.randn(20, 3 * width) * 100 + 30, torch.zeros(1, 3 * width)])
+    torch.testing.assert_close(twins.native(x), twins.reference(x), rtol=1e-5, atol=1e-5)
 
 
 @each_instruction_set
-@pytest.mark.parametrize("head_size", [2, 24, 128])
-def test_rotary(isa, head_size):
+@pytest.mark.parametrize(("head_size", "turning"), [(2, 2), (24, 24), (128, 128), (24, 6)])
+def test_rotary(isa, head_size, turning):
     torch.manual_seed(head_size)
-    table = torch.randn(48, head_size).numpy()
-    twins = Twins(isa, lambda ops: ops.rotary(table, 3), 4 * head_size)
+    table = torch.randn(48, turning).numpy()
+    twins = Twins(isa, lambda ops: partial(ops.rotary(table, head_size), heads=3), 4 * head_size)
     x, segments = torch.randn(12, 4 * head_size), [Segment(0, 9, [0]), Segment(45, 3, [1, 2, 3])]
     torch.testing.assert_close(twins.native(x, segments), twins.reference(x, segments))
 
@@ -185,13 +196,14 @@ def attention_twins(
     lengths=st.lists(st.sampled_from([1, 15, 16, 17, 255, 256, 257, 530]), min_size=1, max_size=2),
     chunk=st.sampled_from([5, 100, 300]),
     window=st.sampled_from([0, 0, 1, 20, 300]),
-    alibi=st.booleans(),
+    extra=st.sampled_from([None, "slopes", "sinks"]),
 )
-def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chunk, window, alibi):
+def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chunk, window, extra):
     torch.manual_seed(chunk)
-    slopes = (torch.rand(kv_heads * group * alibi) / 8).tolist()
+    by_head = torch.rand(kv_heads * group) * (8 if extra == "sinks" else 1 / 8)
+    options = {extra: by_head.tolist()} if extra else {}
     twins = attention_twins(
-        isa, kv_heads, group, head_size, block_size, kv=kv, window=window, slopes=slopes
+        isa, kv_heads, group, head_size, block_size, kv=kv, window=window, **options
     )
     tables = torch.randperm(100).reshape(2, 50).tolist()
     for start in range(0, max(lengths), chunk):
@@ -251,14 +263,14 @@ def test_the_cache_rounds_like_torch_and_saturates(isa):
 )
 def test_a_wrong_index_raises(indices, segments, complaint):
     with pytest.raises(ValueError, match=complaint):
-        attention_twins("auto", 1, 1, 16).program.run(indices, segments)
+        attention_twins("auto", 1, 1, 16).program.run(indices, [Segment(*one) for one in segments])
 
 
 def test_a_wrong_shape_raises():
     matrix = stored(torch.randn(4, 8))
     with pytest.raises(ValueError, match="does not fit"):
         Twins("auto", lambda ops: ops.linear(matrix), 9)
-    matrix.shape = (5, 8)
+    matrix = replace(matrix, shape=(5, 8))
     with pytest.raises(ValueError, match="do not match"):
         Twins("auto", lambda ops: ops.linear(matrix), 8)
     with pytest.raises(ValueError, match="multiple of 16"):

@@ -25,6 +25,9 @@ inline RegBits widen_u16(const uint16_t* from) {
 inline RegInts widen_i8(const int8_t* from) {
   return (RegInts)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
 }
+inline RegBits look_up(RegBits table, RegBits indices) {
+  return (RegBits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
 inline Reg widen_f16(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

@@ -29,6 +29,9 @@ inline RegBits widen_u16(const uint16_t* from) {
 inline RegInts widen_i8(const int8_t* from) {
   return (RegInts)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
+inline RegBits look_up(RegBits table, RegBits indices) {
+  return (RegBits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
 inline Reg widen_f16(const uint16_t* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

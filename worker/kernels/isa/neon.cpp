@@ -25,6 +25,9 @@ inline RegInts widen_i8(const int8_t* from) {
   __builtin_memcpy(&four, from, sizeof four);
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
 }
+inline RegBits look_up(RegBits table, RegBits indices) {
+  return (RegBits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
 inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
   return (RegBits)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
 }
@@ -34,5 +37,11 @@ inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
 
 #include "math/all.h"
 
-constinit const paddock::KernelSet paddock::kNeon =
-    kKernelSet<ByteDot<Format::int8, dot_bytes, true>, ByteDot<Format::int4, dot_bytes, true>>;
+namespace paddock {
+
+template <Format kFormat>
+using Dot = ByteDot<kFormat, dot_bytes, true>;
+
+constinit const KernelSet kNeon = kKernelSet<Dot<Format::int8>, Dot>;
+
+}  // namespace paddock

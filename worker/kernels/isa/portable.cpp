@@ -35,6 +35,14 @@ inline void narrow_f16(uint16_t* to, Reg value) {
   for (int i = 0; i < 4; ++i) to[i] = to_f16(value[i]);
 }
 
+inline RegBits look_up(RegBits table, RegBits indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found;
+  _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) found[i] =
+      ((Bytes)table)[((Bytes)indices)[i]];
+  return (RegBits)found;
+}
+
 inline RegBits multiply_words(RegBits a, RegBits b) {
 #if defined(__SSE2__)
   return (RegBits)_mm_madd_epi16((__m128i)a, (__m128i)b);
@@ -49,5 +57,11 @@ inline RegBits multiply_words(RegBits a, RegBits b) {
 
 #include "math/all.h"
 
-constinit const paddock::KernelSet paddock::kPortable =
-    kKernelSet<WordDot<Format::int8, multiply_words>, WordDot<Format::int4, multiply_words>>;
+namespace paddock {
+
+template <Format kFormat>
+using Dot = WordDot<kFormat, multiply_words>;
+
+constinit const KernelSet kPortable = kKernelSet<Dot<Format::int8>, Dot>;
+
+}  // namespace paddock

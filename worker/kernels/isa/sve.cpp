@@ -9,9 +9,11 @@ inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
   return bits(svdot(signed_lanes(sum), signed_bytes(weights), signed_bytes(inputs)));
 }
 
+template <Format kFormat>
+using Dot = ByteDot<kFormat, dot_bytes, true>;
+
 }  // namespace
 
-constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
-    kKernelSet<ByteDot<Format::int8, dot_bytes, true>, ByteDot<Format::int4, dot_bytes, true>>;
+constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) = kKernelSet<Dot<Format::int8>, Dot>;
 
 }  // namespace paddock

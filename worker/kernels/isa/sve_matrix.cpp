@@ -28,7 +28,7 @@ template <Format kWeights>
 struct MatrixDot {
   using Value = int8_t;
   static constexpr Format kFormat = kWeights;
-  static constexpr int kZeroPoint = kFormat == Format::int4 ? 8 : 128;
+  static constexpr int kZeroPoint = zero_point(kFormat);
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
@@ -69,6 +69,8 @@ struct MatrixDot {
 constinit const LinearUpgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
     .bf16 = kLinear<Bf16Dot<dot_bf16>>,
     .int8 = kLinear<Quantized<MatrixDot<Format::int8>>>,
-    .int4 = kLinear<Quantized<MatrixDot<Format::int4>>>};
+    .int4 = kLinear<Quantized<MatrixDot<Format::int4>>>,
+    .offset4 = kLinear<Quantized<MatrixDot<Format::offset4>>>,
+    .fp4 = kLinear<Quantized<MatrixDot<Format::fp4>>>};
 
 }  // namespace paddock

@@ -30,6 +30,9 @@ inline void add_product(Reg& sum, Reg a, Reg b) {
 }
 inline RegBits widen_u16(const uint16_t* from) { return svld1uh_u32(svptrue_b32(), from); }
 inline RegInts widen_i8(const int8_t* from) { return svld1sb_s32(svptrue_b32(), from); }
+inline RegBits look_up(RegBits table, RegBits indices) {
+  return svreinterpret_u32(svtbl(signed_bytes(table), svreinterpret_u8(lanes(indices))));
+}
 inline Reg widen_f16(const uint16_t* from) {
   return svcvt_f32_x(svptrue_b32(), svreinterpret_f16(lanes(widen_u16(from))));
 }

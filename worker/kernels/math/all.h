@@ -3,23 +3,31 @@
 
 #include "math/attention.h"
 #include "math/float_linear.h"
+#include "math/packing.h"
 #include "math/quantized_linear.h"
+#include "math/recurrent.h"
 #include "math/rowwise.h"
 
 namespace paddock {
 namespace {
 
-template <class Int8Dot, class Int4Dot>
+template <class Int8Dot, template <Format> class Dot4>
 constexpr KernelSet kKernelSet = {
-    .rms_norm = rms_norm,
+    .normalize = normalize,
     .rotate = rotate,
+    .pointwise = pointwise,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
+    .transpose_group = transpose_group,
+    .quantize_group = quantize_group,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .attention = {kAttention<Format::bf16>, kAttention<Format::f16>, kAttention<Format::f32>,
                   kAttention<Format::int8>},
     .linear = {kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,
                kLinear<Widened<Format::f32>>, kLinear<Quantized<Int8Dot>>,
-               kLinear<Quantized<Int4Dot>>}};
+               kLinear<Quantized<Dot4<Format::int4>>>, kLinear<Quantized<Dot4<Format::offset4>>>,
+               kLinear<Quantized<Dot4<Format::fp4>>>}};
 
 }  // namespace
 }  // namespace paddock

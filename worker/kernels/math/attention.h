@@ -23,8 +23,13 @@ struct Mass {
 
 // A task's rows, over the spans so far.
 struct Totals {
-  explicit Totals(const AttentionTask& task) : task(task), head(task.cache.padded_head) {
-    for (int r = 0; r < task.rows; ++r) masses[r] = {-kInfinity, 0.0f};
+  // A sink counts once, so partial results leave it out.
+  Totals(const AttentionTask& task, bool is_partial) : task(task), head(task.cache.padded_head) {
+    for (int r = 0; r < task.rows; ++r) {
+      masses[r] = task.sinks && !is_partial
+                      ? Mass{task.sinks[(task.first_row + r) % task.group], 1.0f}
+                      : Mass{-kInfinity, 0.0f};
+    }
     __builtin_memset(mixes, 0, task.rows * head * sizeof(float));
   }
 
@@ -70,7 +75,7 @@ struct Totals {
 };
 
 void finish_attention(const AttentionTask& task) {
-  Totals totals(task);
+  Totals totals(task, false);
   for (int span = 0; span < task.end_span - task.first_span; ++span) {
     for (int r = 0; r < task.rows; ++r) {
       const float* mix = totals.partial(span, r);
@@ -92,7 +97,7 @@ class Attention {
 
  private:
   explicit Attention(const AttentionTask& task)
-      : task_(task), head_(task.cache.padded_head), totals_(task) {
+      : task_(task), head_(task.cache.padded_head), totals_(task, task.partials) {
     for (int r = 0; r < task.rows; ++r) {
       const float* query = task.queries + totals_.offset(r, task.query_stride);
       for (int d = 0; d < head_; d += kLanes) {

@@ -13,10 +13,25 @@ struct InputGroup {
   Value values[kGroup];
   float scale;
   int32_t correction;  // takes out what the weights' zero point adds to a dot product
+  float total;         // the sum of the inputs, for the weights' offsets
 };
 
+// What a dot product sees added to each weight, which makes it unsigned.
+constexpr int zero_point(Format format) {
+  return format == Format::int8 ? 128 : format == Format::fp4 ? 12 : 8;
+}
+
+constexpr struct SecondPairs {
+  int8_t masks[kGroup];
+  constexpr SecondPairs() : masks() {
+    for (int i = 0; i < kGroup; ++i) masks[i] = i & 2 ? -1 : 0;
+  }
+} kSecondPairs;
+
 // 16-bit values lie in the order 0, 2, 1, 3, to meet a lane's even weights and then its odd ones.
-template <class Value, int kZeroPoint>
+// With kInHalves, the correction is two of 16 bits: for the first pair of each four, and the
+// second.
+template <class Value, int kZeroPoint, bool kInHalves = false>
 void quantize_inputs(const float* __restrict input, std::byte* output, int slabs) {
   constexpr float kLimit = sizeof(Value) == 1 ? 127 : 127 * 256;
   auto* __restrict group = reinterpret_cast<InputGroup<Value>*>(output);
@@ -37,11 +52,26 @@ void quantize_inputs(const float* __restrict input, std::byte* output, int slabs
     }
     group->scale = peak / kLimit;
     group->correction = -kZeroPoint * sum;
+    group->total = group->scale * sum;
+    if constexpr (kInHalves) {
+      int32_t second = 0;
+      PADDOCK_KEEP_LOOP for (int i = 0; i < kGroup; ++i) second +=
+          rounded[i] & kSecondPairs.masks[i];
+      group->correction = -kZeroPoint * second << 16 | (-kZeroPoint * (sum - second) & 0xFFFF);
+    }
   }
 }
 
 enum Mask { kLowNibbles, kEvenBytes, kWordsOfOne };
 constexpr uint32_t kMasks[] = {0x0F0F0F0F, 0x00FF00FF, 0x00010001};
+
+// kFp4Levels above their zero point, repeated to fill the widest register.
+constexpr struct Fp4Table {
+  uint8_t levels[64];
+  constexpr Fp4Table() : levels() {
+    for (int i = 0; i < 64; ++i) levels[i] = kFp4Levels[i % 16] + zero_point(Format::fp4);
+  }
+} kFp4Table;
 
 // Where one group's operands are. `reg` counts registers of outputs across a tile.
 template <Format kFormat, class Value>
@@ -51,6 +81,8 @@ struct Operands {
   const std::byte* weights;
   size_t panel_stride;
   const std::byte* masks = reinterpret_cast<const std::byte*>(kMasks);
+  const std::byte* table = reinterpret_cast<const std::byte*>(&kFp4Table);
+  static constexpr bool kNibbles = value_bits(kFormat) == 4;
 
   // With sixteen registers, none can be spared for a constant.
   PADDOCK_INLINE RegBits mask(Mask which) const {
@@ -60,6 +92,7 @@ struct Operands {
   PADDOCK_INLINE void forget_loads() {
     forget(weights);
     forget(masks);
+    if constexpr (kFormat == Format::fp4) forget(table);
   }
 
   PADDOCK_INLINE const InputGroup<Value>& row(int r) const {
@@ -69,16 +102,19 @@ struct Operands {
   PADDOCK_INLINE RegBits inputs(int r, int first) const {
     return broadcast_bits(row(r).values + first);
   }
-  // Each lane holds four neighbouring weights of one output, in bytes. In int4, the bytes' high
-  // nibbles are still to be masked.
+  // Each lane holds four neighbouring weights of one output, in bytes. With four bits, the bytes'
+  // high nibbles are still to be masked.
   PADDOCK_INLINE RegBits raw_quad(int quad, int reg) const {
-    const int line = kFormat == Format::int4 ? quad % 4 : quad;
+    const int line = kNibbles ? quad % 4 : quad;
     const std::byte* at = weights + reg / kRegs * panel_stride + line * kCacheLine;
     const auto bytes = (RegBits) reinterpret_cast<const UnalignedReg*>(at)[reg % kRegs];
-    return kFormat == Format::int4 && quad >= 4 ? bytes >> 4 : bytes;
+    return kNibbles && quad >= 4 ? bytes >> 4 : bytes;
   }
   PADDOCK_INLINE RegBits quad(int quad, int reg) const {
-    return kFormat == Format::int4 ? raw_quad(quad, reg) & mask(kLowNibbles) : raw_quad(quad, reg);
+    if constexpr (!kNibbles) return raw_quad(quad, reg);
+    const RegBits nibbles = raw_quad(quad, reg) & mask(kLowNibbles);
+    if constexpr (kFormat != Format::fp4) return nibbles;
+    return look_up((RegBits) * reinterpret_cast<const UnalignedReg*>(table), nibbles);
   }
 };
 
@@ -109,7 +145,7 @@ struct ByteDot {
   using Value = int8_t;
   static constexpr Format kFormat = kWeights;
   static constexpr uint32_t kFlip = kSigned && kFormat == Format::int8 ? 0x80808080 : 0;
-  static constexpr int kZeroPoint = kFormat == Format::int4 ? 8 : kFlip ? 0 : 128;
+  static constexpr int kZeroPoint = kFlip ? 0 : zero_point(kFormat);
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
@@ -129,7 +165,7 @@ template <Format kWeights, RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct WordDot {
   using Value = int16_t;
   static constexpr Format kFormat = kWeights;
-  static constexpr int kZeroPoint = kFormat == Format::int4 ? 8 : 128;
+  static constexpr int kZeroPoint = zero_point(kFormat);
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
@@ -148,16 +184,19 @@ struct WordDot {
 };
 
 // For an instruction that multiplies bytes and adds neighbours to 16 bits. Sixteen products of a
-// nibble and a byte fit there, so a whole group is summed before it is widened.
-template <RegBits (*kMultiplyBytes)(RegBits, RegBits), RegBits (*kMultiplyWords)(RegBits, RegBits)>
+// nibble and a byte fit there, so a whole group is summed before it is widened. In fp4 they fit
+// only once they are corrected, so the sums start from their corrections and may wrap on the way.
+template <Format kWeights, RegBits (*kMultiplyBytes)(RegBits, RegBits),
+          RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct NibbleDot {
   using Value = int8_t;
-  static constexpr Format kFormat = Format::int4;
-  static constexpr int kZeroPoint = 8;
+  static constexpr Format kFormat = kWeights;
+  static constexpr int kZeroPoint = zero_point(kFormat);
+  static constexpr bool kInHalves = kFormat == Format::fp4;
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
-    assign(dots, PADDOCK_LAMBDA(int, int) { return RegBits{}; });
+    assign(dots, PADDOCK_LAMBDA(int r, int) { return kInHalves ? at.correction(r) : RegBits{}; });
     PADDOCK_UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
       add_terms(
           dots, PADDOCK_LAMBDA(int reg) { return at.quad(quad, reg); },
@@ -169,7 +208,8 @@ struct NibbleDot {
     }
     assign(
         dots, PADDOCK_LAMBDA(int r, int reg) {
-          return kMultiplyWords(dots[r][reg], at.mask(kWordsOfOne)) + at.correction(r);
+          const RegBits sums = kMultiplyWords(dots[r][reg], at.mask(kWordsOfOne));
+          return kInHalves ? sums : sums + at.correction(r);
         });
   }
 };
@@ -181,12 +221,18 @@ PADDOCK_INLINE void add_group(float* sums, RegBits dots, Reg weight_scales, floa
       multiply_add(__builtin_convertvector((RegInts)dots, Reg), weight_scales * input_scale, *sum);
 }
 
+PADDOCK_INLINE void add_offsets(float* sums, Reg offsets, float input_total) {
+  auto* sum = reinterpret_cast<UnalignedReg*>(sums);
+  *sum = multiply_add(offsets, input_total - Reg{}, *sum);
+}
+
 template <class Dot>
 struct Quantized : InRegisters<Quantized<Dot>> {
   using Group = InputGroup<typename Dot::Value>;
   static constexpr Format kFormat = Dot::kFormat;
   static constexpr int kInputSlabBytes = kSlab / kGroup * sizeof(Group);
-  static constexpr auto kPrepare = quantize_inputs<typename Dot::Value, Dot::kZeroPoint>;
+  static constexpr bool kInHalves = requires { requires Dot::kInHalves; };
+  static constexpr auto kPrepare = quantize_inputs<typename Dot::Value, Dot::kZeroPoint, kInHalves>;
   static constexpr int kGroupBytes = kGroup * kLanes * value_bits(kFormat) / 8;
 
   // The registers hold one group's integers. The f32 sums stay in the L1 cache.
@@ -197,18 +243,23 @@ struct Quantized : InRegisters<Quantized<Dot>> {
     for (int r = 0; r < kCount; ++r) __builtin_memset(sums + r * kSlab, 0, kWidth * sizeof(Vec));
 
     PADDOCK_KEEP_LOOP for (unsigned group = 0; group < 2u * tile.slabs; ++group) {
-      if (group % 2 == 0) tile.prefetch<kWidth, kScaleBytes>();
+      if (group % 2 == 0) tile.prefetch<kWidth, header_bytes(kFormat)>();
       tile.prefetch<kWidth, kGroupBytes>();
       const std::byte* slab = tile.panels + size_t{group / 2} * slab_bytes(kFormat);
-      at.weights = slab + kScaleBytes + group % 2 * kGroupBytes;
+      at.weights = slab + header_bytes(kFormat) + group % 2 * kGroupBytes;
       RegBits dots[kCount][kWidth * kRegs];
       Dot::dot(dots, at);
       PADDOCK_UNROLL for (int reg = 0; reg < kWidth * kRegs; ++reg) {
         const auto* halves =
             reinterpret_cast<const uint16_t*>(slab + reg / kRegs * at.panel_stride);
-        const Reg scales = widen_f16(halves + group % 2 * kLanes + reg % kRegs * kRegLanes);
+        halves += group % 2 * kLanes + reg % kRegs * kRegLanes;
+        const Reg scales = widen_f16(halves);
         PADDOCK_UNROLL for (int r = 0; r < kCount; ++r) {
-          add_group(sums + r * kSlab + reg * kRegLanes, dots[r][reg], scales, at.row(r).scale);
+          float* sum = sums + r * kSlab + reg * kRegLanes;
+          add_group(sum, dots[r][reg], scales, at.row(r).scale);
+          if constexpr (kFormat == Format::offset4) {
+            add_offsets(sum, widen_f16(halves + kScaleBytes / 2), at.row(r).total);
+          }
         }
       }
       at.input += sizeof(Group);
@@ -220,7 +271,9 @@ struct Quantized : InRegisters<Quantized<Dot>> {
 template <RegBits (*kDot)(RegBits, RegBits, RegBits), bool kSigned = false>
 constexpr LinearUpgrade kByteDots = {
     .int8 = kLinear<Quantized<ByteDot<Format::int8, kDot, kSigned>>>,
-    .int4 = kLinear<Quantized<ByteDot<Format::int4, kDot, kSigned>>>};
+    .int4 = kLinear<Quantized<ByteDot<Format::int4, kDot, kSigned>>>,
+    .offset4 = kLinear<Quantized<ByteDot<Format::offset4, kDot, kSigned>>>,
+    .fp4 = kLinear<Quantized<ByteDot<Format::fp4, kDot, kSigned>>>};
 
 }  // namespace
 }  // namespace paddock

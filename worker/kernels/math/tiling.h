@@ -4,7 +4,7 @@
 // batch, gives the same bits.
 #pragma once
 
-#include "math/softmax.h"
+#include "math/activations.h"
 
 namespace paddock {
 namespace {
@@ -42,8 +42,6 @@ struct Tile {
   }
 };
 
-PADDOCK_INLINE Vec silu(Vec x) { return x / (broadcast(1.0f) + exp(broadcast(0.0f) - x)); }
-
 PADDOCK_INLINE int output_count(const LinearTask& task) {
   return task.panels / (task.gated ? 2 : 1) * kLanes;
 }
@@ -62,9 +60,13 @@ PADDOCK_INLINE void prefetch_row(const LinearTask& task, int row) {
 
 inline void finish_row(const LinearTask& task, const float* sums, int row) {
   const size_t start = output_start(task, row);
+  const auto biased = PADDOCK_LAMBDA(int i) {
+    return task.bias ? load(sums + i) + load(task.bias + task.first_panel * kLanes + i)
+                     : load(sums + i);
+  };
   for (int i = 0; i < output_count(task); i += kLanes) {
-    Vec value =
-        task.gated ? silu(load(sums + 2 * i)) * load(sums + 2 * i + kLanes) : load(sums + i);
+    Vec value = task.gated ? activate(task.activation, biased(2 * i), biased(2 * i + kLanes))
+                           : activate(task.activation, biased(i));
     if (task.residual) value = value + load(task.residual + start + i);
     store(task.output + start + i, value);
   }

@@ -1,9 +1,9 @@
 // Sixteen floats, over the registers of whichever instruction set includes this file.
 //
 // The includer first defines the types of isa/registers.h; the functions add_product, widen_f16,
-// narrow_f16, widen_u16 and widen_i8; settle, which makes the compiler finish a sum where it
-// stands, so that a tile is not reordered until it spills; and the constants kAccumulators and
-// kTileRows.
+// narrow_f16, widen_u16 and widen_i8; look_up, which takes each byte as an index into a table of
+// sixteen; settle, which makes the compiler finish a sum where it stands, so that a tile is not
+// reordered until it spills; and the constants kAccumulators and kTileRows.
 //
 // All of math/ has internal linkage and calls no inline function of the standard library, so that
 // no wide instruction can reach another instruction set's path through the linker.
@@ -95,6 +95,13 @@ PADDOCK_INLINE Vec load_partial(const float* from, int count, float filler) {
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : filler;
   return load(lanes);
+}
+
+PADDOCK_INLINE void store_partial(float* to, int count, Vec value) {
+  if (count >= kLanes) return store(to, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
 // A fixed tree over the sixteen lanes, whatever the width of a register.

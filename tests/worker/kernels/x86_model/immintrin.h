@@ -52,6 +52,13 @@ MODELLED __m512i multiply_words(__m512i a, __m512i b) {
     return int64_t{x.lane[2 * i] * y.lane[2 * i]} + x.lane[2 * i + 1] * y.lane[2 * i + 1];
   });
 }
+// Each sixteen bytes are a table of their own, and an index with its top bit set gives zero.
+MODELLED __m512i look_up(__m512i table, __m512i indices) {
+  const auto x = as<uint8_t>(table), y = as<uint8_t>(indices);
+  return make<__m512i, uint8_t>(
+      [&](int i) { return y.lane[i] & 128 ? 0 : x.lane[i / 16 * 16 + y.lane[i] % 16]; });
+}
+
 // Unsigned bytes by signed ones; the sum saturates.
 MODELLED __m512i multiply_bytes(__m512i a, __m512i b) {
   const auto x = as<uint8_t>(a);
@@ -157,6 +164,7 @@ MODELLED void multiply_tiles(int sums_index, int a_index, int b_index) {
 #define _mm512_cvtepi8_epi32 model::widen<int8_t>
 #define _mm512_madd_epi16 model::multiply_words
 #define _mm512_maddubs_epi16 model::multiply_bytes
+#define _mm512_shuffle_epi8 model::look_up
 #define _mm512_dpbusd_epi32 model::dot_bytes
 #define _mm256_dpbusd_avx_epi32 model::dot_bytes
 #define _mm512_dpbf16_ps model::dot_bf16

@@ -1,0 +1,1 @@
+"""GGUF files, which we present as folders like any other checkpoint."""

@@ -1,0 +1,79 @@
+"""How a text becomes a vector or a score, as sentence-transformers' files describe it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from paddock.checkpoint.files import Fields, read_json, read_json_value
+from paddock.errors import PaddockError
+
+MODULES_FILE = "modules.json"
+_OLD_MODES = {"pooling_mode_lasttoken": "lasttoken", "pooling_mode_mean_tokens": "mean"}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """An embedding is the last or the mean hidden state.
+
+    A score is the logit of the first of `outputs`, less that of the second if there is one.
+    """
+
+    kind: Literal["last", "mean", "logits"]
+    normalize: bool = False
+    outputs: tuple[int, ...] = ()
+
+
+def read_pooling(folder: Path, labels: int) -> Pooling | None:
+    """None if the checkpoint names none. `labels` is how many a classifier has."""
+    if labels > 2:
+        raise PaddockError(
+            f"a classifier with {labels} labels is not supported; it must have 1 or 2"
+        )
+    if labels:
+        return Pooling("logits", outputs=tuple(reversed(range(labels))))
+    path, pooling = folder / MODULES_FILE, None
+    modules = read_json_value(path) if path.exists() else []
+    if not isinstance(modules, list):
+        raise PaddockError(f"{path} must hold a JSON list")
+    for module in (Fields(stored, path) for stored in modules):
+        match name := str(module.values.get("type")).rpartition(".")[2]:
+            case "Transformer":
+                pass
+            case "Pooling" if pooling is None:
+                pooling = _read_mode(_settings(folder, module))
+            case "LogitScore" if pooling is None:
+                settings = _settings(folder, module)
+                keys = ["true_token_id", *settings.values.keys() & {"false_token_id"}]
+                tokens = tuple(settings.count(key, zero_ok=True) for key in keys)
+                pooling = Pooling("logits", outputs=tokens)
+            case "Normalize" if pooling:
+                pooling = replace(pooling, normalize=True)
+            case _:
+                raise module.error(f"the module {name!r} is not supported")
+    return pooling
+
+
+def _settings(folder: Path, module: Fields) -> Fields:
+    inner = Path(str(module.values.get("path", "")))
+    if inner.is_absolute() or ".." in inner.parts:
+        raise module.error(f"{str(inner)!r} is outside the model's folder")
+    path = folder / inner / "config.json"
+    return Fields(read_json(path), path)
+
+
+def _read_mode(settings: Fields) -> Pooling:
+    flagged = [
+        key for key, value in settings.values.items() if key.startswith("pooling_mode_") and value
+    ]
+    mode = settings.values.get(
+        "pooling_mode", [_OLD_MODES.get(key, key) for key in flagged] or "mean"
+    )
+    if mode in ("lasttoken", ["lasttoken"]):
+        return Pooling("last")
+    if mode not in ("mean", ["mean"]):
+        raise settings.error(
+            f"the pooling {mode!r} is not supported; Paddock has lasttoken and mean"
+        )
+    if not settings.flag("include_prompt", True):
+        raise settings.error("a mean without the prompt (include_prompt) is not supported")
+    return Pooling("mean")

@@ -1,0 +1,134 @@
+"""Each family, through the paged engine: against float32 transformers, and against itself."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from engines import make_engine, make_request, prompt_logprobs, run
+from safetensors.torch import load_file, save_file
+from tiny_families import FAMILIES, WINDOW, random_model, save_family
+from tiny_models import VOCAB_SIZE, copy_model
+
+from paddock.checkpoint import Checkpoint, sizes
+
+TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=300).tolist()
+EXACT = {"weights": "f32", "kv_format": "f32", "max_model_len": 512}
+# The first passes a span of attention. All but one share its start, and together they do not fit.
+CROWD = [
+    make_request(number, TOKENS[start:end], 30, temperature=1, seed=number, logprobs=0)
+    for number, (start, end) in enumerate([(0, 250), (0, 100), (0, 101), (200, 290), (0, 250)])
+]
+TIGHT = {"blocks": 26, "token_budget": 37, "threads": 2}
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda family: save_family(tmp_path_factory.mktemp("family"), family))
+
+
+def run_crowd(engine):
+    outcomes, preemptions = run(engine, CROWD)
+    assert preemptions > 0
+    assert outcomes[2].cached_tokens == 96 > WINDOW
+    return outcomes
+
+
+@each_family
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_it_follows_transformers_chunked_cached_and_preempted(saved, family, backend):
+    outcomes = run_crowd(make_engine(saved(family), backend=backend, **EXACT, **TIGHT))
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        saved(family), dtype=torch.float32, experts_implementation="eager"
+    )
+    for request in CROWD:
+        tokens, scores = outcomes[request.id].tokens, outcomes[request.id].scores
+        with torch.no_grad():
+            logits = oracle(torch.tensor([[*request.prompt, *tokens[:-1]]])).logits[0, -30:]
+        expected = logits.log_softmax(-1)[range(30), tokens].numpy()
+        assert np.abs([score.logprob for score in scores] - expected).max() < 1e-3
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("weights", "isa"), [("bf16", "auto"), ("int4", "auto"), ("int8", "portable")]
+)
+def test_its_answer_does_not_depend_on_its_company(saved, family, weights, isa):
+    arithmetic = {"weights": weights, "instruction_set": isa, "max_model_len": 512}
+    plain = make_engine(saved(family), prefix_caching=False, block_size=48, **arithmetic)
+    alone = {request.id: run(plain, [request])[0][request.id] for request in CROWD}
+    assert run_crowd(make_engine(saved(family), **arithmetic, **TIGHT)) == alone
+    # In one step, each restores what the one before it is still computing.
+    at_once = make_engine(saved(family), threads=3, token_budget=1024, **arithmetic)
+    assert run(at_once, CROWD)[0] == alone
+
+
+@each_family
+def test_its_size_is_known_from_its_config(saved, family):
+    stored = sum(map(torch.numel, load_file(saved(family) / "model.safetensors").values()))
+    counted = sizes.parameter_count(Checkpoint.open(saved(family)).config)
+    assert counted == pytest.approx(stored, rel=0.02)
+
+
+def assert_same_model(folder, original):
+    ours, theirs = (
+        prompt_logprobs(make_engine(one, **EXACT), TOKENS) for one in (folder, original)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "prefix"),
+    [
+        ("qwen3.5-moe", "Qwen3_5MoeForConditionalGeneration", "model.language_model."),
+        ("gemma3", "Gemma3ForConditionalGeneration", "language_model.model."),
+        ("gemma4-edge", "Gemma4ForConditionalGeneration", "model.language_model."),
+    ],
+)
+def test_the_text_model_is_taken_from_one_that_also_sees(
+    saved, tmp_path, family, architecture, prefix
+):
+    model = random_model(family)  # in memory its experts are stacked, as in the published files
+    tensors = {
+        name.replace("model.", prefix, 1): tensor.clone()
+        for name, tensor in model.state_dict().items()
+    }
+    tensors["model.visual.proj.weight"] = torch.zeros(1000, 1000)
+    save_file(tensors, tmp_path / "model.safetensors")
+    model_type = model.config.model_type.removesuffix("_text")
+    config = {"architectures": [architecture], "model_type": model_type}
+    config["text_config"] = json.loads((saved(family) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Checkpoint.open(tmp_path).tensors.main_format == "bf16"
+    assert_same_model(tmp_path, saved(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3",
+            {
+                "rope_parameters": None,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "rope_theta": 1e5,
+                "rope_local_base_freq": 1e3,
+                "layer_types": None,
+                "sliding_window_pattern": 2,
+            },
+        ),
+        (
+            "gemma4-moe",
+            {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1},
+        ),
+        ("qwen2", {"layer_types": None}),
+        ("qwen3.5", {"layer_types": None, "full_attention_interval": 2}),
+        ("bloom", {"hidden_size": None, "n_embed": 72, "n_head": None, "num_attention_heads": 6}),
+    ],
+)
+def test_an_older_config_means_the_same(saved, tmp_path, family, older):
+    assert_same_model(copy_model(saved(family), tmp_path, **older), saved(family))

@@ -1,0 +1,105 @@
+"""The layouts of quantized checkpoints. Here integers and zero points are centred on zero."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddock.checkpoint.stored import INTEGER_BITS, StoredTensor
+from paddock.errors import PaddockError
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+# MXFP4's scales are powers of two, halved here because the kernels' levels are doubled.
+FP4_SCALES: Floats = np.ldexp(np.float32(1), np.arange(256, dtype=np.int32) - 128)
+# The nibble of an AWQ word that holds each of its eight outputs.
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def has_outputs_last(matrix: StoredTensor) -> bool:
+    return matrix.format.startswith(("awq", "gptq"))
+
+
+def by_output(matrix: StoredTensor, values: Floats) -> Floats:
+    """Scales or zero points, as [output][group]."""
+    if values.size == 1:
+        return np.full((matrix.shape[0], 1), values.item(), np.float32)
+    return values.T if has_outputs_last(matrix) else values
+
+
+def zero_points(matrix: StoredTensor, raw: Bytes) -> Floats:
+    assert matrix.zeros is not None
+    outputs, bits = matrix.shape[0], INTEGER_BITS[matrix.format]
+    if matrix.format == "scaled8":
+        return by_output(matrix, raw.view(np.int8).reshape(matrix.zeros.shape).astype(np.float32))
+    words = raw.view("<u4").reshape(matrix.zeros.shape)
+    zeros = _unpack(words if has_outputs_last(matrix) else words.T, matrix)[:, :outputs]
+    zeros = (zeros + np.uint8(matrix.zero_shift)) & np.uint8(2**bits - 1)
+    return zeros.T.astype(np.float32) - np.float32(2 ** (bits - 1))
+
+
+def _unpack(words: NDArray[np.uint32], matrix: StoredTensor) -> Bytes:
+    """Each row's words, as one integer after another."""
+    values = np.ascontiguousarray(words).view(np.uint8)
+    if INTEGER_BITS[matrix.format] == 8:
+        return values
+    nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(words), -1, 8)
+    return (nibbles[..., _AWQ_NIBBLES] if matrix.format == "awq" else nibbles).reshape(
+        len(words), -1
+    )
+
+
+def awq_to_gptq(raw: Bytes, inputs: int) -> NDArray[np.uint32]:
+    """From words of eight outputs to words of eight inputs, by transposing squares of nibbles."""
+    stored = raw.view("<u4").reshape(inputs // 8, 8, -1)
+    turned = np.empty((len(stored), stored.shape[2], 8), np.uint32)
+    at_once = max(1, (1 << 15) // stored.shape[2])  # so that the passes stay in the L2 cache
+    for first in range(0, len(stored), at_once):
+        rows = list(stored[first : first + at_once].transpose(1, 0, 2).copy())
+        for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+            for row in (row for row in range(8) if not row & step):
+                difference = rows[row] >> 4 * step
+                difference ^= rows[row + step]
+                difference &= mask
+                rows[row + step] ^= difference
+                difference <<= 4 * step
+                rows[row] ^= difference
+        for output, nibble in enumerate(_AWQ_NIBBLES):
+            turned[first : first + at_once, :, output] = rows[nibble]
+    return turned
+
+
+def dequantize(
+    matrix: StoredTensor,
+    raw: Bytes,
+    scales: Floats,
+    zeros: Floats | None,
+    groups: NDArray[np.int32] | None,
+) -> Floats:
+    """The slow way, for integers that the kernels cannot hold as they are."""
+    outputs, inputs = matrix.shape
+    if groups is None:
+        groups = np.arange(inputs, dtype=np.int32) // matrix.group_size
+    if groups.min() < 0 or groups.max() >= scales.shape[1]:
+        raise PaddockError(f"{matrix.file} is corrupt: a weight's group has no scale")
+    if matrix.format == "scaled8":
+        levels = raw.reshape(outputs, inputs) ^ np.uint8(128)
+    elif matrix.format == "awq":
+        levels = _unpack(raw.view("<u4").reshape(inputs, -1), matrix).T
+    elif has_outputs_last(matrix):
+        levels = _unpack(raw.view("<u4").reshape(-1, outputs).T, matrix)
+    else:
+        levels = _unpack(raw.view("<u4").reshape(outputs, -1), matrix)[:, :inputs]
+    weights = levels.astype(np.float32, order="C")
+    weights -= 2 ** (INTEGER_BITS[matrix.format] - 1)
+    if zeros is not None:
+        weights -= zeros.take(groups, axis=1)
+    weights *= scales.take(groups, axis=1)
+    return weights
+
+
+def dequantize_gguf(raw: Bytes, name: str, shape: tuple[int, ...]) -> Floats:
+    """For the rarer types, which the kernels cannot read."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    return gguf.dequantize(raw.reshape(shape[0], -1), kind).astype(np.float32, copy=False)
