@@ -55,9 +55,10 @@ class Deployment:
             block_size=settings.block_size,
             blocks=_blocks(settings, self.checkpoint.config, placement),
             max_model_len=self.max_model_len,
-            token_budget=_token_budget(settings, placement.threads),
+            token_budget=token_budget(settings, placement.threads),
             max_sequences=settings.max_num_seqs,
             prefix_caching=settings.enable_prefix_caching,
+            target_token_gap=settings.target_token_gap,
         )
 
 
@@ -120,7 +121,7 @@ def model_size(settings: Settings, config: ModelConfig, stored_format: str) -> M
     )
 
 
-def _token_budget(settings: Settings, threads: int) -> int:
+def token_budget(settings: Settings, threads: int) -> int:
     # Enough for the kernels to reach their peak; more only makes streams wait behind a prefill.
     return settings.max_num_batched_tokens or min(2048, max(256, 64 * threads))
 

@@ -1,14 +1,43 @@
 """The Prometheus series. Their names are public."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_GAP_SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 10)
+
+
+class Times(Collector):
+    """A histogram that takes many equal values at once, as a step's streams have."""
+
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._meaning, self._bounds = name, meaning, (*bounds, float("inf"))
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += count
+        self._sum += seconds * count
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        buckets = list(
+            zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        )
+        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        # What is counted for every token is only brought up to date for a scrape.
+        self.before_scrape: list[Callable[[], None]] = []
         self._labelled_gauges: list[Gauge] = []
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -19,18 +48,24 @@ class Metrics:
             self._labelled_gauges += [made] if labels else []
             return made
 
+        def times(name: str, meaning: str, bounds: tuple[float, ...] = _SECONDS) -> Times:
+            self.registry.register(made := Times(f"paddock_{name}_seconds", meaning, bounds))
+            return made
+
         self.requests = counter("requests", "Accepted requests that have ended.", "outcome")
         for outcome in ("completed", "cancelled", "failed"):
             self.requests.labels(outcome)
         self.prompt_tokens = counter("prompt_tokens", "Tokens in prompts that were processed.")
         self.generated_tokens = counter("generated_tokens", "Tokens sent to clients.")
         self.failovers = counter("failovers", "Sequences replayed because their worker was lost.")
-        self.time_to_first_token = Histogram(
-            "paddock_time_to_first_token_seconds",
-            "From accepting a request to its first token.",
-            buckets=_SECONDS,
-            registry=self.registry,
+        self.rejected = counter("rejected_requests", "Requests turned away by a full queue.")
+        self.time_to_first_token = times(
+            "time_to_first_token", "From accepting a request to its first token."
         )
+        self.token_gap = times("token_gap", "Between two tokens of a sequence.", _GAP_SECONDS)
+        self.queue_time = times("queue_time", "From accepting a sequence to its joining a batch.")
+        self.duration = times("request_duration", "From accepting a request to completing it.")
+        self.queued = gauge("queued_sequences", "Sequences that wait in the controller.")
         self.restarts = counter("worker_restarts", "Times that a worker was restarted.", "worker")
         self.preemptions = counter(
             "preemptions", "Sequences that gave up their KV blocks, to be recomputed.", "worker"
@@ -42,6 +77,24 @@ class Metrics:
         self.cpus = gauge("worker_cpus", "CPUs in a worker's plan or real mask.", "worker", "kind")
         self.memory = gauge("worker_memory_bytes", "Resident on a NUMA node.", "worker", "node")
         self.throttled = gauge("cpu_throttled_seconds", "Time that CPU quotas have withheld.")
+
+        place = "worker", "node"
+        self.worker_generated = counter("worker_generated_tokens", "Tokens generated.", *place)
+        self.worker_prompt = counter("worker_prompt_tokens", "Tokens in its prompts.", *place)
+        self.prefix_hits = counter("prefix_hit_tokens", "Of those, taken from the cache.", *place)
+        self.kv_usage = gauge("kv_usage_ratio", "The share of KV blocks in use.", *place)
+        self.kv_waste = gauge("kv_waste_ratio", "The share of used blocks that is empty.", *place)
+        self.token_seconds = gauge("worker_token_seconds", "Its time for a prompt's token.", *place)
+
+        # Kubernetes inference gateways look for these names.
+        self.gateway_waiting, self.gateway_running, self.gateway_kv_usage = (
+            Gauge(f"vllm:{name}", meaning, ["model_name"], registry=self.registry)
+            for name, meaning in [
+                ("num_requests_waiting", "Sequences that wait, anywhere in the server."),
+                ("num_requests_running", "Sequences in the workers' batches."),
+                ("kv_cache_usage_perc", "The share of all KV blocks in use, from 0 to 1."),
+            ]
+        )
 
     def clear_gauges(self) -> None:
         """Forgets workers that a new plan has retired."""

@@ -2,18 +2,34 @@
 
 import errno
 import socket
+from typing import NamedTuple
 
+from paddock.controller.keys import Keys
 from paddock.controller.settings import Settings
+from paddock.controller.tls import Tls, load_tls
 from paddock.errors import PaddockError
 
 
-def claim_ports(settings: Settings) -> tuple[socket.socket, socket.socket]:
-    """Bound sockets for gRPC and HTTP. Port 0 takes any that is free."""
+class Ports(NamedTuple):
+    """Bound sockets, and what guards them."""
+
+    grpc: socket.socket
+    http: socket.socket
+    keys: Keys
+    tls: Tls | None
+    origins: tuple[str, ...]
+
+
+def claim_ports(settings: Settings) -> Ports:
+    """Port 0 takes any that is free."""
     if settings.grpc_port == settings.http_port != 0:
         raise PaddockError(f"--grpc-port and --http-port are both {settings.grpc_port}")
-    return (
+    return Ports(
         _bind(settings.host, settings.grpc_port, "--grpc-port"),
         _bind(settings.host, settings.http_port, "--http-port"),
+        Keys(settings.api_key, settings.api_key_file),
+        load_tls(settings),
+        settings.allowed_origins,
     )
 
 

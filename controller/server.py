@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
-import socket
-from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,6 +12,7 @@ import uvloop
 
 from paddock.affinity import plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
+from paddock.affinity.notation import counted
 from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
@@ -21,10 +21,15 @@ from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.metrics import Metrics
-from paddock.controller.ports import address_of, claim_ports
+from paddock.controller.ports import Ports, address_of, claim_ports
 from paddock.controller.replanner import Replanner
 from paddock.controller.settings import Settings
 from paddock.controller.status import StatusReporter
+
+_log = logging.getLogger("paddock")
+
+# A step of many streams makes thousands of objects that die by their counts, not by collection.
+_GC_THRESHOLDS = 50_000, 10, 10
 
 
 class Onlooker(Protocol):
@@ -45,57 +50,73 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     """Serves until SIGINT or SIGTERM."""
     # A bad flag or a busy port should not cost a download.
     plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
-    grpc_socket, http_socket = claim_ports(settings)
-    with grpc_socket, http_socket:
+    ports = claim_ports(settings)
+    with ports.grpc, ports.http:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
         # Read again, since a download takes long enough for the free memory to change.
         claims = Claims()
         deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims)
         onlooker.say(f"Loading {deployment.model_name}")
         confine(deployment.plan.controller_cpus)
-        uvloop.run(_until_signalled(_run(deployment, claims, grpc_socket, http_socket, onlooker)))
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(_run(deployment, claims, ports, onlooker))
 
 
-async def _until_signalled(run: Coroutine[None, None, None]) -> None:
-    serving = asyncio.create_task(run)
+def _stop_on_signals(is_serving: asyncio.Event, drain: asyncio.Event) -> None:
+    """The first SIGTERM drains a server that has started. Any other signal ends it at once."""
+    task = asyncio.current_task()
+
+    def handle(number: int) -> None:
+        if number == signal.SIGTERM and is_serving.is_set() and not drain.is_set():
+            drain.set()
+        elif task and not task.cancelling():
+            task.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: serving.cancelling() or serving.cancel()
-        )
-    with contextlib.suppress(asyncio.CancelledError):
-        await serving
+        asyncio.get_running_loop().add_signal_handler(number, handle, number)
 
 
-async def _run(
-    deployment: Deployment,
-    claims: Claims,
-    grpc_socket: socket.socket,
-    http_socket: socket.socket,
-    onlooker: Onlooker,
-) -> None:
-    addresses = address_of(grpc_socket, for_client=True), address_of(http_socket, for_client=True)
-    metrics = Metrics()
+async def _run(deployment: Deployment, claims: Claims, ports: Ports, onlooker: Onlooker) -> None:
+    addresses = address_of(ports.grpc, for_client=True), address_of(ports.http, for_client=True)
+    is_serving, drain, metrics = asyncio.Event(), asyncio.Event(), Metrics()
+    _stop_on_signals(is_serving, drain)
     fleet = Fleet(deployment, metrics)
     fleet.observers.append(lambda _: onlooker.loading(fleet.workers))
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(fleet.running())
         onlooker.loading(fleet.workers)
         # Imported late, so that the workers boot meanwhile.
-        from paddock.controller.api.grpc_api import serving_grpc
+        from paddock.controller.api.grpc_server import serving_grpc
         from paddock.controller.api.http_server import serving_http
 
         service = GenerationService(deployment, fleet.router, metrics)
         reporter = StatusReporter(deployment, fleet.router, metrics)
-        await stack.enter_async_context(serving_grpc(grpc_socket, service, reporter, fleet))
-        await stack.enter_async_context(serving_http(http_socket, service, reporter))
+        fleet.observers.append(lambda _: reporter.notify())
+        await stack.enter_async_context(serving_grpc(ports, service, reporter, fleet))
+        await stack.enter_async_context(serving_http(ports, service, reporter))
         # First on the way out, so that open requests get their error while the ports still answer.
         stack.push_async_callback(fleet.stop)
 
         await fleet.started()
         gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
         for warning in (*deployment.notes, *fleet.warnings):
             onlooker.warn(warning)
-        for setting in service.defaults.unapplied:
-            onlooker.warn(f"{setting} in the model's generation_config.json is not applied")
+        is_serving.set()
         onlooker.ready(deployment, fleet.workers, *addresses, service.tokenizer.has_chat_template)
-        await Replanner(deployment, fleet, claims).run()
+        async with asyncio.TaskGroup() as group:
+            replanning = group.create_task(Replanner(deployment, fleet, claims).run())
+            await drain.wait()
+            await _drain(service, reporter, deployment.settings.shutdown_timeout)
+            replanning.cancel()
+
+
+async def _drain(service: GenerationService, reporter: StatusReporter, seconds: float) -> None:
+    service.is_closed = reporter.is_draining = True
+    reporter.notify()
+    if count := len(service.ledger):
+        _log.info("finishing %s before leaving, for up to %g s", counted(count, "request"), seconds)
+    try:
+        await asyncio.wait_for(service.ledger.emptied(), seconds)
+    except TimeoutError:
+        _log.warning("leaving with %s unfinished", counted(len(service.ledger), "request"))

@@ -1,37 +1,155 @@
-"""What the operator asked for."""
+"""What the operator can ask for. Flags, PADDOCK_* variables and a file's keys come from here."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from paddock.affinity import Wishes
+from paddock.controller import setting_types as types
+from paddock.text.answers.dialect import THINKING_FORMS, TOOL_FORMS
+from paddock.text.conversation import ChatOptions
+
+
+class Definition(NamedTuple):
+    parse: Callable[[str], Any]
+    metavar: str
+    meaning: str
+    aliases: tuple[str, ...]  # vLLM's names for the same thing
+
+
+def _setting(
+    default: Any, parse: Callable[[str], Any], metavar: str, meaning: str, *aliases: str
+) -> Any:
+    definition = Definition(parse, metavar, meaning, aliases)
+    return field(default=default, metadata={"definition": definition}, repr=metavar != "KEY")
+
+
+def _count(default: int | None, meaning: str, *aliases: str) -> Any:
+    return _setting(default, types.count, "N", meaning, *aliases)
+
+
+def _flag(default: bool, meaning: str) -> Any:
+    return _setting(default, types.flag, "", meaning)
+
+
+def _choice(names: list[str], meaning: str, *aliases: str, **spellings: str) -> Any:
+    """The first name is the default."""
+    return _setting(names[0], types.one_of(names, spellings), "|".join(names), meaning, *aliases)
+
+
+def _file(meaning: str) -> Any:
+    return _setting(None, types.file, "FILE", meaning)
+
+
+_DTYPES = {"bfloat16": "bf16", "float16": "f16", "half": "f16", "float32": "f32", "float": "f32"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
-    revision: str | None = None
-    served_model_name: str | None = None
+    model: str = _setting("", str, "MODEL", "The same as the argument.")
+    revision: str | None = _setting(None, str, "REV", "A branch, tag or commit on the hub.")
+    served_model_name: str | None = _setting(
+        None, str, "NAME", "What requests call it. [default: MODEL]"
+    )
 
-    workers: int | None = None
-    cores_per_worker: int | None = None
-    cores: int | None = None
-    cpuset: frozenset[int] | None = None
-    memory_nodes: Literal["hbm", "ddr"] | frozenset[int] | None = None
+    workers: int | None = _count(
+        None, "How many workers. [default: one for each NUMA node]", "data-parallel-size"
+    )
+    cores_per_worker: int | None = _count(None, "Make as many workers of N cores as fit.")
+    cores: int | None = _count(None, "Use N cores in all, that no other Paddock holds.")
+    cpuset: frozenset[int] | None = _setting(
+        None, types.cpus, "LIST", "Use only these CPUs, such as 0-15,32-47."
+    )
+    memory_nodes: Literal["hbm", "ddr"] | frozenset[int] | None = _setting(
+        None, types.memory_nodes, "hbm|ddr|LIST", "Use only this memory."
+    )
 
-    backend: str = "native"
-    weights: str = "auto"
-    instruction_set: str = "auto"
-    block_size: int = 16
-    kv_cache_dtype: str = "auto"
-    kv_cache_size: int | None = None
-    max_model_len: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_num_seqs: int = 256
-    enable_prefix_caching: bool = True
+    backend: str = _choice(["native", "torch"], "Our kernels, or their reference in PyTorch.")
+    weights: str = _choice(
+        ["auto", "bf16", "f16", "f32", "int8", "int4"],
+        "The weights' format in memory; auto is the checkpoint's own.",
+        "dtype",
+        **_DTYPES,
+    )
+    instruction_set: str = _setting(
+        "auto", str, "NAME", "Force other kernels, such as avx2 or amx."
+    )
+    block_size: int = _setting(16, types.block_size, "N", "Tokens in a KV block, a multiple of 16.")
+    kv_cache_dtype: str = _choice(
+        ["auto", "f16", "bf16", "f32", "int8"], "The KV cache's format; auto is f16.", **_DTYPES
+    )
+    kv_cache_size: int | None = _setting(
+        None,
+        types.size,
+        "SIZE",
+        "Each worker's KV cache, such as 2GiB. [default: from free memory]",
+        "kv-cache-memory-bytes",
+    )
+    max_model_len: int | None = _count(
+        None, "The most tokens in a prompt and its answer. [default: the model's]"
+    )
+    max_num_batched_tokens: int | None = _count(
+        None, "A step's token budget. [default: from the worker's cores]"
+    )
+    max_num_seqs: int = _count(256, "The most sequences in a worker's batch.")
+    enable_prefix_caching: bool = _flag(True, "Reuse the KV blocks of prompts that start alike.")
+    target_token_gap: float = _setting(
+        0.5, types.duration, "TIME", "Cut prompts so that streams get a token this often; 0 is off."
+    )
 
-    host: str = "127.0.0.1"
-    grpc_port: int = 50051
-    http_port: int = 8000
+    routing: str = _choice(["cost", "least-loaded", "round-robin"], "How to choose a worker.")
+    max_queued: int | None = _count(
+        None, "Sequences that may wait before requests are refused. [default: 1024 a worker]"
+    )
+    shutdown_timeout: float = _setting(
+        25, types.duration, "TIME", "How long open requests may go on after SIGTERM."
+    )
+
+    max_output_tokens: int | None = _count(None, "End every answer at this many tokens.")
+    chat_template: str | None = _setting(
+        None, types.template, "FILE", "A Jinja template in place of the model's."
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = _setting(
+        None,
+        types.template_kwargs,
+        "JSON",
+        "Variables for the template; a request's own override them.",
+        "default-chat-template-kwargs",
+    )
+    tool_call_parser: str = _choice(
+        ["auto", *TOOL_FORMS],
+        "The form of tool calls; auto goes by the template.",
+        qwen3_coder="qwen3_xml",
+    )
+    enable_auto_tool_choice: bool = _flag(True, "Taken for vLLM's sake: tools are always on.")
+    reasoning_parser: str = _choice(
+        ["auto", "none", *THINKING_FORMS],
+        "The form of thinking; auto goes by the template.",
+        deepseek_r1="qwen3",
+        openai_gptoss="auto",
+    )
+    stream_keep_alive: float = _setting(
+        15, types.duration, "TIME", "Send an empty chunk to a stream that is this quiet; 0 is off."
+    )
+
+    host: str = _setting("127.0.0.1", str, "ADDRESS", "The server's address.")
+    grpc_port: int = _setting(50051, types.port, "PORT", "For gRPC.")
+    http_port: int = _setting(8000, types.port, "PORT", "For HTTP.", "port")
+    api_key: tuple[str, ...] = _setting(
+        (), types.words, "KEY", "Requests must bring one of these. Repeat it for several."
+    )
+    api_key_file: Path | None = _file("More keys, one a line. It is read again when it changes.")
+    ssl_certfile: Path | None = _file("Serve TLS on both ports, with this PEM certificate chain.")
+    ssl_keyfile: Path | None = _file("Its private key. [default: in the same file]")
+    ssl_ca_certs: Path | None = _file("Clients must show a certificate from these authorities.")
+    allowed_origins: tuple[str, ...] = _setting(
+        (), types.words, "ORIGIN", "Web pages that may call the HTTP port, or *. Repeatable."
+    )
+
+    log_format: str = _choice(["text", "json"], "json writes one object a line.")
+    enable_log_requests: bool = _flag(False, "Log each request's id, sizes and outcome.")
+    log_prompts: bool = _flag(False, "Log each request, and its prompt too.")
 
     def weights_for(self, stored_format: str) -> str:
         return stored_format if self.weights == "auto" else self.weights
@@ -39,6 +157,10 @@ class Settings:
     @property
     def kv_format(self) -> str:
         return "f16" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+    @property
+    def http_scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
     @property
     def wishes(self) -> Wishes:
@@ -50,3 +172,13 @@ class Settings:
             memory_nodes=self.memory_nodes,
             kv_bytes=self.kv_cache_size,
         )
+
+    @property
+    def chat_options(self) -> ChatOptions:
+        kwargs = self.chat_template_kwargs or {}
+        return ChatOptions(self.chat_template, kwargs, self.tool_call_parser, self.reasoning_parser)
+
+
+DEFINITIONS: dict[str, Definition] = {
+    one.name: one.metadata["definition"] for one in fields(Settings)
+}

@@ -1,79 +1,133 @@
 """The Python clients of a Paddock server's gRPC port. Replies are `paddock.v1` messages."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack, cast
+import os
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from paddock.errors import RequestError
+from paddock.client_requests import (
+    ChatOptions,
+    Messages,
+    Options,
+    Prompt,
+    generate_request,
+    prompt_field,
+)
+from paddock.errors import PaddockError, RequestError
 from paddock.proto import inference_pb2 as api
-from paddock.proto.inference_pb2_grpc import InferenceServiceStub
+from paddock.proto.inference_pb2_grpc import AdminServiceStub, InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-
-Messages = Sequence[Mapping[str, str]]
-Prompt = str | Messages | Sequence[int]
 
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
-class Options(TypedDict, total=False):
-    """The fields of GenerateRequest. None is the same as leaving one out."""
+class Security(TypedDict, total=False):
+    """Any of the PEM files turns TLS on. `tls` alone trusts the public authorities."""
 
-    model: str | None
-    n: int | None
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    logprobs: int | None
-    prompt_logprobs: int | None
+    api_key: str | None
+    tls: bool
+    tls_ca: str | os.PathLike[str] | None
+    tls_cert: str | os.PathLike[str] | None
+    tls_key: str | os.PathLike[str] | None
 
 
-class Client:
+class _Connection:
+    def __init__(self, address: str, library: Any, security: Security) -> None:
+        if unknown := security.keys() - Security.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        self._address, key = address, security.get("api_key")
+        if key and not (key.isascii() and key.isprintable()):
+            raise PaddockError("the API key is not printable ASCII")
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        ca, cert = _read(security.get("tls_ca")), _read(security.get("tls_cert"))
+        private = _read(security.get("tls_key")) or cert
+        if private and not cert:
+            raise PaddockError("a client's private key needs its certificate too")
+        if security.get("tls") or ca or cert:
+            credentials = grpc.ssl_channel_credentials(ca, private, cert)
+            self._channel = library.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        else:
+            self._channel = library.insecure_channel(address, _CHANNEL_OPTIONS)
+
+    def _call(self, timeout: float | None) -> dict[str, Any]:
+        return {"timeout": timeout, "metadata": self._metadata}
+
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            message = error.details() or error.code().name
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                message = f"the server at {self._address} is unavailable: {_why_not(message)}"
+            trailers: Any = error.trailing_metadata() or ()
+            hints = [int(one) // 1000 for key, one in trailers if key == "grpc-retry-pushback-ms"]
+            raise RequestError(message, error.code().name, None, *hints[:1]) from None
+
+
+class Client(_Connection):
     """A prompt is text, a list of {"role", "content"} messages, or token ids.
 
     Failures raise RequestError. `timeout` is a deadline in seconds for the whole call.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = InferenceServiceStub(self._channel)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **security: Unpack[Security]) -> None:
+        super().__init__(address, grpc, security)
+        channel: grpc.Channel = self._channel
+        self._stub, self._admin = InferenceServiceStub(channel), AdminServiceStub(channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        with _translating_errors(self._address):
-            return self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+        with self._translating_errors():
+            return self._stub.Generate(generate_request(prompt, options), **self._call(timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[api.GenerateResponse, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_generate_request(prompt, options), timeout=timeout)
+        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call(timeout))
         try:
-            with _translating_errors(self._address):
-                yield from call
+            with self._translating_errors():
+                yield from filter(_is_news, call)
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
-        with _translating_errors(self._address):
-            request = api.TokenizeRequest(**_prompt_field(prompt))
-            return list(self._stub.Tokenize(request, timeout=timeout).token_ids)
+    def tokenize(
+        self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]
+    ) -> list[int]:
+        with self._translating_errors():
+            request = api.TokenizeRequest(**prompt_field(prompt, chat))
+            return list(self._stub.Tokenize(request, **self._call(timeout)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        with self._translating_errors():
+            request = api.DetokenizeRequest(token_ids=token_ids)
+            return self._stub.Detokenize(request, **self._call(timeout)).text
 
     def models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with _translating_errors(self._address):
-            return list(self._stub.ListModels(api.ListModelsRequest(), timeout=timeout).models)
+        with self._translating_errors():
+            return list(
+                self._stub.ListModels(api.ListModelsRequest(), **self._call(timeout)).models
+            )
 
     def status(self, *, timeout: float | None = None) -> api.StatusResponse:
-        with _translating_errors(self._address):
-            return self._stub.Status(api.StatusRequest(), timeout=timeout)
+        with self._translating_errors():
+            return self._stub.Status(api.StatusRequest(), **self._call(timeout))
+
+    def drain(self, worker: int, *, resume: bool = False, timeout: float | None = None) -> None:
+        """Moves a worker's streams to the others, or with `resume`, lets it serve again."""
+        with self._translating_errors():
+            self._admin.Drain(api.DrainRequest(worker=worker, resume=resume), **self._call(timeout))
+
+    def restart(self, *workers: int, timeout: float | None = None) -> None:
+        """Replaces these workers' processes, or all, one at a time."""
+        with self._translating_errors():
+            self._admin.Restart(api.RestartRequest(workers=workers), **self._call(timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -85,44 +139,65 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """Client, for asyncio. Create it in the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = InferenceServiceStub(self._channel)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **security: Unpack[Security]) -> None:
+        super().__init__(address, grpc.aio, security)
+        channel: grpc.aio.Channel = self._channel
+        self._stub, self._admin = InferenceServiceStub(channel), AdminServiceStub(channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        with _translating_errors(self._address):
-            return await self._stub.Generate(_generate_request(prompt, options), timeout=timeout)
+        with self._translating_errors():
+            return await self._stub.Generate(
+                generate_request(prompt, options), **self._call(timeout)
+            )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[api.GenerateResponse, None]:
-        call = self._stub.GenerateStream(_generate_request(prompt, options), timeout=timeout)
+        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call(timeout))
         try:
-            with _translating_errors(self._address):
+            with self._translating_errors():
                 async for response in call:
-                    yield response
+                    if _is_news(response):
+                        yield response
         finally:
             call.cancel()
 
-    async def tokenize(self, prompt: str | Messages, *, timeout: float | None = None) -> list[int]:
-        with _translating_errors(self._address):
-            request = api.TokenizeRequest(**_prompt_field(prompt))
-            return list((await self._stub.Tokenize(request, timeout=timeout)).token_ids)
+    async def tokenize(
+        self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]
+    ) -> list[int]:
+        with self._translating_errors():
+            request = api.TokenizeRequest(**prompt_field(prompt, chat))
+            return list((await self._stub.Tokenize(request, **self._call(timeout))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        with self._translating_errors():
+            request = api.DetokenizeRequest(token_ids=token_ids)
+            return (await self._stub.Detokenize(request, **self._call(timeout))).text
 
     async def models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with _translating_errors(self._address):
-            listed = await self._stub.ListModels(api.ListModelsRequest(), timeout=timeout)
+        with self._translating_errors():
+            listed = await self._stub.ListModels(api.ListModelsRequest(), **self._call(timeout))
             return list(listed.models)
 
     async def status(self, *, timeout: float | None = None) -> api.StatusResponse:
-        with _translating_errors(self._address):
-            return await self._stub.Status(api.StatusRequest(), timeout=timeout)
+        with self._translating_errors():
+            return await self._stub.Status(api.StatusRequest(), **self._call(timeout))
+
+    async def drain(
+        self, worker: int, *, resume: bool = False, timeout: float | None = None
+    ) -> None:
+        with self._translating_errors():
+            request = api.DrainRequest(worker=worker, resume=resume)
+            await self._admin.Drain(request, **self._call(timeout))
+
+    async def restart(self, *workers: int, timeout: float | None = None) -> None:
+        with self._translating_errors():
+            await self._admin.Restart(api.RestartRequest(workers=workers), **self._call(timeout))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -134,32 +209,24 @@ class AsyncClient:
         await self.close()
 
 
-def _prompt_field(prompt: Prompt) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"text": prompt}
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        return {"chat": {"messages": [dict(message) for message in cast(Messages, prompt)]}}
-    return {"token_ids": {"ids": list(prompt)}}
+def _is_news(response: api.GenerateResponse) -> bool:
+    """False for a piece that only keeps the connection open."""
+    return any(choice.token_ids or choice.finish_reason for choice in response.choices)
 
 
-def _generate_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
-    fields: dict[str, Any] = dict(options)
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+def _read(path: str | os.PathLike[str] | None) -> bytes | None:
     try:
-        return api.GenerateRequest(**_prompt_field(prompt), **fields)
-    except ValueError as error:
-        raise RequestError(f"cannot send this request: {error}") from None
+        return None if path is None else Path(path).read_bytes()
+    except OSError as error:
+        raise PaddockError(f"cannot read {path}: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def _translating_errors(address: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        message = error.details() or error.code().name
-        if error.code() == grpc.StatusCode.UNAVAILABLE:
-            if message.startswith("failed to connect"):
-                message = "nothing answers there; is `paddock serve` running?"
-            message = f"the server at {address} is unavailable: {message}"
-        raise RequestError(message, error.code().name) from None
+def _why_not(message: str) -> str:
+    if not message.startswith("failed to connect"):
+        return message
+    cause = message.rpartition("last error: ")[2]
+    if any(sign in cause.lower() for sign in ("ssl", "tls", "handshak", "certificate")):
+        return f"TLS failed ({cause})"
+    if any(sign in cause.lower() for sign in ("socket closed", "reset by peer", "end of")):
+        return "it hung up; does it want TLS, or a client certificate?"
+    return "nothing answers there; is `paddock serve` running?"

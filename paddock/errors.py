@@ -9,15 +9,20 @@ class RequestError(PaddockError):
     """One request failed.
 
     `code` is the name of a gRPC status, such as "INVALID_ARGUMENT", and `field` is the request's
-    field at fault, where that is known.
+    field at fault, where that is known. A server that is only busy sets `retry_after`, in seconds.
     """
 
     def __init__(
-        self, message: str, code: str = "INVALID_ARGUMENT", field: str | None = None
+        self,
+        message: str,
+        code: str = "INVALID_ARGUMENT",
+        field: str | None = None,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
         self.field = field
+        self.retry_after = retry_after
 
 
 def one_line(error: BaseException | str) -> str:

@@ -11,7 +11,10 @@ def status_json(status: api.StatusResponse) -> dict[str, Any]:
     fields = MessageToDict(
         status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
+    # Protobuf's JSON has 64-bit numbers as strings.
     for worker in fields["workers"]:
+        for name in ("generated_tokens", "prompt_tokens", "cached_tokens"):
+            worker[name] = int(worker[name])
         for share in worker["resident_memory"]:
-            share["bytes"] = int(share["bytes"])  # protobuf's JSON has 64-bit numbers as strings
+            share["bytes"] = int(share["bytes"])
     return fields

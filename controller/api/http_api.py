@@ -1,7 +1,8 @@
 """The HTTP front end's routes."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -10,14 +11,24 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from paddock.controller.api.anthropic_replies import MessagesReply
+from paddock.controller.api.anthropic_requests import MessagesBody
+from paddock.controller.api.bodies import GenerationBody
 from paddock.controller.api.http_body import read_json_body
-from paddock.controller.api.http_responses import GenerationResponse, error_body, error_response
+from paddock.controller.api.http_errors import error_response
+from paddock.controller.api.http_responses import GenerationResponse, Reply
 from paddock.controller.api.openai_replies import ChatReply, CompletionReply
 from paddock.controller.api.openai_requests import ChatBody, CompletionBody
+from paddock.controller.api.responses_replies import ResponsesReply
+from paddock.controller.api.responses_requests import ResponsesBody
+from paddock.controller.api.tokenizer_routes import tokenizer_routes
+from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.status import StatusReporter
 from paddock.errors import RequestError
 from paddock.status_json import status_json
+
+_Body = TypeVar("_Body", bound=GenerationBody)
 
 
 def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
@@ -30,15 +41,15 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         "vocab_size": service.vocab_size,
     }
 
-    async def completions(request: Request) -> Response:
-        body = CompletionBody.parse(await read_json_body(request))
-        generation = await service.prepare(body.to_request())
-        return GenerationResponse(generation, CompletionReply(generation, body, service), body)
+    def generating(
+        path: str, kind: type[_Body], reply: Callable[[Generation, _Body, GenerationService], Reply]
+    ) -> Route:
+        async def generate(request: Request) -> Response:
+            body = kind.parse(await read_json_body(request))
+            generation = await service.prepare(body.to_request(), request.scope["request_id"])
+            return GenerationResponse(generation, reply(generation, body, service), body.stream)
 
-    async def chat_completions(request: Request) -> Response:
-        body = ChatBody.parse(await read_json_body(request))
-        generation = await service.prepare(body.to_request())
-        return GenerationResponse(generation, ChatReply(generation, service), body)
+        return Route(path, generate, methods=["POST"])
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -50,6 +61,9 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
     async def health(request: Request) -> Response:
         ready = reporter.is_ready()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+    async def liveness(request: Request) -> Response:
+        return JSONResponse({"live": True})
 
     async def status(request: Request) -> Response:
         return JSONResponse(status_json(await reporter.status()))
@@ -64,11 +78,15 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         ClientDisconnect: _nobody_listens,
     }
     routes = [
-        Route("/v1/completions", completions, methods=["POST"]),
-        Route("/v1/chat/completions", chat_completions, methods=["POST"]),
+        generating("/v1/chat/completions", ChatBody, ChatReply),
+        generating("/v1/completions", CompletionBody, CompletionReply),
+        generating("/v1/responses", ResponsesBody, ResponsesReply),
+        generating("/v1/messages", MessagesBody, MessagesReply),
+        *tokenizer_routes(service),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
+        Route("/health/live", liveness),
         Route("/status", status),
         Route("/metrics", metrics),
     ]
@@ -76,13 +94,15 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
-    return error_response(error)
+    return error_response(error, request.scope["path"])
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     cause = RequestError(f"{error.detail}: {request.method} {request.scope['path'][:200]!r}")
-    return JSONResponse(error_body(cause), error.status_code, error.headers)
+    response = error_response(cause, request.scope["path"], error.status_code)
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def _nobody_listens(request: Request, error: ClientDisconnect) -> Response:
-    return error_response(RequestError("the client went away", "CANCELLED"))
+    return await _refuse(request, RequestError("the client went away", "CANCELLED"))

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
 from paddock.controller.api.http_api import make_app
+from paddock.controller.api.http_gate import gated
 from paddock.controller.generation.service import GenerationService
+from paddock.controller.ports import Ports
 from paddock.controller.status import StatusReporter
 from paddock.errors import PaddockError
 
@@ -33,10 +34,10 @@ class _QuietServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving_http(
-    claimed: socket.socket, service: GenerationService, reporter: StatusReporter
+    ports: Ports, service: GenerationService, reporter: StatusReporter
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        make_app(service, reporter),
+        gated(make_app(service, reporter), ports.keys, ports.origins),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -46,6 +47,8 @@ async def serving_http(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
     )
+    config.load()
+    config.ssl, claimed = ports.tls.http if ports.tls else None, ports.http
     try:
         claimed.listen(config.backlog)
     except OSError:  # a server that started at the same moment got there first

@@ -1,30 +1,40 @@
 """A generation's pieces in the shapes of OpenAI's replies."""
 
 import time
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
+from json.encoder import encode_basestring_ascii
 
-from paddock.controller.api.openai_requests import CompletionBody
+from paddock.controller.api.http_errors import openai_error
+from paddock.controller.api.http_responses import Json, Reply, to_json
+from paddock.controller.api.openai_requests import OpenAiBody
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.request import Piece, ScoredToken
 from paddock.controller.generation.service import GenerationService
+from paddock.errors import RequestError
+from paddock.text.answers.parts import Call
 from paddock.text.detokenizer import Detokenizer
-
-Json = dict[str, Any]
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0
+_DONE = "data: [DONE]\n\n"
 
 
-class Reply(ABC):
+class _OpenAiReply(Reply):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, generation: Generation, service: GenerationService) -> None:
+    def __init__(
+        self, generation: Generation, body: OpenAiBody, service: GenerationService
+    ) -> None:
         self._generation = generation
+        self._body = body
+        self._vocabulary = service.tokenizer.vocabulary
         self._wants_logprobs = generation.request.logprobs is not None
         self._begun: set[int] = set()
+        self._echoed: dict[int, int] = {}
+        # For each choice, what stands before and after the text in a chunk that has nothing else.
+        self._frames: dict[int, tuple[str, str]] = {}
         self._envelope = {
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object,
@@ -35,12 +45,37 @@ class Reply(ABC):
 
     def whole(self, pieces: list[Piece]) -> Json:
         choices = [self._choice(piece, streamed=False) for piece in pieces]
-        return self.usage_chunk() | {"object": self.whole_object, "choices": choices}
+        return self._envelope | {"object": self.whole_object, "choices": choices} | self._usage()
 
-    def chunk(self, piece: Piece) -> Json:
-        return self._envelope | {"choices": [self._choice(piece, streamed=True)]}
+    def opening(self) -> str:
+        return ""
 
-    def usage_chunk(self) -> Json:
+    def events(self, piece: Piece) -> str:
+        frame = self._frames.get(piece.index)
+        if frame and not (piece.finish or piece.reasoning or piece.calls):
+            return frame[0] + encode_basestring_ascii(piece.text) + frame[1]
+        event = self._chunk(piece)
+        if not (frame or self._wants_logprobs or self._body.stream_options.continuous_usage_stats):
+            before, _, after = self._chunk(Piece(piece.index)).rpartition('""')
+            self._frames[piece.index] = before, after
+        return event
+
+    def keep_alive(self) -> str:
+        return self._chunk(self._generation.empty_piece())
+
+    def closing(self) -> str:
+        if not self._body.stream_options.include_usage:
+            return _DONE
+        return _event(self._envelope | {"choices": []} | self._usage()) + _DONE
+
+    def failure(self, error: RequestError) -> str:
+        return _event(openai_error(error)) + _DONE
+
+    def _chunk(self, piece: Piece) -> str:
+        usage = self._usage() if self._body.stream_options.continuous_usage_stats else {}
+        return _event(self._envelope | {"choices": [self._choice(piece, streamed=True)]} | usage)
+
+    def _usage(self) -> Json:
         prompt, completion, cached = self._generation.usage
         usage = {
             "prompt_tokens": prompt,
@@ -48,54 +83,48 @@ class Reply(ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        return self._envelope | {"choices": [], "usage": usage}
+        return {"usage": usage}
 
     def _choice(self, piece: Piece, streamed: bool) -> Json:
-        is_first = piece.index not in self._begun
-        self._begun.add(piece.index)
-        content = self._content(piece, is_first, streamed)
-        return {"index": piece.index, **content, "finish_reason": piece.finish}
+        ending: Json = {"finish_reason": piece.finish}
+        if piece.finish:
+            ending["stop_reason"] = piece.stop_reason
+        return {"index": piece.index, **self._content(piece, streamed), **ending}
 
     @abstractmethod
-    def _content(self, piece: Piece, is_first: bool, streamed: bool) -> Json: ...
+    def _content(self, piece: Piece, streamed: bool) -> Json: ...
 
 
-class ChatReply(Reply):
+class ChatReply(_OpenAiReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, piece: Piece, is_first: bool, streamed: bool) -> Json:
-        message = {"role": "assistant"} if is_first else {}
-        message["content"] = piece.text
-        entries = [
-            _chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top))}
-            for token in piece.logprobs
-        ]
-        logprobs = {"content": entries} if self._wants_logprobs else None
+    def _content(self, piece: Piece, streamed: bool) -> Json:
+        message: Json = {} if piece.index in self._begun else {"role": "assistant"}
+        self._begun.add(piece.index)
+        message["content"] = None if piece.calls and not (piece.text or streamed) else piece.text
+        if piece.reasoning:  # vLLM's new name, and the one that most clients still read
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        if piece.calls:
+            message["tool_calls"] = [_tool_call(call, streamed) for call in piece.calls]
+        logprobs = {"content": logprob_entries(piece)} if self._wants_logprobs else None
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_OpenAiReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, generation: Generation, body: CompletionBody, service: GenerationService
-    ) -> None:
-        super().__init__(generation, service)
-        self._echo = body.echo
-        self._vocabulary = service.tokenizer.vocabulary
-        self._echoed: dict[int, int] = {}
-
-    def _content(self, piece: Piece, is_first: bool, streamed: bool) -> Json:
+    def _content(self, piece: Piece, streamed: bool) -> Json:
         text, offsets = "", list[int]()
-        if self._echo and is_first:
+        is_keep_alive = not (piece.token_ids or piece.finish)
+        if self._body.echo and piece.index not in self._echoed and not is_keep_alive:
             text, offsets = self._prompt_text(piece.index // self._generation.request.n)
             self._echoed[piece.index] = len(text)
         logprobs = None
         if self._wants_logprobs:
-            tokens = piece.prompt_logprobs + piece.logprobs
+            tokens = [*piece.prompt_logprobs, *piece.logprobs]
             offsets += [self._echoed.get(piece.index, 0) + token.offset for token in piece.logprobs]
             logprobs = {
                 "tokens": list(map(_spelling, tokens)),
@@ -108,7 +137,7 @@ class CompletionReply(Reply):
     def _prompt_text(self, index: int) -> tuple[str, list[int]]:
         """The prompt as it was given, and where each of its tokens starts."""
         given = self._generation.request.prompts[index]
-        detokenizer = Detokenizer(self._vocabulary, keep_special=True)
+        detokenizer = Detokenizer(self._vocabulary, keep=self._vocabulary.special)
         parts = [detokenizer.add(token) for token in self._generation.prompts[index]]
         text = given if isinstance(given, str) else "".join(parts)
         offsets, at = [], 0
@@ -117,6 +146,25 @@ class CompletionReply(Reply):
             # The tokenizer may have added a token, or a space, that the text does not have.
             at += len(next((p for p in (part, part[1:]) if text.startswith(p, at)), ""))
         return text, offsets
+
+
+def logprob_entries(piece: Piece) -> list[Json]:
+    return [
+        _chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top))}
+        for token in piece.logprobs
+    ]
+
+
+def _event(data: Json) -> str:
+    return f"data: {to_json(data)}\n\n"
+
+
+def _tool_call(call: Call, streamed: bool) -> Json:
+    part: Json = {"index": call.number} if streamed else {}
+    if not call.id:
+        return part | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return part | {"id": call.id, "type": "function", "function": function}
 
 
 def _logprob(token: ScoredToken) -> float | None:

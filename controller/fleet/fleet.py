@@ -15,6 +15,7 @@ from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.supervisor import Stream, Supervisor
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
+from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 from paddock.proto.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 
@@ -24,8 +25,9 @@ _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_len
 
 class Fleet(WorkerServiceServicer):
     def __init__(self, deployment: Deployment, metrics: Metrics) -> None:
+        settings = deployment.settings
         self.workers: list[Worker] = []
-        self.router = Router(self.workers, metrics)
+        self.router = Router(self.workers, metrics, settings.routing, settings.max_queued)
         self.observers: list[Callable[[Worker], None]] = []
         self._deployment = deployment
         self._metrics = metrics
@@ -36,6 +38,7 @@ class Fleet(WorkerServiceServicer):
         self._supervisors: dict[Worker, Supervisor] = {}
         self._tasks: dict[Worker, asyncio.Task[None]] = {}
         self._none_starting = asyncio.Event()
+        self._rolling = asyncio.Lock()
 
     @property
     def warnings(self) -> list[str]:
@@ -98,6 +101,34 @@ class Fleet(WorkerServiceServicer):
         await self._none_starting.wait()
         await self._retire(leaving)
 
+    def drain(self, worker_id: int, resume: bool = False) -> None:
+        """Moves a worker's streams to the others, and sends it no more until it is resumed."""
+        worker = self._find(worker_id)
+        if not resume and not any(one.serves for one in self.workers if one is not worker):
+            raise RequestError(
+                f"worker {worker_id} cannot be drained: no other is serving", "FAILED_PRECONDITION"
+            )
+        worker.is_drained = not resume
+        if resume:
+            self.router.dispatch()
+        else:
+            self.router.evacuate(worker)
+        self._notify(worker)
+
+    async def restart(self, worker_ids: Sequence[int]) -> None:
+        """Replaces these workers' processes, or all, one at a time. It stops at a failure."""
+        async with self._rolling:
+            for worker in list(map(self._find, worker_ids)) or list(self.workers):
+                if worker.state == "ready":  # else it is getting a new process anyway
+                    await self._supervisors[worker].restart()
+
+    def _find(self, worker_id: int) -> Worker:
+        for worker in self.workers:
+            if worker.id == worker_id:
+                return worker
+        known = ", ".join(str(worker.id) for worker in self.workers)
+        raise RequestError(f"there is no worker {worker_id}; there are {known}", "NOT_FOUND")
+
     async def stop(self) -> None:
         """Ends every worker, and fails the requests that are still open."""
         for worker in self.workers:
@@ -116,8 +147,10 @@ class Fleet(WorkerServiceServicer):
     async def _retire(self, workers: list[Worker]) -> None:
         for worker in workers:
             worker.state = "stopped"
+        for worker in workers:
             self.workers.remove(worker)
-            del self._supervisors[worker]
+            self._supervisors.pop(worker).close()
+            self.router.evacuate(worker)
             self._tasks[worker].cancel()
         await asyncio.gather(*map(self._tasks.pop, workers), return_exceptions=True)
 

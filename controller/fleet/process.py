@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 from paddock.affinity import Placement
 
@@ -43,6 +44,14 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self._process.kill()
+
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger."""
+        try:
+            after_name = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2]
+        except OSError:
+            return False
+        return after_name[:1] in (b"T", b"t")
 
     def describe_exit(self) -> str:
         code = self._process.returncode

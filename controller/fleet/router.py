@@ -1,88 +1,178 @@
-"""Sends each job to a worker, and again to another if that one is lost."""
+"""Holds jobs until a worker has room, and sends them again if that worker is lost."""
 
-from itertools import takewhile
+import math
+import time
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable
+from operator import attrgetter
 
-from paddock.block_hash import extend_hashes
-from paddock.controller.fleet.worker import Job, Worker
+from paddock.controller.fleet.job import Job
+from paddock.controller.fleet.policies import POLICIES
+from paddock.controller.fleet.quarantine import Quarantine
+from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
 from paddock.errors import RequestError
+from paddock.proto import worker_pb2 as pb
 
-# A job that sees this many workers die without gaining a token may be what kills them.
-_MAX_FRUITLESS_ATTEMPTS = 8
+_QUEUED_PER_WORKER = 1024
+# OpenAI's clients disregard a hint of more than a minute.
+_LONGEST_HINT_SECONDS = 30
+
+_rank = attrgetter("rank")
 
 
 class Router:
-    def __init__(self, workers: list[Worker], metrics: Metrics) -> None:
+    def __init__(
+        self,
+        workers: list[Worker],
+        metrics: Metrics,
+        routing: str = "cost",
+        max_queued: int | None = None,
+    ) -> None:
         self.workers = workers
         self._metrics = metrics
-        self._queue: dict[int, Job] = {}
-        self._assigned: dict[int, Worker] = {}
-        # For jobs that lost a worker: how much output they had, and how often it happened there.
-        self._setbacks: dict[int, tuple[int, int]] = {}
+        self._policy = POLICIES[routing]()
+        self._max_queued = max_queued
+        self._queue: list[Job] = []  # by rank
+        self._quarantine = Quarantine()
         self._refusal: RequestError | None = None
 
     @property
     def can_serve(self) -> bool:
-        return any(worker.state == "ready" for worker in self.workers)
+        return any(worker.serves for worker in self.workers)
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._quarantine.suspects)
 
-    def submit(self, job: Job) -> None:
-        """With no worker ready, the job waits for one."""
-        if ready := [worker for worker in self.workers if worker.state == "ready"]:
-            worker = self._assigned[job.request.id] = _choose(ready, job)
-            worker.start(job)
-        elif self._refusal:
-            job.fail(self._refusal)
-        else:
-            self._queue[job.request.id] = job
+    def make_room(self, priority: int, on_their_way: int = 0) -> None:
+        """Raises if the queue is full, unless a less urgent request can be turned away instead."""
+        limit = self._max_queued or _QUEUED_PER_WORKER * len(self.workers)
+        if self.queued + on_their_way < limit:
+            return
+        waited = time.monotonic() - self._queue[0].arrived if self._queue else 0
+        error = RequestError(
+            f"the server is overloaded: {self.queued + on_their_way} sequences are waiting",
+            "RESOURCE_EXHAUSTED",
+            retry_after=max(1, min(_LONGEST_HINT_SECONDS, math.ceil(waited / 2))),
+        )
+        self._metrics.rejected.inc()
+        last = self._queue[-1] if self._queue else None
+        if last is None or last.priority <= priority or last.has_started:
+            raise error
+        self.withdraw(last)
+        last.fail(error)
 
-    def cancel(self, job: Job) -> None:
-        """Forgets a job, finished or not."""
-        request_id = job.request.id
-        self._queue.pop(request_id, None)
-        self._setbacks.pop(request_id, None)
-        if worker := self._assigned.pop(request_id, None):
-            worker.abort(request_id)
+    def submit(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            insort(self._queue, job, key=_rank)
+        self.dispatch()
+
+    def withdraw(self, job: Job) -> None:
+        """Takes a job back from wherever it is. It can be submitted again."""
+        self._quarantine.forget(job)
+        if job.worker:
+            job.worker.abort(job)
+        at = bisect_left(self._queue, job.rank, key=_rank)
+        if at < len(self._queue) and self._queue[at] is job:
+            _stop_waiting(self._queue.pop(at))
+
+    def dispatch(self) -> None:
+        """Starts what can start. A job that waits for one worker holds up none behind it."""
+        quarantine, queue = self._quarantine, self._queue
+        if self._refusal and not self.can_serve:
+            for job in [*queue, *quarantine.suspects]:
+                self.withdraw(job)
+                job.fail(self._refusal)
+        if quarantine.suspects or quarantine.trials:
+            quarantine.advance(self.workers, self._requeue)
+        if not queue:
+            return
+        usable = [one for one in self.workers if one.serves and one not in quarantine.trials]
+        now, at = time.monotonic(), 0
+        while at < len(queue):
+            job = queue[at]
+            if _is_still_waiting(job, now):
+                at += 1
+                continue
+            with_room, full = list[Worker](), list[Worker]()
+            for worker in usable:
+                (with_room if worker.has_room(job.priority) else full).append(worker)
+            if not with_room:
+                return  # nor is there any for the rest, which are no more urgent
+            _stop_waiting(job)
+            worker = self._policy.choose(job, with_room, full, now)
+            if worker in with_room:
+                worker.start(queue.pop(at))
+            else:
+                job.awaited, worker.awaiting[job] = worker, worker.need(job, job.length).tokens
+                at += 1
+
+    def take_step(self, worker: Worker, step: pb.Step) -> None:
+        now, jobs, gaps = time.monotonic(), worker.jobs, Counter[float]()
+        worker.report_step(step)
+        for request_id in step.admitted:
+            worker.count_as_started(request_id)
+            if (job := jobs.get(request_id)) and not job.has_started:
+                job.has_started = True
+                self._metrics.queue_time.observe(now - job.arrived)
+        for update in step.updates:
+            job = jobs.get(update.id)
+            if job is None or update.attempt != job.request.attempt:
+                continue
+            if job.last_token_at:
+                gaps[job.last_token_at] += 1
+            else:
+                worker.prompt_tokens += len(job.request.prompt)
+                worker.cached_tokens += update.cached_tokens
+            job.last_token_at = now
+            worker.generated_tokens += len(update.tokens)
+            if not job.accept(update) and job.worker is worker:
+                self._policy.note_finished(job)
+                (worker.release if update.finish else worker.abort)(job)
+        for earlier, count in gaps.items():
+            self._metrics.token_gap.observe(now - earlier, count)
+        self.dispatch()
 
     def worker_ready(self) -> None:
         self._refusal = None
-        self._resubmit_queue()
+        self.dispatch()
 
     def worker_lost(self, worker: Worker) -> None:
-        orphans, worker.jobs = worker.jobs, {}
-        for request_id, job in orphans.items():
-            del self._assigned[request_id]
-            job.request.attempt += 1
-            length, count = self._setbacks.get(request_id, (0, 0))
-            count = count + 1 if length == len(job.request.output) else 1
-            self._setbacks[request_id] = len(job.request.output), count
-            if count >= _MAX_FRUITLESS_ATTEMPTS:
-                job.fail(RequestError(f"{count} workers died on this request", "UNAVAILABLE"))
-            else:
+        for job in list(worker.jobs.values()):
+            if job.worker is worker:  # else it has gone with a failed choice of its request
+                worker.abort(job)
                 self._metrics.failovers.inc()
-                self.submit(job)
+                if self._quarantine.judge(job, worker):
+                    insort(self._queue, job, key=_rank)
+        worker.forget_engine()
+        self.dispatch()
+
+    def evacuate(self, worker: Worker) -> None:
+        """Moves a worker's jobs elsewhere. It must no longer serve."""
+        for job in list(worker.jobs.values()):
+            self._requeue(job)
+        self.dispatch()
 
     def refuse(self, reason: str) -> None:
         """Until a worker is ready again, jobs that would wait for one fail instead."""
         self._refusal = RequestError(reason, "UNAVAILABLE")
-        self._resubmit_queue()
+        self.dispatch()
 
-    def _resubmit_queue(self) -> None:
-        queue, self._queue = self._queue, {}
-        for job in queue.values():
-            self.submit(job)
+    def _requeue(self, job: Job) -> None:
+        self.withdraw(job)
+        insort(self._queue, job, key=_rank)
 
 
-def _choose(ready: list[Worker], job: Job) -> Worker:
-    """The least loaded for its size. Among equals, the one that has most of the prompt cached."""
-    loads = [(len(worker.jobs) + 1) / worker.placement.threads for worker in ready]
-    least = min(loads)
-    equals = [worker for worker, load in zip(ready, loads, strict=True) if load == least]
-    if len(equals) == 1:
-        return equals[0]
-    hashes: list[bytes] = []
-    extend_hashes(hashes, job.request.prompt, equals[0].load.block_size)
-    return max(equals, key=lambda w: len(list(takewhile(w.cached_blocks.__contains__, hashes))))
+def _is_still_waiting(job: Job, now: float) -> bool:
+    awaited = job.awaited
+    if awaited is None or now >= (job.patient_until or 0):
+        return False
+    return awaited.serves and not awaited.has_room(job.priority)
+
+
+def _stop_waiting(job: Job) -> None:
+    if job.awaited:
+        del job.awaited.awaiting[job]
+        job.awaited = None

@@ -13,7 +13,7 @@ from paddock.controller.fleet.process import WorkerProcess
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
-from paddock.errors import PaddockError
+from paddock.errors import PaddockError, RequestError
 from paddock.proto import worker_pb2 as pb
 
 Stream = grpc.aio.ServicerContext[pb.ConnectRequest, pb.ConnectResponse]
@@ -21,6 +21,7 @@ Stream = grpc.aio.ServicerContext[pb.ConnectRequest, pb.ConnectResponse]
 _log = logging.getLogger("paddock")
 
 _STUCK_SECONDS = 8
+_PING_SECONDS = 3
 # A worker that lived this long was not crashing in a loop, and comes back at once.
 _HEALTHY_SECONDS = 5.0
 _MAX_BACKOFF_SECONDS = 5.0
@@ -40,6 +41,9 @@ class Supervisor:
         self._preemptions = metrics.preemptions.labels(worker.id)
         self._process: WorkerProcess | None = None
         self._failure: str | None = None
+        self._last_heartbeat = 0
+        self._was_ready = self._is_asked_to_restart = False
+        self._outcome: asyncio.Future[str | None] | None = None
 
     async def run(self, address: str, must_start: bool) -> NoReturn:
         """With `must_start`, raises if the first start fails. Cancelling it stops the worker."""
@@ -51,7 +55,11 @@ class Supervisor:
                 raise PaddockError(self._failure or f"worker {worker.id} {cause} while it loaded")
             worker.state = "restarting"
             self._changed(worker)
-            _log.warning("worker %d %s; restarting it", worker.id, cause)
+            if self._is_asked_to_restart:
+                self._is_asked_to_restart, backoff = False, 0.0
+            else:
+                _log.warning("worker %d %s; restarting it", worker.id, cause)
+                self._settle(cause)
             failed_starts = 0 if was_ready else failed_starts + 1
             if failed_starts >= _FAILED_STARTS_BEFORE_REFUSING:
                 self._router.refuse(f"no worker can start: worker {worker.id} {cause}")
@@ -62,6 +70,23 @@ class Supervisor:
             backoff = min(_MAX_BACKOFF_SECONDS, max(0.1, backoff * growth))
             worker.restarts += 1
             self._restarts.inc()
+
+    async def restart(self) -> None:
+        """Moves a ready worker's jobs away, and replaces its process. Raises if that fails."""
+        assert self._process is not None
+        self.worker.state, self._is_asked_to_restart = "restarting", True
+        self._router.evacuate(self.worker)
+        self._process.kill()
+        self._outcome = asyncio.get_running_loop().create_future()
+        if cause := await self._outcome:
+            raise RequestError(f"worker {self.worker.id} {cause}", "INTERNAL")
+
+    def close(self) -> None:
+        self._settle("was retired")
+
+    def _settle(self, cause: str | None) -> None:
+        if self._outcome and not self._outcome.done():
+            self._outcome.set_result(cause)
 
     async def converse(self, stream: Stream) -> None:
         """Serves the current process's stream. A worker without its stream is of no use."""
@@ -75,6 +100,9 @@ class Supervisor:
                     break
         finally:
             sender.cancel()
+            if process is self._process and self.worker.state == "ready":
+                self.worker.state = "restarting"
+                self._router.worker_lost(self.worker)
             if self._failure is None:
                 # Let a dying process die by itself, so that its own exit status gets reported.
                 asyncio.get_running_loop().call_later(0.5, process.kill)
@@ -84,7 +112,7 @@ class Supervisor:
     async def _run_process(self, address: str) -> tuple[bool, str]:
         """Returns whether the process was ever ready, and how it ended."""
         worker = self.worker
-        self.token, self._failure = secrets.token_hex(16), None
+        self.token, self._failure, self._was_ready = secrets.token_hex(16), None, False
         try:
             process = self._process = WorkerProcess(worker.placement, address, self.token)
         except OSError as error:
@@ -96,15 +124,16 @@ class Supervisor:
         finally:
             watchdog.cancel()
             process.kill()
-            was_ready = worker.state == "ready"
             self._process, self.token, worker.pid = None, "", 0
-            if was_ready:
+            if worker.state == "ready":
                 worker.state = "restarting"
-            worker.forget_engine()
             self._router.worker_lost(worker)
             self._changed(worker)
             await process.exited.wait()
-        return was_ready, f"failed: {self._failure}" if self._failure else process.describe_exit()
+        return (
+            self._was_ready,
+            f"failed: {self._failure}" if self._failure else process.describe_exit(),
+        )
 
     async def _send(self, stream: Stream) -> None:
         while True:
@@ -118,11 +147,13 @@ class Supervisor:
         worker = self.worker
         match message.WhichOneof("message"):
             case "step":
-                worker.apply(message.step)
+                worker.signs_of_life += 1
+                self._router.take_step(worker, message.step)
                 if message.step.preemptions:
                     self._preemptions.inc(message.step.preemptions)
             case "heartbeat":
-                worker.progress = message.heartbeat.progress
+                worker.signs_of_life += message.heartbeat.progress != self._last_heartbeat
+                self._last_heartbeat = message.heartbeat.progress
             case "loading":
                 worker.loaded_fraction = message.loading.fraction
                 self._changed(worker)
@@ -131,7 +162,9 @@ class Supervisor:
                     _log.info("worker %d is back, as process %d", worker.id, worker.pid)
                 worker.state, worker.loaded_fraction = "ready", 1.0
                 worker.instruction_set = message.ready.instruction_set
-                worker.room = message.ready.room
+                worker.report_room(message.ready.room)
+                self._was_ready = True
+                self._settle(None)
                 self.warnings = list(message.ready.warnings)
                 self._router.worker_ready()
                 self._changed(worker)
@@ -141,18 +174,18 @@ class Supervisor:
         return True
 
     async def _watch(self, process: WorkerProcess) -> None:
-        """Ends a worker that has jobs and gets nothing done. A long prefill does get things done.
+        """Ends a worker that gets nothing done. A long prefill does get things done.
 
         It counts ticks and not time, so that a pause of the whole machine condemns nobody.
         """
-        worker, idle_ticks = self.worker, 0
-        while idle_ticks < _STUCK_SECONDS:
-            if not worker.jobs:
-                worker.has_jobs.clear()
-                await worker.has_jobs.wait()
-                idle_ticks = 0
-            seen = worker.progress
+        worker, quiet_ticks = self.worker, 0
+        while quiet_ticks < _STUCK_SECONDS:
+            seen = worker.signs_of_life
+            if worker.state == "ready" and not worker.jobs and quiet_ticks >= _PING_SECONDS:
+                worker.ping()
             await asyncio.sleep(1)
-            idle_ticks = idle_ticks + 1 if worker.progress == seen else 0
+            # Loading may wait for a disk for any length of time.
+            is_quiet = worker.signs_of_life == seen if self._was_ready else process.is_stopped()
+            quiet_ticks = quiet_ticks + 1 if is_quiet else 0
         self._failure = f"it made no progress for {_STUCK_SECONDS} s"
         process.kill()

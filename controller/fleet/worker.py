@@ -1,25 +1,28 @@
 """What the controller knows about one place in the plan, across the processes that fill it."""
 
 import asyncio
+import time
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, TypeVar
 
 from paddock.affinity import Placement
-from paddock.errors import RequestError
+from paddock.controller.fleet.job import Job
 from paddock.proto import worker_pb2 as pb
 
 State = Literal["starting", "ready", "restarting", "stopped"]
+_Key = TypeVar("_Key")
+
+# A worker reports one step while it runs the next, and what we send then joins the one after.
+_STEPS_AHEAD = 2
 
 
-class Job(Protocol):
-    """A sequence to generate. `request` is always up to date, ready to be sent again."""
+class Need(NamedTuple):
+    """What a job would take on one worker before it generates."""
 
-    request: pb.Request
-
-    def accept(self, update: pb.Update) -> bool:
-        """Returns whether it wants more."""
-
-    def fail(self, error: RequestError) -> None: ...
+    tokens: int
+    blocks: int
 
 
 class Worker:
@@ -28,34 +31,126 @@ class Worker:
         self.placement = placement
         self.load = load
         self.state: State = "starting"
+        self.is_drained = False
         self.pid = 0
         self.restarts = 0
         self.instruction_set = ""
         self.loaded_fraction = 0.0
+        self.pace = pb.Pace()
+        self.paced_at = 0.0
+        self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
         self.jobs: dict[int, Job] = {}
-        self.has_jobs = asyncio.Event()
+        # Jobs in the controller's queue that wait for this worker, with their tokens to compute.
+        self.awaiting: dict[Job, int] = {}
+        # Jobs that have been sent and are not in the batch yet.
+        self._unstarted: dict[int, Need] = {}
+        self._unstarted_tokens = self._unstarted_blocks = 0
+        # The blocks of its jobs' prompts: it has them, or is about to.
+        self._held_blocks = Counter[bytes]()
+        self._priorities = Counter[int]()
         self.forget_engine()
 
     def forget_engine(self) -> None:
-        self.room = pb.Room(free_blocks=self.load.blocks)
+        self.report_room(pb.Room(free_blocks=self.load.blocks))
+        self.signs_of_life = 0
         self.progress = 0
         self.cached_blocks: set[bytes] = set()
+        self._has_vocabulary = False
         self._outbox = pb.Work()
         self._has_mail = asyncio.Event()
 
+    @property
+    def serves(self) -> bool:
+        return self.state == "ready" and not self.is_drained
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that it must compute before all its jobs are generating."""
+        return self._started_backlog + self._unstarted_tokens
+
+    @property
+    def spare_blocks(self) -> int:
+        return self._unclaimed_blocks - self._unstarted_blocks
+
+    @property
+    def spare_places(self) -> int:
+        return self._places - len(self.jobs)
+
+    def has_room(self, priority: int) -> bool:
+        """Whether to send a job now. If not, it stays free to go to any worker."""
+        if not self.jobs:
+            return True
+        if self.backlog < self._most_backlog and self.spare_places > 0 and self.spare_blocks > 0:
+            return True
+        if max(self._priorities) <= priority:
+            return False
+        # Less urgent jobs will make way, so only the others count.
+        jobs = sum(count for level, count in self._priorities.items() if level <= priority)
+        unstarted = sum(self.jobs[one].priority <= priority for one in self._unstarted)
+        return jobs < self.load.max_sequences and unstarted < _STEPS_AHEAD
+
+    def need(self, job: Job, length: int) -> Need:
+        size, hashes, held = self._block_size, job.hashes, self._held_blocks
+        cached, shared, restored = self.cached_blocks, 0, 0
+        # A prefix is evicted from its end, so what a worker has of one is its start.
+        if hashes and (hashes[0] in cached or hashes[0] in held):
+            shared = bisect_left(hashes, True, key=lambda name: name not in held)
+            restored = bisect_left(hashes, True, shared, key=lambda name: name not in cached)
+            if job.request.HasField("prompt_logprobs"):
+                shared = restored = 0
+        return Need(max(1, length - restored * size), max(1, -(-length // size) - shared))
+
     def start(self, job: Job) -> None:
-        self.jobs[job.request.id] = job
-        self.has_jobs.set()
+        need = self._unstarted[job.request.id] = self.need(job, job.length)
+        self._unstarted_tokens += need.tokens
+        self._unstarted_blocks += need.blocks
+        self._held_blocks.update(job.hashes)
+        self._priorities[job.priority] += 1
+        self.jobs[job.request.id], job.worker = job, self
+        if job.vocabulary is not None and not self._has_vocabulary:
+            self._has_vocabulary = True
+            self._outbox.vocabulary.CopyFrom(job.vocabulary)
         self._outbox.requests.append(job.request)
         self._has_mail.set()
 
-    def abort(self, request_id: int) -> None:
-        if self.jobs.pop(request_id, None):
-            requests = self._outbox.requests
-            for index in [at for at, unsent in enumerate(requests) if unsent.id == request_id]:
-                del requests[index]
-            self._outbox.aborts.append(request_id)
-            self._has_mail.set()
+    def abort(self, job: Job) -> None:
+        """Takes a job away. Whatever this worker still sends for it will be dropped."""
+        request_id, unsent = job.request.id, self._outbox.requests
+        self.release(job)
+        job.request.attempt += 1
+        if at := [index for index, one in enumerate(unsent) if one.id == request_id]:
+            del unsent[at[0]]
+        self._outbox.aborts.append(request_id)
+        self._has_mail.set()
+
+    def release(self, job: Job) -> None:
+        """Forgets a job that the engine has finished."""
+        del self.jobs[job.request.id]
+        job.worker = None
+        self.count_as_started(job.request.id)
+        _subtract(self._held_blocks, job.hashes)
+        _subtract(self._priorities, [job.priority])
+
+    def count_as_started(self, request_id: int) -> None:
+        if need := self._unstarted.pop(request_id, None):
+            self._unstarted_tokens -= need.tokens
+            self._unstarted_blocks -= need.blocks
+
+    def report_room(self, room: pb.Room) -> None:
+        load, self.room = self.load, room
+        # Copied out, since routing reads them for every worker and a message's fields are slow.
+        self._block_size = load.block_size
+        self._most_backlog = _STEPS_AHEAD * load.token_budget
+        self._started_backlog = room.backlog
+        self._unclaimed_blocks = load.blocks - room.used_blocks - room.wanted_blocks
+        self._places = load.max_sequences + room.finishing
+
+    def report_step(self, step: pb.Step) -> None:
+        self.report_room(step.room)
+        self.cached_blocks.difference_update(step.lost_blocks)
+        self.cached_blocks.update(step.gained_blocks)
+        if step.progress != self.progress:
+            self.progress, self.pace, self.paced_at = step.progress, step.pace, time.monotonic()
 
     def repin(self, placement: Placement) -> None:
         """Takes another placement's CPUs. Its memory, and so its cache's size, stay."""
@@ -66,6 +161,9 @@ class Worker:
         self._outbox.pinning.CopyFrom(pb.Pinning(threads=threads))
         self._has_mail.set()
 
+    def ping(self) -> None:
+        self._has_mail.set()
+
     async def next_work(self) -> pb.Work:
         """All that has gathered since the last call."""
         await self._has_mail.wait()
@@ -73,15 +171,9 @@ class Worker:
         work, self._outbox = self._outbox, pb.Work()
         return work
 
-    def apply(self, step: pb.Step) -> None:
-        self.room, self.progress = step.room, step.progress
-        self.cached_blocks.difference_update(step.lost_blocks)
-        self.cached_blocks.update(step.gained_blocks)
-        for update in step.updates:
-            job = self.jobs.get(update.id)
-            if job is None or update.attempt != job.request.attempt or job.accept(update):
-                continue
-            if update.finish:
-                del self.jobs[update.id]
-            else:
-                self.abort(update.id)
+
+def _subtract(counts: Counter[_Key], keys: list[_Key]) -> None:
+    for key in keys:
+        counts[key] -= 1
+        if not counts[key]:
+            counts.pop(key)

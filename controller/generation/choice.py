@@ -2,74 +2,77 @@
 
 from collections.abc import Callable, Sequence
 
+from paddock.controller.fleet.job import Job
 from paddock.controller.generation.request import Piece, ScoredToken
+from paddock.controller.generation.transcriber import Transcriber
 from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
-from paddock.text.detokenizer import Detokenizer
-from paddock.text.stops import StopMatcher
 from paddock.text.vocabulary import Vocabulary
 
+_ERROR_CODES = {pb.FINISH_ERROR: "INTERNAL", pb.FINISH_REFUSED: "INVALID_ARGUMENT"}
 
-class Choice:
+
+class Choice(Job):
+    deliver: Callable[[Piece | RequestError], None]
+
     def __init__(
         self,
         index: int,
         request: pb.Request,
+        hashes: list[bytes],
         vocabulary: Vocabulary,
-        detokenizer: Detokenizer,
-        stops: Sequence[str],
-        deliver: Callable[[Piece | RequestError], None],
+        transcriber: Transcriber,
     ) -> None:
-        self.request = request
+        super().__init__(request, hashes)
         self.cached_tokens: int | None = None
+        self.is_finished = False
         self._index = index
         self._vocabulary = vocabulary
-        self._detokenizer = detokenizer
-        self._stops = StopMatcher(stops)
-        self._deliver = deliver
-        self._text_length = 0
+        self._transcriber = transcriber
+        self._position = len(request.prompt)
+        self._append = request.output.append
+        self._is_scored = request.HasField("logprobs")
 
     def accept(self, update: pb.Update) -> bool:
-        """Returns whether the choice wants more."""
-        request = self.request
-        if update.finish == pb.FINISH_ERROR:
-            self.fail(RequestError(update.error, "INTERNAL"))
+        finish = update.finish
+        if finish in _ERROR_CODES:
+            self.fail(RequestError(update.error, _ERROR_CODES[finish]))
             return False
-        if update.position != len(request.prompt) + len(request.output):
+        if update.position != self._position:
             self.fail(RequestError("a worker sent tokens out of order", "INTERNAL"))
             return False
 
         piece = Piece(self._index)
         if self.cached_tokens is None:
             self.cached_tokens = update.cached_tokens
-            if request.HasField("prompt_logprobs"):
+            if self.request.HasField("prompt_logprobs"):
                 piece.prompt_logprobs = self._score_prompt(update.prompt_scores)
-                request.ClearField("prompt_logprobs")  # a replay need not score it again
-        self._add_tokens(update, piece)
-        if update.finish and not self._stops.stopped:
-            piece.text += self._stops.feed(self._detokenizer.flush()) + self._stops.flush()
-        if self._stops.stopped or update.finish == pb.FINISH_STOP:
-            piece.finish = "stop"
-        elif update.finish:
-            piece.finish = "length"
-        self._deliver(piece)
-        return piece.finish is None
+                self.request.ClearField("prompt_logprobs")  # a replay need not score it again
+        self._add_tokens(update, piece, finish == pb.FINISH_STOP)
+        if finish and piece.finish is None:
+            self._transcriber.end(piece, is_cut=True)
+        self.is_finished = piece.finish is not None
+        self.deliver(piece)
+        return not self.is_finished
 
     def fail(self, error: RequestError) -> None:
-        self._deliver(error)
+        self.deliver(error)
 
-    def _add_tokens(self, update: pb.Update, piece: Piece) -> None:
-        for index, token in enumerate(update.tokens):
-            self.request.output.append(token)
-            piece.token_ids.append(token)
-            if update.scores:
-                piece.logprobs.append(self._scored(token, update.scores[index], self._text_length))
-            if update.finish == pb.FINISH_STOP and index == len(update.tokens) - 1:
-                return  # the end-of-text token is counted, but is not text
-            text = self._detokenizer.add(token)
-            self._text_length += len(text)
-            piece.text += self._stops.feed(text)
-            if self._stops.stopped:
+    def _add_tokens(self, update: pb.Update, piece: Piece, ends_with_stop_token: bool) -> None:
+        transcriber, tokens = self._transcriber, update.tokens[:]
+        piece.token_ids = tokens
+        for count, token in enumerate(tokens, 1):
+            self._append(token)
+            self._position += 1
+            if self._is_scored:
+                scored = self._scored(token, update.scores[count - 1], transcriber.length)
+                piece.logprobs = *piece.logprobs, scored
+            if ends_with_stop_token and count == len(tokens):
+                transcriber.add_stop_token(token, piece)
+            else:
+                transcriber.add(token, piece)
+            if piece.finish:
+                piece.token_ids = tokens[:count]
                 return
 
     def _score_prompt(self, scores: Sequence[pb.Score]) -> list[ScoredToken]:

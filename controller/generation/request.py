@@ -1,38 +1,49 @@
 """A request as the front ends hand it over, and the pieces that they get back."""
 
+import re
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from paddock.errors import RequestError
-from paddock.text.chat_template import Message
+from paddock.text.answers.constraint import Constraint
+from paddock.text.answers.parts import Parts
+from paddock.text.conversation import Conversation
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CHOICES = 1024
-MAX_MESSAGES = 10_000
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 16384
+MAX_SALT_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
-_MAX_TEMPERATURE = 1e6
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-
-    def __post_init__(self) -> None:
-        if not 0 < len(self.messages) <= MAX_MESSAGES:
-            raise RequestError(f"messages must hold 1 to {MAX_MESSAGES} turns", field="messages")
-        for message in self.messages:
-            if message["role"] not in _ROLES:
-                raise RequestError(
-                    f"a message's role must be one of {', '.join(_ROLES)}, "
-                    f"not {message['role'][:40]!r}",
-                    field="messages",
-                )
-
+_RANGES = {
+    "n": (1, MAX_CHOICES),
+    "max_tokens": (0, 2**63),
+    "min_tokens": (0, 2**63),
+    "temperature": (0, 1e6),
+    "top_k": (-1, 2**63),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "priority": (-(2**31), 2**31 - 1),
+    "timeout": (1e-3, 1e9),
+}
 
 Prompt = str | list[int] | Conversation
+
+
+def request_id(offered: str | None = None) -> str:
+    """The client's own, if it is fit for a header and a log line, or else a new one."""
+    is_fit = offered and re.fullmatch(r"[\w.:/=+@-]{1,128}", offered, re.ASCII)
+    return offered if offered and is_fit else secrets.token_hex(12)
 
 
 @dataclass(frozen=True)
@@ -45,24 +56,43 @@ class Request:
     max_tokens: int | None = None
     # In place of "until the context is full", where an API has a default of its own.
     default_max_tokens: int | None = None
+    # For an API whose clients always send max_tokens: it shrinks to what the context leaves.
+    fit_max_tokens: bool = False
+    min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-    stop: list[str] = field(default_factory=list)
+    constraint: Constraint | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    cache_salt: str = ""
+    priority: int = 0
+    timeout: float | None = None
 
     def __post_init__(self) -> None:
-        self._check_range("n", 1, MAX_CHOICES)
-        self._check_range("max_tokens", 0, 2**63)
-        self._check_range("temperature", 0, _MAX_TEMPERATURE)
-        self._check_range("top_k", -1, 2**63)
-        self._check_range("seed", -(2**63), 2**64 - 1)
-        self._check_range("logprobs", 0, MAX_TOP_LOGPROBS)
-        self._check_range("prompt_logprobs", 0, MAX_TOP_LOGPROBS)
-        self._check_range("top_p", 0, 1)
+        for name, (low, high) in _RANGES.items():
+            _check_range(name, getattr(self, name), low, high)
+        for name, most in [
+            ("stop_token_ids", MAX_STOP_TOKENS),
+            ("logit_bias", MAX_BIASES),
+            ("cache_salt", MAX_SALT_LENGTH),
+        ]:
+            if len(getattr(self, name)) > most:
+                raise RequestError(f"{name} is longer than the limit of {most}", field=name)
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, -100, 100)
         if not 0 < len(self.prompts) * self.n <= MAX_CHOICES:
             raise RequestError(
                 f"a request must have a prompt, and at most {MAX_CHOICES} choices in all",
@@ -74,11 +104,11 @@ class Request:
                 field="stop",
             )
 
-    def _check_range(self, name: str, low: float, high: float) -> None:
-        value = getattr(self, name)
-        if value is not None and not low <= value <= high:  # NaN fails too
-            bound = f"at least {low:g}" if value < low else f"from {low:g} to {high:g}"
-            raise RequestError(f"{name} must be {bound}, not {str(value)[:40]}", field=name)
+
+def _check_range(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:  # NaN fails too
+        bound = f"at least {low:g}" if value < low else f"from {low:g} to {high:g}"
+        raise RequestError(f"{name} must be {bound}, not {str(value)[:40]}", field=name)
 
 
 class ScoredToken(NamedTuple):
@@ -89,26 +119,37 @@ class ScoredToken(NamedTuple):
     offset: int = 0  # where its text starts, in the choice's text or in the prompt's
 
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass
-class Piece:
+class Piece(Parts):
     """The next part of one choice. A choice's pieces add up to the whole of it."""
 
-    index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[ScoredToken] = field(default_factory=list)
-    prompt_logprobs: list[ScoredToken] = field(default_factory=list)
+    # One is made for every token, so what is rarely set has its default here.
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[ScoredToken] = ()
+    prompt_logprobs: Sequence[ScoredToken] = ()
+    reasoning_tokens = 0
     finish: Finish | None = None
+    stop_reason: str | int | None = None  # the request's stop string or token that ended it
 
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.token_ids += later.token_ids
-        self.logprobs += later.logprobs
-        self.prompt_logprobs += later.prompt_logprobs
-        self.finish = later.finish
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @classmethod
+    def join(cls, index: int, pieces: Sequence["Piece"]) -> "Piece":
+        whole = cls(index)
+        whole.text = "".join(piece.text for piece in pieces)
+        whole.reasoning = "".join(piece.reasoning for piece in pieces)
+        whole.reasoning_tokens = sum(piece.reasoning_tokens for piece in pieces)
+        whole.token_ids = [token for piece in pieces for token in piece.token_ids]
+        whole.logprobs = [token for piece in pieces for token in piece.logprobs]
+        whole.prompt_logprobs = pieces[0].prompt_logprobs
+        whole.finish, whole.stop_reason = pieces[-1].finish, pieces[-1].stop_reason
+        for piece in pieces:
+            for call in piece.calls:
+                whole.add_call(call)
+        return whole
 
 
 class Usage(NamedTuple):

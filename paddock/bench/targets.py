@@ -1,6 +1,7 @@
 """The servers that can be loaded. Requests are greedy, and run to their full length."""
 
 import json
+import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import aiohttp
 
 from paddock.bench.workloads import Task
-from paddock.client import AsyncClient
+from paddock.client import AsyncClient, Security
 from paddock.errors import PaddockError, one_line
 
 # For a server that does not tell: every common model has at least this many tokens.
@@ -40,8 +41,14 @@ def _fields(task: Task, extra: dict[str, Any]) -> dict[str, Any]:
 
 
 class GrpcTarget:
-    def __init__(self, address: str, model: str | None, extra: dict[str, Any]) -> None:
-        self._client = AsyncClient(address)
+    def __init__(
+        self,
+        address: str,
+        model: str | None,
+        extra: dict[str, Any],
+        security: Security | None = None,
+    ) -> None:
+        self._client = AsyncClient(address, **security or {})
         self._extra = {"model": model} | extra
 
     async def connect(self) -> tuple[str, int]:
@@ -60,7 +67,12 @@ class GrpcTarget:
 
 class HttpTarget:
     def __init__(
-        self, url: str, model: str | None, extra: dict[str, Any], api_key: str | None = None
+        self,
+        url: str,
+        model: str | None,
+        extra: dict[str, Any],
+        api_key: str | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         url = url if "://" in url else f"http://{url}"
         self._base = url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
@@ -68,7 +80,7 @@ class HttpTarget:
         self._extra = extra
         self._session = aiohttp.ClientSession(
             # A connection for each request: some servers close theirs without saying so.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             read_bufsize=1 << 22,
@@ -123,7 +135,8 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
         for choice in event.get("choices") or ():
             finished |= bool(choice.get("finish_reason"))
             # Some servers open or close a stream with an event that carries no token.
-            text = choice.get("text") or (choice.get("delta") or {}).get("content")
+            delta = choice.get("delta") or {}
+            text = choice.get("text") or delta.get("content") or delta.get("reasoning_content")
             if text or (finished and not timing.arrivals):
                 timing.arrivals.append(time.perf_counter())
         if usage := event.get("usage"):

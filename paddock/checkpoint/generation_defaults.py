@@ -5,35 +5,34 @@ from pathlib import Path
 
 from paddock.checkpoint.files import Fields, read_json
 
-_UNAPPLIED = {"repetition_penalty": 1, "min_p": 0}
-
 
 @dataclass(frozen=True)
 class GenerationDefaults:
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
+    repetition_penalty: float
     max_tokens: int | None
     end_tokens: frozenset[int]
-    unapplied: tuple[str, ...]
 
 
 def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     fields = Fields(read_json(path, optional=True), path)
     config = Fields(read_json(folder / "config.json"), folder / "config.json")
-    top_p = fields.number("top_p", 1)
-    if top_p > 1:
-        raise fields.error(f"top_p must be at most 1, not {top_p:g}")
+    top_p, min_p = fields.number("top_p", 1), fields.number("min_p", 0, zero_ok=True)
+    for name, value in [("top_p", top_p), ("min_p", min_p)]:
+        if value > 1:
+            raise fields.error(f"{name} must be at most 1, not {value:g}")
     return GenerationDefaults(
         temperature=fields.number("temperature", 1, zero_ok=True),
         top_k=0 if fields.values.get("top_k") == -1 else fields.count("top_k", 0, zero_ok=True),
         top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=fields.number("repetition_penalty", 1),
         max_tokens=fields.count("max_new_tokens", 0, zero_ok=True) or None,
         end_tokens=_end_tokens(fields) | _end_tokens(config),
-        unapplied=tuple(
-            key for key, neutral in _UNAPPLIED.items() if fields.values.get(key, neutral) != neutral
-        ),
     )
 
 

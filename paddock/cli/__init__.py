@@ -7,11 +7,14 @@ import sys
 import click
 
 from paddock.affinity import PlacementError
+from paddock.cli.batch import batch
 from paddock.cli.bench import bench
 from paddock.cli.chat import chat
+from paddock.cli.maintenance import drain, restart
 from paddock.cli.plan import plan
 from paddock.cli.serve import serve
 from paddock.cli.status import status
+from paddock.cli.tune import tune
 from paddock.errors import PaddockError
 
 # Libraries read these once, when they are imported.
@@ -26,7 +29,7 @@ _LIBRARY_SETTINGS = {
 
 
 @click.group(
-    commands=[serve, plan, chat, status, bench],
+    commands=[serve, plan, chat, status, drain, restart, batch, bench, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="paddock")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paddock.cli import options
+from paddock.cli.connection import Connection, connects
 from paddock.errors import RequestError
 
 if TYPE_CHECKING:
@@ -28,16 +29,13 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @click.option("--max-tokens", type=options.COUNT, metavar="N", help="The longest answer.")
 @click.option("--temperature", type=float, help="0 is greedy. [default: the model's]")
 @click.option("--seed", type=int, help="Makes the answer repeatable.")
-@options.host_option
-@options.grpc_port_option
+@connects
 def chat(
-    prompt: tuple[str, ...], system: str | None, host: str, grpc_port: int, **sampling: Any
+    prompt: tuple[str, ...], system: str | None, connection: Connection, **sampling: Any
 ) -> None:
     """Stream the answer to PROMPT. Without one, hold a conversation; `-` reads standard input."""
-    from paddock.client import Client
-
     history = [_message("system", system)] if system else []
-    with Client(options.grpc_address(host, grpc_port)) as client:
+    with connection.client() as client:
         ask = partial(client.stream, **sampling)
         if prompt:
             text = _read_standard_input() if prompt == ("-",) else " ".join(prompt)
@@ -56,11 +54,14 @@ def _message(role: str, text: str) -> dict[str, str]:
 
 
 def _answer(ask: Ask, messages: Messages) -> str:
-    text = ""
+    text, is_thinking = "", False
     try:
         with contextlib.closing(ask(messages)) as stream:
             for response in stream:
-                piece = response.choices[0].text
+                piece, thought = response.choices[0].text, response.choices[0].reasoning
+                if sys.stdout.isatty() and (thought or (is_thinking and piece)):
+                    is_thinking = bool(thought)
+                    click.secho(_CONTROL_CHARACTERS.sub("", thought) or "\n\n", nl=False, dim=True)
                 text += piece
                 shown = _CONTROL_CHARACTERS.sub("", piece) if sys.stdout.isatty() else piece
                 print(shown, end="", flush=True)

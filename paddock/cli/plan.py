@@ -9,13 +9,14 @@ import click
 
 from paddock.affinity import ModelSize, read_limits, read_topology
 from paddock.affinity import plan as make_plan
-from paddock.cli.serve import serve
+from paddock.cli.setting_options import checked_settings, gather, takes_settings
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
 
 
-@click.command(context_settings={"show_default": True})
-@click.argument("model", required=False)
+@takes_settings
+@click.command()
+@click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--sysroot", type=Path, metavar="DIR", help="Plan for the machine saved there.")
 @click.option("--capture", type=Path, metavar="FILE", help="Save this machine, as a tar file.")
 @click.option(
@@ -26,7 +27,7 @@ from paddock.errors import PaddockError
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(
-    model: str | None,
+    name: str | None,
     sysroot: Path | None,
     capture: Path | None,
     device: str,
@@ -43,21 +44,18 @@ def plan(
         raise PaddockError(f"--sysroot {root} is not a folder; a capture must be unpacked first")
     if capture:
         _save(root, capture)
-    settings = Settings(model or "", **given)
+    settings = checked_settings(gather(given, name))
     topology, limits, gpus = read_topology(root), read_limits(root), read_gpus(root)
     if not sysroot:
         limits = replace(limits, claimed=Claims(create=False).holders(topology.cpus))
     if device == "cuda" and not gpus:
         raise PaddockError("--device cuda: no GPU is visible")
     wishes = replace(settings.wishes, gpus=gpus if device == "cuda" else ())
-    chosen = make_plan(topology, limits, wishes, _size(settings) if model else None)
+    chosen = make_plan(topology, limits, wishes, _size(settings) if settings.model else None)
     if as_json:
         click.echo(json.dumps(plan_json(chosen, topology, gpus), indent=2))
     else:
         draw(chosen, topology, limits, gpus)
-
-
-plan.params += [option for option in serve.params if isinstance(option, click.Option)]
 
 
 def _size(settings: Settings) -> ModelSize:

@@ -1,7 +1,6 @@
 """What `paddock serve` shows while it starts."""
 
 import json
-import logging
 import shlex
 import shutil
 import sys
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paddock.affinity.notation import format_size
+from paddock.cli.logs import TextFormat, start_logging
 from paddock.cli.plan_display import describe_placement
 from paddock.controller.deployment import Deployment
 from paddock.controller.fleet.worker import Worker
@@ -32,8 +32,7 @@ class StartupDisplay:
         self._is_ready = False
 
     def __enter__(self) -> Self:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-        logging.getLogger("paddock").setLevel(logging.INFO)
+        start_logging(TextFormat())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,7 +60,8 @@ class StartupDisplay:
     def ready(
         self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, chats: bool
     ) -> None:
-        self._is_ready = True
+        self._is_ready, settings = True, deployment.settings
+        url = f"{settings.http_scheme}://{http}"
         self._hide_bar()
         self.say(
             f"Loaded {deployment.model_name}: {deployment.weights} weights, "
@@ -75,11 +75,10 @@ class StartupDisplay:
             self._console.print(f"  - {reason}", style="dim")
         self.say(f"Instruction set: {workers[0].instruction_set}")
         self._console.print(
-            f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, "
-            f"HTTP on http://{http}",
+            f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, HTTP on {url}",
             style="bold green",
         )
-        self.say(f"Try it:\n  {_chat_line(grpc) if chats else _completion_line(http)}")
+        self.say(f"Try it:\n  {_chat_line(grpc, settings) if chats else _curl_line(url, settings)}")
 
     def _hide_bar(self) -> None:
         if self._bar.live.is_started:
@@ -94,7 +93,7 @@ def _describe(worker: Worker) -> str:
     )
 
 
-def _chat_line(address: str) -> str:
+def _chat_line(address: str, settings: Settings) -> str:
     """Works as it stands, also where the virtual environment is not activated."""
     script = Path(sys.executable).with_name("paddock")
     on_path = shutil.which("paddock") == str(script) or not script.exists()
@@ -104,9 +103,12 @@ def _chat_line(address: str) -> str:
         words += ["--host", host]
     if int(port) != Settings.grpc_port:
         words += ["--grpc-port", port]
+    words += ["--tls"] if settings.ssl_certfile else []
+    words += ["--api-key", "KEY"] if settings.api_key or settings.api_key_file else []
     return shlex.join([*words, _QUESTION])
 
 
-def _completion_line(address: str) -> str:
+def _curl_line(url: str, settings: Settings) -> str:
     body = json.dumps({"prompt": "The sky is blue because"})
-    return shlex.join(["curl", f"http://{address}/v1/completions", "-d", body])
+    key = ["-H", "Authorization: Bearer KEY"] if settings.api_key or settings.api_key_file else []
+    return shlex.join(["curl", f"{url}/v1/completions", *key, "-d", body])

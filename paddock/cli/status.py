@@ -1,60 +1,73 @@
 """`paddock status`"""
 
 import json
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
-from paddock.affinity.notation import format_list, format_size
 from paddock.cli import options
+from paddock.cli.connection import Connection, connects
+from paddock.errors import RequestError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from paddock.client import Client
+    from paddock.proto.inference_pb2 import StatusResponse
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print what GET /status returns.")
-@options.host_option
-@options.grpc_port_option
-def status(as_json: bool, host: str, grpc_port: int) -> None:
+@click.option("--watch", is_flag=True, help="Show load, cache and speed live, until Ctrl-C.")
+@click.option("--interval", type=options.DURATION, default="1s", help="For --watch. [default: 1s]")
+@connects
+def status(as_json: bool, watch: bool, interval: float, connection: Connection) -> None:
     """Show a running server's workers."""
     from rich.console import Console
-    from rich.table import Table
 
-    from paddock.client import Client
+    from paddock.cli.status_display import snapshot
     from paddock.status_json import status_json
 
-    with Client(options.grpc_address(host, grpc_port)) as client:
-        state = client.status(timeout=10)
-    if as_json:
-        click.echo(json.dumps(status_json(state), indent=2))
-        return
-
-    headings = "worker", "pid", "state", "CPUs", "threads", "nodes", "running", "waiting", "KV used"
-    table = Table(*headings, box=None, pad_edge=False)
-    for worker in state.workers:
-        cells = (
-            worker.id,
-            worker.pid or "-",
-            worker.state + (f" ({worker.restarts} restarts)" if worker.restarts else ""),
-            format_list(worker.cpus),
-            worker.threads,
-            ",".join(map(str, worker.memory_nodes)),
-            worker.running,
-            worker.waiting,
-            f"{worker.kv_cache.used_blocks / worker.kv_cache.total_blocks:.0%}",
-        )
-        table.add_row(*map(str, cells))
-    isa = "/".join({worker.instruction_set for worker in state.workers} - {""})
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(
-        f"{state.model}: {'ready' if state.ready else 'not ready'}, {state.weights} weights, "
-        f"{isa or state.backend} kernels",
-        soft_wrap=True,
-    )
-    console.print(table)
-    kernels = Table("worker", "really on CPUs", "resident memory", box=None, pad_edge=False)
-    for worker in state.workers:
-        shares = [f"{format_size(one.bytes)} on node {one.node}" for one in worker.resident_memory]
-        strays = bool(set(worker.actual_cpus).difference(worker.cpus))
-        cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
-        kernels.add_row(str(worker.id), cpus, ", ".join(shares), style="red" if strays else None)
-    console.print("", kernels, sep="\n")
-    if state.cpu_throttled_seconds:
-        console.print(f"\nThe CPU quota has withheld {state.cpu_throttled_seconds:.1f} s so far.")
+    with connection.client() as client:
+        state = client.status(timeout=10)
+        if watch and as_json:
+            for later in _readings(client, interval):
+                is_error = isinstance(later, str)
+                line = later if isinstance(later, str) else json.dumps(status_json(later))
+                click.echo(line, err=is_error)
+        elif watch:
+            _watch(console, _readings(client, interval))
+        elif as_json:
+            click.echo(json.dumps(status_json(state), indent=2))
+        else:
+            console.print(snapshot(state))
+
+
+def _readings(client: "Client", interval: float) -> "Iterator[StatusResponse | str]":
+    """A failure is its message, since the server may only be restarting."""
+    while True:
+        try:
+            yield client.status(timeout=10)
+        except RequestError as error:
+            yield str(error)
+        time.sleep(max(interval, 0.05))
+
+
+def _watch(console: "Console", readings: "Iterator[StatusResponse | str]") -> None:
+    from rich.live import Live
+
+    from paddock.cli.status_display import live_view
+
+    earlier, then = None, 0.0
+    with Live(console=console, auto_refresh=False) as live:
+        for state in readings:
+            now = time.monotonic()
+            view = state if isinstance(state, str) else live_view(state, earlier, now - then)
+            earlier, then = None if isinstance(state, str) else state, now
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")

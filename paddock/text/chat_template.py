@@ -1,7 +1,7 @@
 """Renders a model's chat template as transformers does, in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paddock.checkpoint.files import read_text
 from paddock.errors import PaddockError, RequestError, one_line
 
-Message = Mapping[str, str]
+_EXTRA_FOLDER = "additional_chat_templates"
 
 
 class _GenerationTag(Extension):
@@ -37,7 +37,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -45,21 +45,15 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = environment.from_string(source, globals=dict(named_tokens))
-        except TemplateError as error:
-            raise PaddockError(f"the model's chat template is broken: {one_line(error)}") from None
-        self._knows_developer = "developer" in source
-
-    def render(self, messages: Sequence[Message]) -> str:
-        if not self._knows_developer:
-            messages = [
-                {**message, "role": "system"} if message["role"] == "developer" else message
-                for message in messages
-            ]
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            self._template = environment.from_string(
+                source, globals={"documents": None, **defaults}
             )
+        except TemplateError as error:
+            raise PaddockError(f"the chat template is broken: {one_line(error)}") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template refused these messages: {one_line(error)}",
@@ -67,11 +61,13 @@ class ChatTemplate:
             ) from None
 
 
-def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """By name. Most models have only "default"; some have a "tool_use" too."""
     stored = tokenizer_config.get("chat_template")
+    named = {"default": stored}
     if isinstance(stored, list):
-        named = {one.get("name"): one.get("template") for one in stored if isinstance(one, dict)}
-        stored = named.get("default")
-    return stored if isinstance(stored, str) else None
+        named = {str(o.get("name")): o.get("template") for o in stored if isinstance(o, dict)}
+    for name, file in [("default", "chat_template"), ("tool_use", f"{_EXTRA_FOLDER}/tool_use")]:
+        if (path := folder / f"{file}.jinja").exists():
+            named[name] = read_text(path)
+    return {name: text for name, text in named.items() if isinstance(text, str) and text}

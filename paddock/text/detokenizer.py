@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from paddock.text.vocabulary import Vocabulary
 
@@ -12,18 +12,21 @@ class Detokenizer:
     """Holds back only the bytes of an unfinished character, so a real U+FFFD flows at once."""
 
     def __init__(
-        self, vocabulary: Vocabulary, after: Sequence[int] = (), keep_special: bool = False
+        self, vocabulary: Vocabulary, after: Sequence[int] = (), keep: Container[int] = ()
     ) -> None:
-        """`after` is a prompt that the text continues, perhaps in the middle of a character."""
+        """`after` is a prompt that the text continues, perhaps in the middle of a character.
+
+        Special tokens give no text, except for those in `keep`.
+        """
         self._vocabulary = vocabulary
-        self._keep_special = keep_special
+        self._keep = keep
         self._decoder = _Utf8Decoder(errors="replace")
         self._strip_space = vocabulary.strips_first_space
         for token in after[-4:]:
             self.add(token)
 
     def add(self, token: int) -> str:
-        if token in self._vocabulary.special and not self._keep_special:
+        if token in self._vocabulary.special and token not in self._keep:
             return ""
         data = self._vocabulary.bytes_of(token)
         if self._strip_space:
@@ -33,3 +36,9 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
+
+
+def decode(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
+    """Special tokens included."""
+    detokenizer = Detokenizer(vocabulary, keep=vocabulary.special)
+    return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()

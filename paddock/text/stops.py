@@ -10,22 +10,29 @@ class StopMatcher:
     outcome does not depend on how the text is cut into pieces.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self._stops = [stop for stop in stops if stop]
+        self._keep_stop = keep_stop
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
 
-    def feed(self, piece: str) -> str:
+    def feed(self, piece: str, armed: bool = True) -> str:
+        """A string that is completed in a piece that is not `armed` is ordinary text."""
         if self.stopped:
             return ""
         if not self._stops:
             return piece
-        text = self._held + piece
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        text, seen = self._held + piece, len(self._held)
+        found = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if armed and (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
+            return text[: end if self._keep_stop else start]
+        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -35,8 +42,9 @@ class StopMatcher:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
+def start_of_partial_match(text: str, wanted: str) -> int:
+    """Where the longest end of `text` starts that could still become `wanted`."""
+    at = text.find(wanted[0], max(0, len(text) - len(wanted) + 1))
+    while at >= 0 and not wanted.startswith(text[at:]):
+        at = text.find(wanted[0], at + 1)
     return at if at >= 0 else len(text)

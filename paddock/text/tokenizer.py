@@ -2,20 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from paddock.checkpoint.files import read_json, read_text
 from paddock.errors import PaddockError, RequestError, one_line
-from paddock.text.chat_template import ChatTemplate, Message, find_template
+from paddock.text.answers.dialect import Dialect
+from paddock.text.chat_template import ChatTemplate, find_templates
+from paddock.text.conversation import ChatOptions, Conversation
 from paddock.text.vocabulary import Vocabulary
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, options: ChatOptions | None = None) -> None:
+        options = options or ChatOptions()
         source = read_text(folder / "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(source)
@@ -33,8 +37,14 @@ class Tokenizer:
                 token = stored.get("content") if isinstance(stored, dict) else stored
                 if key.endswith("_token") and isinstance(token, str):
                     named_tokens[key] = token
-        template = find_template(folder, config)
-        self._template = ChatTemplate(template, named_tokens) if template else None
+        sources = {"default": options.template} if options.template else None
+        sources = sources or find_templates(folder, config)
+        self._templates = {
+            name: ChatTemplate(sources[name], {**named_tokens, **options.template_kwargs})
+            for name in sources.keys() & {"default", "tool_use"}
+        }
+        self.named_tokens = named_tokens
+        self.chat_template = sources.get("default")
         self.end_token: int | None = self._tokenizer.token_to_id(named_tokens.get("eos_token", ""))
 
         added = self._tokenizer.get_added_tokens_decoder()
@@ -42,27 +52,32 @@ class Tokenizer:
         longest_first = sorted(special.values(), key=len, reverse=True)
         self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.vocabulary = Vocabulary(self._tokenizer, frozenset(special))
+        self.dialect = Dialect(
+            sources.get("tool_use") or sources.get("default", ""),
+            {text: token for token, text in special.items()},
+            options.tool_form,
+            options.thinking_form,
+        )
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self.chat_template is not None
 
     @cached_property
     def longest_token(self) -> int:
         """In characters: with it, an absurdly long prompt can be refused without tokenizing."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt: special tokens are parsed, and the model's own are put in front."""
-        ids = _encode(self._tokenizer, text, add_special_tokens=True)
+        ids = _encode(self._tokenizer, text, add_special_tokens)
         # A prompt that spells out the beginning-of-text token must not get it twice.
-        if len(ids) > 1 and ids[0] == ids[1] and _encode(self._tokenizer, "", True)[:1] == ids[:1]:
-            return ids[1:]
-        return ids
+        is_doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1]
+        return ids[1:] if is_doubled and _encode(self._tokenizer, "", True)[:1] == ids[:1] else ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, chat: Conversation) -> list[int]:
         """Only the template can write a special token; one spelt out in a message stays text."""
-        if self._template is None:
+        if self.chat_template is None:
             raise RequestError(
                 "this model has no chat template; send a plain prompt instead", field="messages"
             )
@@ -72,12 +87,7 @@ class Tokenizer:
             hidden.append(match[0])
             return f"{mark}{len(hidden) - 1}{mark}"
 
-        text = self._template.render(
-            [
-                {key: self._special_pattern.sub(hide, value) for key, value in message.items()}
-                for message in messages
-            ]
-        )
+        text = self._render(chat, lambda given: self._special_pattern.sub(hide, given), mark)
         if not hidden:
             return _encode(self._tokenizer, text)
 
@@ -90,12 +100,43 @@ class Tokenizer:
                 ids += _encode(self._plain_tokenizer, piece)
         return ids
 
+    def _render(self, chat: Conversation, protect: Callable[[str], str], mark: str) -> str:
+        messages, tools = self.dialect.adapt(chat)
+        variables = _map_strings(
+            protect, {**chat.template_kwargs, "messages": messages, "tools": tools}
+        )
+        template = self._templates.get("tool_use" if tools else "", self._templates["default"])
+        if not chat.continue_final_message:
+            return template.render(
+                variables | {"add_generation_prompt": chat.add_generation_prompt}
+            )
+        end = f"end{mark}end"
+        variables["messages"][-1]["content"] += end
+        text, found, _ = template.render(variables | {"add_generation_prompt": False}).partition(
+            end
+        )
+        if not found:
+            raise RequestError(
+                "the chat template leaves out the last message, so it cannot be continued",
+                field="continue_final_message",
+            )
+        return text
+
     @cached_property
     def _plain_tokenizer(self) -> tokenizers.Tokenizer:
         """A copy that treats special tokens as text; other threads are using the original."""
         plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         plain.encode_special_tokens = True
         return plain
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of some JSON, with every string changed, keys too."""
+    if isinstance(value, Mapping):
+        return {change(key): _map_strings(change, inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(change, inner) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _encode(

@@ -24,7 +24,7 @@ class Vocabulary:
     def __init__(self, tokenizer: tokenizers.Tokenizer, special: frozenset[int]) -> None:
         self.special = special
         self._decoder = tokenizer.decoder
-        self._spelling = tokenizer.id_to_token
+        self.spelling = tokenizer.id_to_token
         self._byte_level = self._decode("a", "\u0120b") == "a b"
         self._byte_fallback = self._decode("a", "<0x42>") == "aB"
         # SentencePiece puts a space before a text, and its decoder takes that away again.
@@ -39,7 +39,7 @@ class Vocabulary:
         return known
 
     def _work_out(self, token: int) -> bytes:
-        spelling: str = self._spelling(token) or ""
+        spelling: str = self.spelling(token) or ""
         if token in self.special:
             return spelling.encode()
         if self._byte_level and all(letter in _BYTE_OF for letter in spelling):

@@ -95,7 +95,7 @@ def test_health_follows_the_workers_and_a_hopeless_wait_ends(tiny_model, tmp_pat
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_no_worker_outlives_the_controller(tiny_model, number):
-    with Server(tiny_model) as server, ThreadPoolExecutor() as pool:
+    with Server(tiny_model, "--shutdown-timeout", "0.2") as server, ThreadPoolExecutor() as pool:
         pids = [worker.pid for worker in server.workers]
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)  # so that it cannot leave of its own accord

@@ -30,11 +30,12 @@ def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
         async with fleet.running():
             await fleet.started()
             with await service.prepare(request) as undisturbed:
-                expected = await undisturbed.whole()
+                [expected] = await undisturbed.whole()
             elsewhere = replace(deployment.plan.workers[0], memory_nodes=(99,))
             with await service.prepare(request) as disturbed:
                 await fleet.rearrange([elsewhere], lambda _: both_fit)
-                assert await disturbed.whole() == expected
+                [answer] = await disturbed.whole()
+                assert vars(answer) == vars(expected)
             assert [(worker.id, worker.state) for worker in fleet.workers] == [(1, "ready")]
         assert max(map(len, processes)) == 1 + both_fit
 

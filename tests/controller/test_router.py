@@ -1,81 +1,197 @@
 """Routing and replay, without processes."""
 
+import itertools
+
+import pytest
 from engines import make_request
 
 from paddock.affinity import Placement
 from paddock.block_hash import extend_hashes
+from paddock.controller.fleet import job
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
+from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 
+numbers = itertools.count(1)
+PREFIX = [7] * 640
 
-class Job:
-    def __init__(self, number, prompt=(1,)):
-        self.request = make_request(number, prompt)
+
+def hashes_of(tokens):
+    hashes = []
+    extend_hashes(hashes, tokens, 16)
+    return hashes
+
+
+class Job(job.Job):
+    def __init__(self, prompt=(1,), **more):
+        super().__init__(make_request(next(numbers), prompt, **more), hashes_of(prompt))
         self.error = None
 
     def accept(self, update):
         self.request.output.extend(update.tokens)
-        return True
+        return not update.finish
 
     def fail(self, error):
         self.error = error
 
 
-def make_router(*threads):
+def make_router(*threads, places=64, blocks=10_000, **options):
     workers = []
+    load = pb.Load(block_size=16, blocks=blocks, token_budget=1024, max_sequences=places)
     for count in threads:
         placement = Placement(cpus=(0,), thread_cpus=((0,),) * count, memory_nodes=(0,))
-        workers.append(Worker(len(workers), placement, pb.Load(block_size=16, blocks=10)))
+        workers.append(Worker(len(workers), placement, load))
         workers[-1].state = "ready"
-    return Router(workers, Metrics()), workers
+    return Router(workers, Metrics(), **options), workers
 
 
-def test_load_follows_the_size_of_each_worker():
-    router, workers = make_router(1, 3)
-    for number in range(8):
-        router.submit(Job(number))
-    assert [len(worker.jobs) for worker in workers] == [2, 6]
+def send(router, *jobs):
+    for one in jobs:
+        router.submit([one])
+    return [one.worker and one.worker.id for one in jobs]
 
 
-def test_among_equals_the_worker_with_the_prefix_wins():
+def step(router, worker, finishing=(), **more):
+    """The worker has started all its jobs, and gives each a token."""
+    updates = [
+        pb.Update(id=number, attempt=one.request.attempt, tokens=[1], finish=2 * (one in finishing))
+        for number, one in worker.jobs.items()
+    ]
+    router.take_step(worker, pb.Step(admitted=list(worker.jobs), updates=updates, **more))
+
+
+@pytest.mark.parametrize(
+    ("routing", "shares"), [("cost", [4, 12]), ("least-loaded", [4, 12]), ("round-robin", [8, 8])]
+)
+def test_load_follows_the_size_of_each_worker(routing, shares):
+    router, workers = make_router(1, 3, routing=routing)
+    send(router, *(Job([n] * 100) for n in range(16)))
+    assert [len(worker.jobs) for worker in workers] == pytest.approx(shares, abs=1)
+
+
+def test_a_worker_that_is_measured_to_be_slow_gets_less():
     router, workers = make_router(1, 1)
-    hashes = []
-    extend_hashes(hashes, [7] * 40, 16)
-    workers[1].apply(pb.Step(gained_blocks=hashes))
-    router.submit(Job(1, [7] * 40))
-    assert list(workers[1].jobs) == [1]
+    for worker, seconds in zip(workers, (0.04, 0.01), strict=True):
+        step(router, worker, progress=1, pace=pb.Pace(least_seconds=seconds, token_seconds=seconds))
+    send(router, *(Job([n] * 50) for n in range(20)))
+    assert [len(worker.jobs) for worker in workers] == pytest.approx([4, 16], abs=1)
+
+
+def test_a_prefix_is_known_from_block_events_until_it_is_evicted():
+    router, workers = make_router(1, 1)
+    step(router, workers[1], gained_blocks=hashes_of(PREFIX))
+    assert send(router, first := Job(PREFIX)) == [1]
+    step(router, workers[1], [first], lost_blocks=hashes_of(PREFIX))
+    assert send(router, Job(PREFIX)) == [0]
+
+
+def test_a_prefix_is_known_from_what_was_just_sent():
+    router, _ = make_router(1, 1)
+    jobs = [Job([*prefix, n]) for n, prefix in enumerate([PREFIX, [8] * 640, [8] * 640, PREFIX])]
+    assert send(router, *jobs) == [0, 1, 1, 0]
+
+
+def test_a_job_waits_for_its_prefix_and_blocks_nobody():
+    router, workers = make_router(1, 1, places=4)
+    step(router, workers[0], gained_blocks=hashes_of(long := [7] * 4000))
+    running = [Job([*long, n]) for n in range(4)]
+    assert send(router, *running) == [0] * 4
+    assert send(router, waiting := Job([*long, 9]), Job()) == [None, 1]
+    step(router, workers[0], running[:1])
+    assert waiting.worker is workers[0]
+
+
+def test_a_hot_prefix_spreads_when_its_worker_is_full():
+    router, workers = make_router(1, 1, places=4)
+    send(router, *(Job([*PREFIX, n]) for n in range(8)))
+    assert len(workers[0].jobs) == 4
+    assert workers[1].jobs
+
+
+def test_patience_for_a_prefix_ends():
+    router, workers = make_router(1, 1, places=1)
+    send(router, Job(long := [7] * 4000))
+    step(router, workers[0])
+    assert send(router, waiting := Job(long)) == [None]
+    waiting.patient_until = 0
+    router.dispatch()
+    assert waiting.worker is workers[1]
+
+
+def test_jobs_wait_in_the_controller_while_blocks_are_short():
+    router, [worker] = make_router(1, blocks=40)
+    assert send(router, first := Job(PREFIX), second := Job([8] * 640)) == [0, None]
+    step(router, worker, [first])
+    assert second.worker is worker
+
+
+def test_the_queue_is_bounded_and_keeps_the_most_urgent():
+    router, [worker] = make_router(1, max_queued=2)
+    worker.state = "restarting"
+    send(router, ordinary := Job(), idle := Job(priority=5))
+    with pytest.raises(RequestError, match="overloaded") as raised:
+        router.make_room(5)
+    assert (raised.value.code, raised.value.retry_after) == ("RESOURCE_EXHAUSTED", 1)
+    router.make_room(-1)
+    send(router, urgent := Job(priority=-1))
+    worker.state = "ready"
+    router.worker_ready()
+    assert (idle.error.code, list(worker.jobs.values())) == (
+        "RESOURCE_EXHAUSTED",
+        [urgent, ordinary],
+    )
+
+
+def test_an_urgent_job_is_sent_to_a_worker_that_is_full_of_idle_ones():
+    router, _ = make_router(1, places=2)
+    assert send(router, *(Job(priority=level) for level in (9, 9, 9, 0))) == [0, 0, None, 0]
 
 
 def test_a_stale_attempts_tokens_are_dropped():
     router, [worker] = make_router(1)
-    router.submit(job := Job(1))
+    send(router, one := Job())
     router.worker_lost(worker)
-    updates = [pb.Update(id=1, attempt=0, tokens=[5]), pb.Update(id=1, attempt=1, tokens=[6])]
-    worker.apply(pb.Step(updates=updates))
-    assert job.request.output == [6]
+    updates = [pb.Update(id=one.request.id, attempt=n, tokens=[5 + n]) for n in range(2)]
+    router.take_step(worker, pb.Step(updates=updates))
+    assert one.request.output == [6]
 
 
 def test_a_job_waits_for_a_worker_unless_it_is_cancelled():
     router, [worker] = make_router(1)
     worker.state = "restarting"
-    kept, cancelled = Job(1), Job(2)
-    router.submit(kept)
-    router.submit(cancelled)
-    router.cancel(cancelled)
+    send(router, kept := Job(), cancelled := Job())
+    router.withdraw(cancelled)
     assert (router.queued, worker.jobs) == (1, {})
     worker.state = "ready"
     router.worker_ready()
-    assert (router.queued, worker.jobs) == (0, {1: kept})
+    assert (router.queued, list(worker.jobs.values())) == (0, [kept])
 
 
-def test_only_a_job_that_never_advances_is_given_up():
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("place", [0, 3, 6])
+def test_only_the_job_that_kills_workers_fails(count, place):
+    router, workers = make_router(*[1] * count)
+    jobs = [Job([n]) for n in range(7)]
+    send(router, *jobs)
+    for worker in workers * 40:
+        if jobs[place].worker is worker:
+            worker.state = "restarting"
+            router.worker_lost(worker)
+        elif worker.state == "restarting":
+            worker.state = "ready"
+            router.worker_ready()
+        else:
+            step(router, worker, [one for one in jobs if len(one.request.output) >= 5])
+    assert "kills the worker" in str(jobs.pop(place).error)
+    assert [(one.error, len(one.request.output)) for one in jobs] == [(None, 6)] * 6
+
+
+def test_a_job_that_advances_survives_any_number_of_losses():
     router, [worker] = make_router(1)
-    stuck, advancing = Job(1), Job(2)
-    router.submit(stuck)
-    router.submit(advancing)
+    send(router, one := Job())
     for _ in range(20):
-        advancing.request.output.append(1)
+        step(router, worker)
         router.worker_lost(worker)
-    assert (stuck.error.code, advancing.error, list(worker.jobs)) == ("UNAVAILABLE", None, [2])
+    assert (one.error, one.worker) == (None, worker)

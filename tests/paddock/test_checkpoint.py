@@ -77,7 +77,7 @@ def test_generation_defaults(tiny_model, tmp_path):
     (copy_model(tiny_model, tmp_path) / "generation_config.json").write_text(json.dumps(settings))
     defaults = read_generation_defaults(tmp_path)
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 0, 0.9)
-    assert (defaults.end_tokens, defaults.unapplied) == ({2, 7, 8}, ("repetition_penalty",))
+    assert (defaults.end_tokens, defaults.repetition_penalty) == ({2, 7, 8}, 1.1)
 
 
 @pytest.mark.parametrize(

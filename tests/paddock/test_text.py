@@ -9,6 +9,7 @@ from tiny_models import SPECIAL
 
 from paddock.errors import RequestError
 from paddock.text.chat_template import ChatTemplate
+from paddock.text.conversation import Conversation
 from paddock.text.detokenizer import Detokenizer
 from paddock.text.stops import StopMatcher
 from paddock.text.tokenizer import Tokenizer
@@ -89,7 +90,7 @@ def test_a_real_replacement_character_is_not_held_back(byte_level):
 
 
 def test_the_beginning_of_text_token_comes_once(sentencepiece):
-    chat = sentencepiece.encode_chat([{"role": "user", "content": "a"}])
+    chat = sentencepiece.encode_chat(Conversation([{"role": "user", "content": "a"}]))
     assert chat == sentencepiece.encode("a") == sentencepiece.encode("<s>a") == [1, 262]
 
 
@@ -100,13 +101,13 @@ texts = st.text(st.characters(codec="utf-8"), max_size=40) | st.just(" 1234\n\n{
 @given(st.lists(st.fixed_dictionaries({"role": roles, "content": texts}), min_size=1, max_size=4))
 def test_chat_ids_are_those_of_transformers(byte_level, oracle, messages):
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert byte_level.encode_chat(messages) == expected
+    assert byte_level.encode_chat(Conversation(messages)) == expected
 
 
 @given(st.lists(st.sampled_from([*SPECIAL, "<|im_", "end|>", "\n", "system", "\\1", "é"])))
 def test_a_message_cannot_open_or_close_a_turn(byte_level, parts):
     text = "".join(parts)
-    tokens = byte_level.encode_chat([{"role": "system", "content": text}])
+    tokens = byte_level.encode_chat(Conversation([{"role": "system", "content": text}]))
     assert [token for token in tokens if token in byte_level.vocabulary.special] == [1, 2, 1]
     assert decode(byte_level, tokens) == f"system\n{text}\nassistant\n"
 
@@ -117,7 +118,9 @@ def test_a_raw_prompt_parses_special_tokens(byte_level):
 
 def test_developer_is_system_to_a_template_that_does_not_know_it(byte_level):
     developer, system = ([{"role": role, "content": "x"}] for role in ("developer", "system"))
-    assert byte_level.encode_chat(developer) == byte_level.encode_chat(system)
+    assert byte_level.encode_chat(Conversation(developer)) == byte_level.encode_chat(
+        Conversation(system)
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,7 @@ def test_developer_is_system_to_a_template_that_does_not_know_it(byte_level):
 )
 def test_a_template_that_fails_gives_a_request_error(source, cause):
     with pytest.raises(RequestError, match=cause):
-        ChatTemplate(source, {}).render([{"role": "user", "content": ""}])
+        ChatTemplate(source, {}).render({"messages": []})
 
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", max_size=4), max_size=3))
@@ -145,7 +148,7 @@ def test_stop_strings_cut_the_same_however_the_text_arrives(pieces, stops):
             break
     matcher = StopMatcher(stops)
     assert "".join(map(matcher.feed, pieces)) + matcher.flush() == expected
-    assert matcher.stopped == stopped
+    assert bool(matcher.stopped) == stopped
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back():

@@ -1,20 +1,17 @@
-"""Compiles grammars on a thread of their own, while the engine goes on stepping."""
+"""Compiles grammars on threads of their own, while the engine goes on stepping."""
 
 import contextlib
 import functools
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from paddock.proto import worker_pb2 as pb
+from paddock.text.answers.compiling import KEPT_GRAMMARS, CompilerThreads
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-_KEPT_GRAMMARS = 32
-# llguidance recurses along a grammar's references, and an overflow would end the process.
-_STACK_BYTES = 512 << 20
 
 
 class _Tokens:
@@ -34,16 +31,12 @@ class _Tokens:
 class Grammars:
     def __init__(self) -> None:
         self.vocabulary: pb.Vocabulary | None = None
-        self._thread = ThreadPoolExecutor(1, "grammars", initializer=_leave_the_engines_core)
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._threads = CompilerThreads(_leave_the_engines_core)
+        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def start(self, request: pb.Request) -> "Future[LLMatcher]":
         """A matcher that has read the request's output so far. It may be in its error state."""
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            return self._thread.submit(self._matcher, request.grammar, list(request.output))
-        finally:
-            threading.stack_size(usual)
+        return self._threads.submit(self._matcher, request.grammar, list(request.output))
 
     def _matcher(self, grammar: str, output: list[int]) -> "LLMatcher":
         matcher = self._compiled(grammar).deep_copy()

@@ -1,0 +1,83 @@
+"""The base for APIs whose answer is a list of blocks: thinking, text and calls."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from paddock.controller.api.http_responses import Json, Reply, to_json
+from paddock.controller.generation.generation import Generation
+from paddock.controller.generation.request import Piece
+from paddock.text.answers.parts import Call
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call: Call
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class BlockReply(Reply):
+    """A block is opened, grows and is closed. Each of those gives the API's events."""
+
+    def __init__(self, generation: Generation, model: str) -> None:
+        self._generation = generation
+        self._model = model
+        self._blocks: list[Block] = []
+        self._last = Piece(0)
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        self.events(pieces[0])
+        return self._result()
+
+    def events(self, piece: Piece) -> str:
+        self._last = piece
+        return self._write(self._add(piece))
+
+    def _add(self, piece: Piece) -> Iterator[Json]:
+        if piece.reasoning:
+            yield from self._extend("reasoning", piece.reasoning)
+        # The end of a call comes before any text that follows it.
+        ongoing = [call for call in piece.calls if not call.id]
+        for call in ongoing:
+            yield from self._extend("call", call.arguments, call)
+        if piece.text or (piece.finish and not self._blocks and not piece.calls):
+            yield from self._extend("text", piece.text)
+        for call in piece.calls[len(ongoing) :]:
+            yield from self._extend("call", call.arguments, call)
+        if piece.finish:
+            yield from self._closed(self._blocks[-1])
+
+    def _extend(self, kind: Kind, text: str, call: Call = Call(-1)) -> Iterator[Json]:  # noqa: B008
+        blocks = self._blocks
+        if not blocks or blocks[-1].kind != kind or call.id:
+            if blocks:
+                yield from self._closed(blocks[-1])
+            blocks.append(Block(len(blocks), kind, call))
+            yield from self._opened(blocks[-1])
+        if text:
+            blocks[-1].parts.append(text)
+            yield self._grown(blocks[-1], text)
+
+    def _write(self, events: Iterator[Json] | list[Json]) -> str:
+        return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str) -> Json: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _result(self) -> Json: ...

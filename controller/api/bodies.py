@@ -1,0 +1,129 @@
+"""What the JSON bodies of all the HTTP APIs share: decoding, and the sampling fields."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from paddock.controller.api.constraints import ConstraintFields, constraint_of
+from paddock.controller.generation.request import Prompt, Request
+from paddock.errors import RequestError
+
+_log = logging.getLogger("paddock")
+
+# Bounded, so that a client cannot fill the log with made-up names.
+_MAX_REPORTED = 100
+_reported: set[str] = set()
+
+OneOrMany = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Fields(BaseModel):
+    """`null` counts as absent."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Body(Fields):
+    # Fields that would change the answer and that we cannot honour, with values that ask nothing.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "length_penalty": (1,),
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        "truncate_prompt_tokens": (),
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "audio": (),
+        "documents": ([],),
+        "chat_template": (),
+    }
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+    )
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        try:
+            body = cls.model_validate(given)
+        except ValidationError as invalid:
+            first = invalid.errors(include_input=False)[0]
+            name = ".".join(map(str, first["loc"]))[:200]
+            raise RequestError(f"{name}: {first['msg']}", field=name) from None
+        for name, value in (body.model_extra or {}).items():
+            if name in cls.unsupported:
+                if value not in cls.unsupported[name]:
+                    raise RequestError(f"{name} is not supported", field=name)
+            elif name not in cls.harmless:
+                report_once(f"ignoring the unknown request field {name[:100]!r}")
+        return body
+
+
+class _Sampling(Fields):
+    """Those that `Request` has under the same names."""
+
+    min_tokens: int = Field(0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop: OneOrMany = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+    priority: int = 0
+    timeout: float | None = None
+
+
+_SAMPLING = tuple(_Sampling.model_fields)
+
+
+class GenerationBody(Body, _Sampling, ConstraintFields):
+    stream: bool = False
+
+    def to_request(self) -> Request:
+        raise NotImplementedError
+
+    def _request(self, prompts: list[Prompt], formats: Mapping[str, Any], **own: Any) -> Request:
+        """`formats` are the API's own ways to ask for JSON, by the field's name."""
+        shared = {name: getattr(self, name) for name in _SAMPLING}
+        return Request(prompts, self.model, constraint=constraint_of(self, formats), **shared | own)
+
+
+def report_once(line: str) -> None:
+    if line not in _reported and len(_reported) < _MAX_REPORTED:
+        _reported.add(line)
+        _log.warning("%s", line)

@@ -1,0 +1,118 @@
+"""paddock.v1's messages to our requests, and our pieces to its messages."""
+
+from typing import Any, cast
+
+from paddock.controller.generation.request import Piece, Prompt, Request, ScoredToken
+from paddock.errors import RequestError
+from paddock.proto import inference_pb2 as api
+from paddock.text.answers.constraint import Constraint
+from paddock.text.conversation import (
+    Conversation,
+    Message,
+    Mode,
+    PastCall,
+    Tool,
+    ToolChoice,
+    make_message,
+)
+from paddock.text.json_text import parse_json_object
+
+_FINISH = {
+    None: api.FINISH_REASON_UNSPECIFIED,
+    "stop": api.FINISH_REASON_STOP,
+    "length": api.FINISH_REASON_LENGTH,
+    "tool_calls": api.FINISH_REASON_TOOL_CALLS,
+}
+_SAME_NAMES = Request.__dataclass_fields__.keys()
+
+
+def to_prompt(request: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
+    if request.HasField("text"):
+        return request.text
+    if request.HasField("chat"):
+        return _conversation(request.chat)
+    if isinstance(request, api.GenerateRequest) and request.HasField("token_ids"):
+        return list(request.token_ids.ids)
+    raise RequestError("the request has no prompt", field="prompt")
+
+
+def to_request(request: api.GenerateRequest) -> Request:
+    given = {
+        field.name: value for field, value in request.ListFields() if field.name in _SAME_NAMES
+    }
+    given["stop"], given["stop_token_ids"] = list(request.stop), list(request.stop_token_ids)
+    given["logit_bias"] = dict(request.logit_bias)
+    return Request([to_prompt(request)], constraint=_constraint(request), **given)
+
+
+def _constraint(request: api.GenerateRequest) -> Constraint | None:
+    match request.WhichOneof("constraint"):
+        case "json_schema":
+            return Constraint("json", request.json_schema, "json_schema")
+        case "regex":
+            return Constraint("regex", request.regex, "regex")
+        case "choice":
+            return Constraint("choice", list(request.choice.texts), "choice")
+        case "grammar":
+            return Constraint("grammar", request.grammar, "grammar")
+    return None
+
+
+def _conversation(chat: api.Chat) -> Conversation:
+    if (mode := chat.tool_choice or "auto") not in ("auto", "none", "required"):
+        raise RequestError("tool_choice must be auto, none or required", field="tool_choice")
+    return Conversation(
+        list(map(_message, chat.messages)),
+        list(map(_tool, chat.tools)),
+        ToolChoice(
+            cast(Mode, mode),
+            tuple(chat.allowed_tools),
+            chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        ),
+        _json_object(chat.chat_template_kwargs, "chat_template_kwargs") or {},
+        chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
+        chat.continue_final_message,
+    )
+
+
+def _message(turn: api.ChatMessage) -> Message:
+    calls = [PastCall(call.id, call.name, call.arguments) for call in turn.tool_calls]
+    return make_message(
+        turn.role, turn.content, turn.name, turn.reasoning, calls, turn.tool_call_id
+    )
+
+
+def _tool(tool: api.Tool) -> Tool:
+    return Tool.of(
+        name=tool.name,
+        description=tool.description or None,
+        parameters=_json_object(tool.parameters, "a tool's parameters"),
+        strict=tool.strict or None,
+    )
+
+
+def _json_object(text: str, what: str) -> dict[str, Any] | None:
+    return parse_json_object(text, what) if text else None
+
+
+def to_choice(piece: Piece) -> api.Choice:
+    choice = api.Choice(index=piece.index, text=piece.text, token_ids=piece.token_ids)
+    if piece.logprobs or piece.prompt_logprobs:
+        choice.logprobs.extend(map(_logprob, piece.logprobs))
+        choice.prompt_logprobs.extend(map(_logprob, piece.prompt_logprobs))
+    choice.reasoning, choice.finish_reason = piece.reasoning, _FINISH[piece.finish]
+    for number, call_id, name, arguments in piece.calls:
+        choice.tool_calls.add(index=number, id=call_id, name=name, arguments=arguments)
+    if isinstance(piece.stop_reason, str):
+        choice.stop_string = piece.stop_reason
+    elif piece.stop_reason is not None:
+        choice.stop_token_id = piece.stop_reason
+    return choice
+
+
+def _logprob(token: ScoredToken) -> api.TokenLogprob:
+    top = [
+        api.Alternative(token_id=other.id, token=other.bytes, logprob=other.logprob or 0.0)
+        for other in token.top
+    ]
+    return api.TokenLogprob(token_id=token.id, token=token.bytes, logprob=token.logprob, top=top)

@@ -1,0 +1,75 @@
+"""Runs the gRPC front end: paddock.v1, health and reflection."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from paddock.controller.api.grpc_api import Admin, Inference
+from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.generation.request import MAX_REQUEST_BYTES
+from paddock.controller.generation.service import GenerationService
+from paddock.controller.ports import Ports, address_of
+from paddock.controller.status import StatusReporter
+from paddock.errors import PaddockError
+from paddock.proto import inference_pb2 as api
+from paddock.proto import inference_pb2_grpc as api_grpc
+
+_SERVICES = [service.full_name for service in api.DESCRIPTOR.services_by_name.values()]
+_OPTIONS = [
+    # By default gRPC shares a port with any other gRPC server, and each gets some of the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_send_message_length", -1),
+]
+
+
+@contextlib.asynccontextmanager
+async def serving_grpc(
+    ports: Ports, service: GenerationService, reporter: StatusReporter, fleet: Fleet
+) -> AsyncIterator[None]:
+    server, address = grpc.aio.server(options=_OPTIONS), address_of(ports.grpc)
+    api_grpc.add_InferenceServiceServicer_to_server(
+        Inference(service, reporter, ports.keys), server
+    )
+    admin = Admin(fleet, ports.keys, ports.grpc.getsockname()[0])
+    api_grpc.add_AdminServiceServicer_to_server(admin, server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+    changed, states = asyncio.Event(), health_pb2.HealthCheckResponse
+    reporter.observers.append(changed.set)
+
+    async def publish_health() -> None:
+        for name in ("", *_SERVICES):
+            await checks.set(name, states.SERVING if reporter.is_ready() else states.NOT_SERVING)
+
+    async def follow_readiness() -> None:
+        while True:
+            await changed.wait()
+            changed.clear()
+            await publish_health()
+
+    ports.grpc.close()  # gRPC cannot adopt a socket
+    try:
+        if ports.tls:
+            server.add_secure_port(address, ports.tls.grpc)
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise PaddockError(f"{address} is already in use; choose another --grpc-port") from None
+    await checks.set("liveness", states.SERVING)
+    await publish_health()
+    follower = asyncio.create_task(follow_readiness())
+    await server.start()
+    try:
+        yield
+    finally:
+        follower.cancel()
+        await server.stop(grace=1)

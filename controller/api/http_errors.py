@@ -1,0 +1,55 @@
+"""An error's HTTP status, and its body in OpenAI's form or Anthropic's."""
+
+from typing import Any, NamedTuple
+
+from starlette.responses import JSONResponse, Response
+
+from paddock.errors import RequestError
+
+
+class _Meaning(NamedTuple):
+    status: int
+    openai_code: str | None = None
+    anthropic_type: str = "invalid_request_error"
+
+
+_OVERLOADED = _Meaning(429, "server_overloaded", "rate_limit_error")
+_MEANINGS = {
+    "INVALID_ARGUMENT": _Meaning(400),
+    "OUT_OF_RANGE": _Meaning(400, "context_length_exceeded"),
+    "FAILED_PRECONDITION": _Meaning(400),
+    "UNAUTHENTICATED": _Meaning(401, "invalid_api_key", "authentication_error"),
+    "PERMISSION_DENIED": _Meaning(403, None, "permission_error"),
+    "NOT_FOUND": _Meaning(404, "model_not_found", "not_found_error"),
+    "RESOURCE_EXHAUSTED": _Meaning(413, "request_too_large", "request_too_large"),
+    "CANCELLED": _Meaning(499),
+    "INTERNAL": _Meaning(500, None, "api_error"),
+    "UNAVAILABLE": _Meaning(503, None, "overloaded_error"),
+    "DEADLINE_EXCEEDED": _Meaning(504, "timeout", "timeout_error"),
+}
+
+
+def _meaning(error: RequestError) -> _Meaning:
+    is_busy = error.code == "RESOURCE_EXHAUSTED" and error.retry_after
+    return _OVERLOADED if is_busy else _MEANINGS[error.code]
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    status, code, _ = _meaning(error)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+
+
+def anthropic_error(error: RequestError) -> dict[str, Any]:
+    # Anthropic's clients look for these words, and then shorten the conversation.
+    message = f"prompt is too long: {error}" if error.code == "OUT_OF_RANGE" else str(error)
+    return {"type": "error", "error": {"type": _meaning(error).anthropic_type, "message": message}}
+
+
+def error_response(error: RequestError, path: str, status: int | None = None) -> Response:
+    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
+    if error.code == "UNAUTHENTICATED":
+        headers["www-authenticate"] = "Bearer"
+    return JSONResponse(body, status or _meaning(error).status, headers)

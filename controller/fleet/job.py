@@ -1,0 +1,46 @@
+"""A sequence to generate, as the fleet sees it."""
+
+import itertools
+import time
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from paddock.errors import RequestError
+from paddock.proto import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    from paddock.controller.fleet.worker import Worker
+
+_arrivals = itertools.count()
+
+
+class Job(ABC):
+    """`request` is always up to date, ready to be sent again."""
+
+    def __init__(self, request: pb.Request, hashes: list[bytes]) -> None:
+        self.request = request
+        self.hashes = hashes  # of the prompt's full blocks
+        self.vocabulary: pb.Vocabulary | None = None  # if it has a grammar
+        self.priority = request.priority
+        self.rank = request.priority, next(_arrivals)
+        self.arrived = time.monotonic()
+        self.has_started = False
+        self.last_token_at = 0.0
+        self.worker: Worker | None = None
+        # The full worker that it is waiting for, and when its patience ends.
+        self.awaited: Worker | None = None
+        self.patient_until: float | None = None
+        # Workers lost since it last gained a token: in company, and alone.
+        self.losses = self.losses_alone = 0
+        self.length_at_last_loss = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.request.output)
+
+    @abstractmethod
+    def accept(self, update: pb.Update) -> bool:
+        """Returns whether it wants more."""
+
+    @abstractmethod
+    def fail(self, error: RequestError) -> None: ...

@@ -1,0 +1,54 @@
+"""One choice's tokens to its text: detokenize, look for stop strings, parse."""
+
+from paddock.controller.generation.request import Piece, Request
+from paddock.text.answers.parser import AnswerParser
+from paddock.text.detokenizer import Detokenizer
+from paddock.text.stops import StopMatcher
+
+
+class Transcriber:
+    def __init__(
+        self, request: Request, detokenizer: Detokenizer, parser: AnswerParser | None
+    ) -> None:
+        self.length = 0  # of the text so far, before stop strings and parsing
+        self._request = request
+        self._detokenizer = detokenizer
+        self._stops = StopMatcher(request.stop, request.include_stop_str_in_output)
+        self._parser = parser
+        self._tokens_to_go = request.min_tokens
+
+    def add(self, token: int, piece: Piece) -> None:
+        """Ends the piece if the text has reached its end."""
+        text = self._detokenizer.add(token)
+        self.length += len(text)
+        self._tokens_to_go -= 1
+        text = self._stops.feed(text, self._tokens_to_go < 0)
+        if self._parser is None:
+            piece.text += text
+        else:
+            thought = len(piece.reasoning)
+            self._parser.feed(text, piece)
+            piece.reasoning_tokens += len(piece.reasoning) > thought
+        if self._stops.stopped or (self._parser and self._parser.is_done):
+            self.end(piece, is_cut=False)
+
+    def add_stop_token(self, token: int, piece: Piece) -> None:
+        """It is counted, but is not text unless the request asks."""
+        if self._request.include_stop_str_in_output:
+            self.add(token, piece)
+        if piece.finish is None:
+            self.end(piece, is_cut=False)
+            piece.stop_reason = token if token in self._request.stop_token_ids else None
+
+    def end(self, piece: Piece, is_cut: bool) -> None:
+        stops, parser = self._stops, self._parser
+        text = stops.feed(self._detokenizer.flush(), self._tokens_to_go < 0) + stops.flush()
+        if parser is None:
+            piece.text += text
+        else:
+            parser.feed(text, piece, is_last=True)
+        piece.stop_reason = stops.stopped
+        if is_cut and not stops.stopped:
+            piece.finish = "length"
+        else:
+            piece.finish = "tool_calls" if parser and parser.has_calls else "stop"

@@ -1,0 +1,126 @@
+"""Gathers settings from a YAML file, then PADDOCK_* variables, then flags; the last wins."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from paddock.affinity import PlacementError
+from paddock.checkpoint.files import read_text
+from paddock.controller import setting_types as types
+from paddock.controller.settings import DEFINITIONS, Settings
+from paddock.errors import PaddockError, one_line
+
+FORMAT_VERSION = 1
+
+# For a service named paddock or paddock-http, Kubernetes sets PADDOCK_PORT or PADDOCK_HTTP_PORT.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_NAMES = {
+    spelling.replace("-", "_"): name
+    for name, definition in DEFINITIONS.items()
+    for spelling in (name, *definition.aliases)
+}
+
+
+class Given(NamedTuple):
+    text: str
+    source: str  # for errors
+
+
+class BadSetting(PaddockError):
+    pass
+
+
+def to_settings(given: Mapping[str, Given]) -> Settings:
+    values = {}
+    for name, (text, source) in given.items():
+        try:
+            values[name] = DEFINITIONS[name].parse(text)
+        except (ValueError, PaddockError, PlacementError) as error:
+            raise BadSetting(f"{source}: {error}") from None
+    return Settings(**values)
+
+
+def setting_of_variable(variable: str) -> str | None:
+    is_ours = variable.startswith("PADDOCK_")
+    return _NAMES.get(variable.removeprefix("PADDOCK_").lower()) if is_ours else None
+
+
+def from_environment(
+    variables: Mapping[str, str], warn: Callable[[str], object]
+) -> dict[str, Given]:
+    """An unknown variable is not an error, since it may be meant for something else."""
+    given = {}
+    for variable, text in variables.items():
+        key = variable.removeprefix("PADDOCK_").lower()
+        if not variable.startswith("PADDOCK_") or _SERVICE_LINK.match(text):
+            continue
+        if name := setting_of_variable(variable):
+            # An empty key is more likely a secret that went missing than a wish for none.
+            if text.strip() or key.startswith("api_key"):
+                given[name] = Given(text.strip(), variable)
+        elif likely := _likeliest(key, _NAMES, 0.86):
+            warn(f"{variable} is not a setting; did you mean PADDOCK_{likely.upper()}?")
+    return given
+
+
+def from_file(path: Path) -> dict[str, Given]:
+    text = read_text(path)
+    try:
+        root, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # Its own message quotes the line, which may hold a key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f" line {mark.line + 1}" if mark else ""
+        raise PaddockError(
+            f"{path}{where} is not valid YAML: {one_line(problem or error)}"
+        ) from None
+    if values is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise PaddockError(f"{path} must hold settings, as in `workers: 2`")
+    given: dict[str, Given] = {}
+    for key_node, node in root.value:
+        key, where = str(key_node.value), f"{path} line {key_node.start_mark.line + 1}"
+        if key == "version":
+            if values[key] != FORMAT_VERSION:
+                raise PaddockError(f"{where}: this Paddock reads version {FORMAT_VERSION} only")
+        elif (name := _name_of(key, where)) in given:
+            raise PaddockError(f"{where}: {key} is set twice")
+        elif values[key] is not None:
+            given[name] = Given(_text_of(name, node, values[key]), f"{where}: {key}")
+    return given
+
+
+def to_file(texts: Mapping[str, str]) -> str:
+    keys = {
+        name.replace("_", "-"): int(text) if re.fullmatch(r"0|[1-9]\d{0,9}", text) else text
+        for name, text in texts.items()
+    }
+    return yaml.safe_dump({"version": FORMAT_VERSION} | keys, sort_keys=False, allow_unicode=True)
+
+
+def _name_of(key: str, where: str) -> str:
+    spelling = key.lstrip("-").replace("-", "_").lower()
+    if spelling in _NAMES:
+        return _NAMES[spelling]
+    likely = _likeliest(spelling, _NAMES, 0.6)
+    hint = f"did you mean {likely.replace('_', '-')}?" if likely else "see `paddock serve --help`"
+    raise PaddockError(f"{where}: {key[:60]!r} is not a setting; {hint}")
+
+
+def _text_of(name: str, node: yaml.Node, value: Any) -> str:
+    """Scalars stay as they were typed: to YAML, a revision 012 is ten and a name `no` is false."""
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    if isinstance(node, yaml.SequenceNode) and DEFINITIONS[name].parse is not types.template_kwargs:
+        return ",".join(_text_of(name, item, None) for item in node.value)
+    return json.dumps(value, default=str, skipkeys=True)
+
+
+def _likeliest(word: str, known: Collection[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)

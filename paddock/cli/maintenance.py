@@ -1,0 +1,29 @@
+"""`paddock drain` and `paddock restart`"""
+
+import click
+
+from paddock.cli.connection import Connection, connects
+
+_WORKER = click.IntRange(0, 2**32 - 1)
+
+
+@click.command()
+@click.argument("worker", type=_WORKER)
+@click.option("--resume", is_flag=True, help="Let it serve again.")
+@connects
+def drain(worker: int, resume: bool, connection: Connection) -> None:
+    """Move WORKER's streams to the other workers, and send it no more."""
+    with connection.client() as client:
+        client.drain(worker, resume=resume, timeout=30)
+    click.echo(f"Worker {worker} {'serves again' if resume else 'is drained'}.")
+
+
+@click.command()
+@click.argument("workers", type=_WORKER, nargs=-1)
+@connects
+def restart(workers: tuple[int, ...], connection: Connection) -> None:
+    """Replace the processes of WORKERS, or of all, one at a time. No request fails."""
+    with connection.client() as client:
+        for worker in workers or [one.id for one in client.status(timeout=10).workers]:
+            client.restart(worker)
+            click.echo(f"Worker {worker} has restarted.")

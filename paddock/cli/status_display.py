@@ -1,0 +1,76 @@
+"""A server's status, as tables."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from paddock.affinity.notation import format_list, format_size
+from paddock.proto import inference_pb2 as api
+
+
+def snapshot(state: api.StatusResponse) -> RenderableType:
+    headings = "worker", "pid", "state", "CPUs", "threads", "nodes", "running", "waiting", "KV used"
+    table = Table(*headings, box=None, pad_edge=False)
+    kernels = Table("worker", "really on CPUs", "resident memory", box=None, pad_edge=False)
+    for worker in state.workers:
+        cells = (
+            worker.id,
+            worker.pid or "-",
+            _state(worker),
+            format_list(worker.cpus),
+            worker.threads,
+            ",".join(map(str, worker.memory_nodes)),
+            worker.running,
+            worker.waiting,
+            _share(worker.kv_cache.used_blocks, worker.kv_cache.total_blocks),
+        )
+        table.add_row(*map(str, cells))
+        shares = [f"{format_size(one.bytes)} on node {one.node}" for one in worker.resident_memory]
+        strays = bool(set(worker.actual_cpus).difference(worker.cpus))
+        cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
+        kernels.add_row(str(worker.id), cpus, ", ".join(shares), style="red" if strays else None)
+    parts: list[RenderableType] = [_headline(state), table, "", kernels]
+    if state.cpu_throttled_seconds:
+        parts.append(f"\nThe CPU quota has withheld {state.cpu_throttled_seconds:.1f} s so far.")
+    return Group(*parts)
+
+
+def live_view(
+    state: api.StatusResponse, earlier: api.StatusResponse | None, seconds: float
+) -> RenderableType:
+    """Speeds are since the earlier reading, and prefix hits since the start."""
+    headings = "worker", "state", "running", "waiting", "KV used", "cached", "hits", "in/s", "out/s"
+    table = Table(*headings, box=None, pad_edge=False)
+    before = {worker.id: worker for worker in earlier.workers} if earlier else {}
+    for worker in state.workers:
+        cache, speeds = worker.kv_cache, ["-", "-"]
+        if old := before.get(worker.id):
+            gains = (
+                worker.prompt_tokens - old.prompt_tokens,
+                worker.generated_tokens - old.generated_tokens,
+            )
+            speeds = [f"{max(0, gain) / seconds:.1f}" for gain in gains]
+        table.add_row(
+            *map(str, (worker.id, _state(worker), worker.running, worker.waiting)),
+            _share(cache.used_blocks, cache.total_blocks),
+            _share(cache.cached_blocks, cache.total_blocks),
+            _share(worker.cached_tokens, worker.prompt_tokens),
+            *speeds,
+        )
+    return Group(_headline(state), table)
+
+
+def _headline(state: api.StatusResponse) -> Text:
+    isa = "/".join(sorted({worker.instruction_set for worker in state.workers} - {""}))
+    condition = "shutting down" if state.draining else "ready" if state.ready else "not ready"
+    queue = f", {state.queued} queued" if state.queued else ""
+    kernels = isa or state.backend
+    return Text(f"{state.model}: {condition}, {state.weights} weights, {kernels} kernels{queue}")
+
+
+def _state(worker: api.WorkerStatus) -> str:
+    return worker.state + (f" ({worker.restarts} restarts)" if worker.restarts else "")
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.0%}" if whole else "-"

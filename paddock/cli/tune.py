@@ -1,0 +1,142 @@
+"""`paddock tune`"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from paddock.affinity import plan, read_limits, read_topology
+from paddock.bench.tuning import Candidate, Goal, Trial, best_of, search
+from paddock.cli import options
+from paddock.cli.setting_options import checked_settings, gather, takes_settings
+from paddock.cli.workload_options import takes_load
+from paddock.controller import setting_types as types
+from paddock.controller.setting_sources import to_file
+from paddock.controller.settings import DEFINITIONS, Settings
+from paddock.errors import PaddockError
+
+if TYPE_CHECKING:
+    from paddock.bench.load import Load
+
+_BLOCK_SIZES = [16, 32, 64, 128, 256]
+_BUDGETS = [64, 256, 1024]
+
+
+def _list_option(flag: str, parse: Callable[[str], int], meaning: str) -> options.Decorator:
+    kind = options.Parsed("n,n,…", lambda text: list(map(parse, types.words(text))))
+    return click.option(flag, type=kind, help=meaning)
+
+
+@takes_settings
+@click.command()
+@click.argument("name", metavar="MODEL", required=False)
+@takes_load
+@_list_option(
+    "--try-workers", types.count, "[default: the plan's, half, twice and four times that]"
+)
+@_list_option("--try-block-sizes", types.block_size, "[default: 16,32,64,128,256]")
+@_list_option("--try-budgets", types.count, "Token budgets. [default: the usual, 64, 256, 1024]")
+@click.option("--grid", is_flag=True, help="Try every combination, not one setting at a time.")
+@options.count_option("--rounds", default=1, help="Take the median of so many runs. [default: 1]")
+@click.option("--max-first-token", type=options.DURATION, help="A goal for the p99 wait, as 2s.")
+@click.option("--max-token-gap", type=options.DURATION, help="A goal for the p99 gap, as 200ms.")
+@click.option(
+    "--output", type=Path, default="paddock.yaml", show_default=True, help="The settings."
+)
+@click.option("--force", is_flag=True, help="Replace that file, and the plot beside it.")
+def tune(
+    name: str | None, output: Path, force: bool, grid: bool, rounds: int, **flags: Any
+) -> None:
+    """Measure MODEL under several settings, and save the best for `paddock serve --config`.
+
+    It takes the flags of `serve`. A setting that is given is not varied.
+    """
+    from rich.console import Console
+
+    from paddock.bench.load import Load
+    from paddock.bench.tuning_report import plot, table
+
+    load, goal = Load.take_from(flags), Goal(flags["max_first_token"], flags["max_token_gap"])
+    given, picture = gather(flags, name), output.with_name(f"{output.stem}.png")
+    settings, texts = checked_settings(given), {key: one.text for key, one in given.items()}
+    if not settings.model:
+        raise click.UsageError("Missing argument 'MODEL'.")
+    _check_outputs([output, picture], force)
+    load.tasks(1000, 0)  # a bad dataset should not cost a start
+    if not (can_plot := find_spec("matplotlib") is not None):
+        options.warn("there will be no plot, because matplotlib is not installed")
+    values = _values(settings, texts, flags)
+    texts.pop("cores_per_worker", None)
+    trials = search(values, goal, partial(_try, texts, load, rounds), grid)
+    best = best_of(trials, goal)
+    Console(markup=False, highlight=False, emoji=False).print(table(trials, best, goal))
+    if best is None:
+        raise PaddockError(f"no settings worked: {trials[0].error}")
+    if best.excess(goal) > 1:
+        options.warn("no settings meet the goal at this load, so the nearest are saved")
+    kept = {key: text for key, text in texts.items() if DEFINITIONS[key].metavar != "KEY"}
+    output.write_text(to_file(kept | _texts(best.candidate)), "utf-8")
+    if can_plot:
+        plot(trials, best, goal, picture)
+    saved = f"{output} and {picture}" if can_plot else output
+    click.echo(f"Saved {saved}. Serve with: paddock serve --config {output}")
+
+
+def _check_outputs(paths: list[Path], force: bool) -> None:
+    for path in paths:
+        if path.exists() and not force:
+            raise PaddockError(f"{path} exists; choose another --output, or give --force")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise PaddockError(f"cannot write {path}")
+    if paths[0] == paths[1]:
+        raise PaddockError("--output names the settings file, so it cannot end in .png")
+
+
+def _values(settings: Settings, texts: dict[str, str], flags: dict[str, Any]) -> list[list[int]]:
+    from paddock.controller.deployment import token_budget
+
+    workers = plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None)).workers
+    usual, cores = len(workers), sum(worker.threads for worker in workers)
+    counts = [count for count in (usual, usual // 2, 2 * usual, 4 * usual) if 0 < count <= cores]
+    budgets = [token_budget(settings, workers[0].threads), *_BUDGETS]
+    sweeps = [
+        (flags["try_workers"], counts, settings.workers or settings.cores_per_worker),
+        (flags["try_block_sizes"], [settings.block_size, *_BLOCK_SIZES], "block_size" in texts),
+        (flags["try_budgets"], budgets, settings.max_num_batched_tokens),
+    ]
+    return [
+        list(dict.fromkeys(asked or (own[:1] if fixed else own))) for asked, own, fixed in sweeps
+    ]
+
+
+def _texts(candidate: Candidate) -> dict[str, str]:
+    return {name: str(value) for name, value in candidate._asdict().items()}
+
+
+def _try(texts: dict[str, str], load: "Load", rounds: int, candidate: Candidate) -> Trial:
+    import uvloop
+
+    from paddock.bench.load import Load
+    from paddock.bench.targets import GrpcTarget
+    from paddock.bench.workloads import Lengths
+    from paddock.own_server import own_server
+
+    async def measure(what: Load, seed: int) -> dict[str, Any]:
+        target = GrpcTarget(
+            server.grpc, None, {"cache_salt": str(seed)}, {"api_key": server.api_key}
+        )
+        return await what.measure(target, seed)
+
+    click.echo("Trying workers {}, block size {}, budget {}".format(*candidate), err=True)
+    short, at_once = Lengths(16, 16), 2 * candidate.workers
+    try:
+        with own_server(texts | _texts(candidate), options.warn) as server:
+            uvloop.run(measure(Load("chat", None, at_once, at_once, short, short), 0))
+            return Trial.of(candidate, [uvloop.run(measure(load, 1 + n)) for n in range(rounds)])
+    except PaddockError as error:
+        return Trial(candidate, error=str(error))

@@ -1,0 +1,113 @@
+"""What the Python clients take, and how it becomes `paddock.v1` messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, cast
+
+from paddock.errors import RequestError
+from paddock.proto import inference_pb2 as api
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Messages | Sequence[int]
+
+
+class ChatOptions(TypedDict, total=False):
+    """The fields of Chat. Tools, calls and a named tool_choice may have OpenAI's shapes."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+class Options(ChatOptions, total=False):
+    """The fields of GenerateRequest. None is the same as leaving one out."""
+
+    model: str | None
+    n: int | None
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    cache_salt: str | None
+    priority: int | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+
+
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+
+
+def generate_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
+    fields: dict[str, Any] = {name: one for name, one in options.items() if one is not None}
+    chat = {name: fields.pop(name) for name in ChatOptions.__annotations__ if name in fields}
+    if len(asked := [name for name in _CONSTRAINTS if name in fields]) > 1:
+        raise RequestError(f"{' and '.join(asked)} cannot be used together", field=asked[0])
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if "json_schema" in fields:
+        fields["json_schema"] = _as_json(fields["json_schema"])
+    if "choice" in fields:
+        fields["choice"] = {"texts": fields["choice"]}
+    try:
+        if "logit_bias" in fields:
+            fields["logit_bias"] = {int(token): one for token, one in fields["logit_bias"].items()}
+        return api.GenerateRequest(**prompt_field(prompt, chat), **fields)
+    except ValueError as error:
+        raise RequestError(f"cannot send this request: {error}") from None
+
+
+def prompt_field(prompt: Prompt, chat: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": _chat(cast(Messages, prompt), chat)}
+    if chat:
+        raise RequestError(f"{next(iter(chat))} needs a list of messages as the prompt")
+    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": list(prompt)}}
+
+
+def _chat(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
+    chat = {**options, "messages": list(map(_message, messages))}
+    chat["tools"] = [_flat(tool, "parameters") for tool in chat.get("tools") or ()]
+    chat["chat_template_kwargs"] = _as_json(chat.get("chat_template_kwargs"))
+    if isinstance(choice := chat.get("tool_choice"), Mapping):
+        name = choice.get("function", choice).get("name", "")
+        chat |= {"tool_choice": "required", "allowed_tools": [name], "parallel_tool_calls": False}
+    return chat
+
+
+def _message(message: Mapping[str, Any]) -> dict[str, Any]:
+    calls = [
+        call if isinstance(call, api.ToolCall) else _flat(call, "arguments")
+        for call in message.get("tool_calls") or ()
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _flat(given: Mapping[str, Any], json_key: str) -> dict[str, Any]:
+    flat = {**given, **given.get("function", {})}
+    flat[json_key] = _as_json(flat.get(json_key))
+    return {key: value for key, value in flat.items() if key not in ("type", "function")}
+
+
+def _as_json(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else json.dumps(value)

@@ -1,0 +1,179 @@
+"""A chat as every front end hands it over: turns, tools, and what the template is to do."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from paddock.errors import RequestError
+from paddock.text.json_text import parse_json_object
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+# Any name that cannot be mistaken for the markup around it.
+_TOOL_NAME = re.compile(r'[^\s<>\[\]"\\\x00-\x1f]{1,256}')
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+# In the shape that transformers gives to templates.
+Message = Mapping[str, Any]
+Mode = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """What the operator has in place of the model's own ways."""
+
+    template: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tool_form: str = "auto"
+    thinking_form: str = "auto"
+
+
+class PastCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str | dict[str, Any]
+
+
+def make_message(
+    role: str,
+    content: str,
+    name: str | None = None,
+    reasoning: str | None = None,
+    calls: Sequence[PastCall] = (),
+    tool_call_id: str | None = None,
+) -> Message:
+    """What is empty is left out, since templates ask whether a key is there."""
+    optional = {
+        "name": name,
+        "reasoning_content": reasoning,
+        "tool_calls": list(map(_past_call, calls)),
+        "tool_call_id": tool_call_id,
+    }
+    return {"role": role, "content": content} | {key: one for key, one in optional.items() if one}
+
+
+def _past_call(call: PastCall) -> dict[str, Any]:
+    arguments = call.arguments
+    if isinstance(arguments, str):
+        with contextlib.suppress(RequestError):  # a call that was cut short stays as it is
+            arguments = parse_json_object(arguments.strip() or "{}", "arguments")
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`function` is OpenAI's object, with its keys in the client's order."""
+
+    function: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        name = self.function.get("name")
+        if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+            raise RequestError(
+                "a tool needs a name of 1 to 256 characters, without spaces, quotes or brackets, "
+                f"not {str(name)[:40]!r}",
+                field="tools",
+            )
+        if not isinstance(self.function.get("parameters", {}), dict):
+            raise RequestError(f"the parameters of {name} must be a JSON schema", field="tools")
+
+    @classmethod
+    def of(cls, **fields: Any) -> "Tool":
+        return cls({key: value for key, value in fields.items() if value is not None})
+
+    @property
+    def name(self) -> str:
+        return str(self.function["name"])
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.function.get("parameters", {}))
+
+    @property
+    def is_strict(self) -> bool:
+        return self.function.get("strict") is True
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Mode = "auto"
+    names: tuple[str, ...] = ()  # if any, only these may be called
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    # The answer goes on with the last message, in place of starting a turn.
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.messages) <= MAX_MESSAGES:
+            raise RequestError(f"messages must hold 1 to {MAX_MESSAGES} turns", field="messages")
+        for message in self.messages:
+            if message["role"] not in ROLES:
+                raise RequestError(
+                    f"a message's role must be one of {', '.join(ROLES)}, "
+                    f"not {message['role'][:40]!r}",
+                    field="messages",
+                )
+        check_template_kwargs(self.template_kwargs)
+        self._check_tools()
+
+    @cached_property
+    def callable_tools(self) -> dict[str, Tool]:
+        choice = self.tool_choice
+        tools = {} if choice.mode == "none" else {tool.name: tool for tool in self.tools}
+        return {name: tool for name, tool in tools.items() if name in (choice.names or tools)}
+
+    @property
+    def needs_grammar(self) -> bool:
+        choice, tools = self.tool_choice, self.callable_tools.values()
+        return bool(choice.mode == "required" or choice.names or any(t.is_strict for t in tools))
+
+    @cached_property
+    def characters(self) -> int:
+        """Roughly, before the template."""
+        count = sum(len(message["content"]) + 1 for message in self.messages)
+        others = [{**one, "content": ""} for one in self.messages if len(one) > 2]
+        if self.tools or self.template_kwargs or others:
+            functions = [tool.function for tool in self.tools]
+            count += len(json.dumps([others, functions, self.template_kwargs], ensure_ascii=False))
+        return count
+
+    def _check_tools(self) -> None:
+        names = {tool.name for tool in self.tools}
+        if len(self.tools) > MAX_TOOLS or len(names) < len(self.tools):
+            raise RequestError(
+                f"tools takes at most {MAX_TOOLS} functions, each with a name of its own",
+                field="tools",
+            )
+        for name in self.tool_choice.names:
+            if name not in names:
+                raise RequestError(
+                    f"tool_choice names {name[:40]!r}, which is not in tools", field="tool_choice"
+                )
+        if self.tool_choice.mode == "required" and not names:
+            raise RequestError(
+                "tool_choice requires a call, but there is no function in tools",
+                field="tool_choice",
+            )
+
+
+def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
+    for name in _OUR_VARIABLES:
+        if name in kwargs:
+            raise RequestError(
+                f"chat_template_kwargs cannot set {name}", field="chat_template_kwargs"
+            )
