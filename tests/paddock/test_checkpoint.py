@@ -30,10 +30,10 @@ def test_an_older_config_names_its_rope_differently(tiny_model, tmp_path):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
         ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
-        ({"attention_bias": True}, "attention_bias is not supported"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": 3}, "expected an object"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "72"}, "hidden_size must be a positive number"),
