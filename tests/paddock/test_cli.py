@@ -7,7 +7,7 @@ import subprocess
 import threading
 
 import pytest
-from servers import ANY_PORTS, Server, assert_one_line_error, run_paddock
+from servers import ANY_PORTS, PADDOCK, Server, assert_one_line_error, run_paddock
 from tiny_models import REAL_MODEL, copy_model
 
 
@@ -123,6 +123,18 @@ def test_status(server):
     assert printed == served
     table = run_paddock("status", "--grpc-port", server.grpc_port).stdout
     assert re.search(rf"^0 +{server.workers[0].pid} +ready ", table, re.MULTILINE)
+
+
+def test_status_watch_shows_speed(server):
+    command = [PADDOCK, "status", "--watch", "--interval", "50ms", "--grpc-port", server.grpc_port]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:
+        try:
+            assert "ready" in watching.stdout.readline()
+            server.client.generate("a", max_tokens=50, ignore_eos=True)
+            rows = (line.split() for line in watching.stdout if re.match(r"\d+ +ready", line))
+            assert any(row[-1] not in ("-", "0.0") for row in rows)
+        finally:
+            watching.terminate()
 
 
 def test_the_line_that_start_up_offers_works(real_server):

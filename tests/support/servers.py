@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import psutil
 import paddock
 
 PADDOCK = str(Path(sys.executable).with_name("paddock"))
+FAULTS = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
 ANY_PORTS = ["--grpc-port", "0", "--http-port", "0"]
 
 
@@ -94,7 +96,8 @@ class Server:
 
     def _addresses(self):
         assert self.process.poll() is None, self.log
-        return re.search(r"gRPC on (\S+), HTTP on (\S+)\n(?=Try it:\n.*\n)", self.log)
+        as_json = re.search(r'"grpc": "(\S+)", "http": "(\S+)"', self.log)
+        return as_json or re.search(r"gRPC on (\S+), HTTP on (\S+)\n(?=Try it:\n.*\n)", self.log)
 
     @property
     def log(self):
@@ -104,15 +107,19 @@ class Server:
     def workers(self):
         return self.client.status().workers
 
-    def request(self, path, body=None):
-        """Returns the status and the text. Like `curl -d`, it does not say that a body is JSON."""
+    def open(self, path, body=None, headers=None, method=None, context=None):
+        """Like `curl -d`, it does not say that a body is JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
         try:
-            with urllib.request.urlopen(self.url + path, data, timeout=300) as response:
-                return response.status, response.read().decode()
+            return urllib.request.urlopen(request, timeout=300, context=context)
         except urllib.error.HTTPError as error:
-            with error:
-                return error.code, error.read().decode()
+            return error
+
+    def request(self, path, body=None, **options):
+        """Returns the status and the text."""
+        with self.open(path, body, **options) as response:
+            return response.status, response.read().decode()
 
     def json(self, path, body=None, expect=200):
         status, text = self.request(path, body)
@@ -129,6 +136,19 @@ class Server:
     def metric(self, series):
         [line] = [one for one in self.request("/metrics")[1].splitlines() if one.startswith(series)]
         return float(line.split()[-1])
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Nothing is generated meanwhile. After 8 s the controller would replace the workers."""
+        pids = [worker.pid for worker in self.workers]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
     def wait_until_idle(self):
         wait_until(
