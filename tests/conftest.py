@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 from servers import Server
 from tiny_models import REAL_MODEL, save_tiny_model
+from tooling import save_thinking_model
 
 from paddock.checkpoint.locate import locate
 
@@ -44,6 +45,13 @@ def real_model():
 @pytest.fixture(scope="session")
 def server(tiny_model):
     with Server(tiny_model, "--served-model-name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def thinker(tiny_model, tmp_path_factory):
+    folder = save_thinking_model(tiny_model, tmp_path_factory.mktemp("thinker"))
+    with Server(folder, "--served-model-name", "tiny", "--workers", 1) as running:
         yield running
 
 

@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from paddock.controller.api.grpc_api import Admin, Inference
+from paddock.controller.api.grpc_calls import RefusingDamage
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.generation.request import MAX_REQUEST_BYTES
 from paddock.controller.generation.service import GenerationService
@@ -31,7 +32,10 @@ _OPTIONS = [
 async def serving_grpc(
     ports: Ports, service: GenerationService, reporter: StatusReporter, fleet: Fleet
 ) -> AsyncIterator[None]:
-    server, address = grpc.aio.server(options=_OPTIONS), address_of(ports.grpc)
+    server, address = (
+        grpc.aio.server(interceptors=[RefusingDamage()], options=_OPTIONS),
+        address_of(ports.grpc),
+    )
     api_grpc.add_InferenceServiceServicer_to_server(
         Inference(service, reporter, ports.keys), server
     )

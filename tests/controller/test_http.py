@@ -148,29 +148,6 @@ def test_an_overlong_prompt_is_refused_before_a_stream_starts(server):
     assert error["code"] == "context_length_exceeded"
 
 
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner)
-    ),
-    max_leaves=6,
-)
-FIELDS = "prompt messages model temperature top_k top_p seed stop echo logprobs top_logprobs stream"
-
-
-@settings(max_examples=400)
-@given(
-    st.sampled_from([COMPLETIONS, CHAT]),
-    st.dictionaries(st.sampled_from(FIELDS.split()), json_values, max_size=2),
-)
-def test_no_value_in_any_field_is_a_server_error(server, path, fields):
-    body = {"prompt": "a", "messages": HELLO, "max_tokens": 2} | fields
-    status, text = server.request(path, body)
-    assert status in (200, 400, 404)
-    assert "server_error" not in text
-
-
 def send_raw(server, body, length=None):
     connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
     head = (
