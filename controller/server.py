@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
 from dataclasses import replace
 from typing import Protocol
@@ -28,9 +29,6 @@ from paddock.controller.status import StatusReporter
 
 _log = logging.getLogger("paddock")
 
-# A step of many streams makes thousands of objects that die by their counts, not by collection.
-_GC_THRESHOLDS = 50_000, 10, 10
-
 
 class Onlooker(Protocol):
     """Whoever shows the start-up to the operator."""
@@ -51,6 +49,9 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     # A bad flag or a busy port should not cost a download.
     plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
     ports = claim_ports(settings)
+    # Each stream is a socket, and the usual soft limit of 1,024 is below even one worker's queue.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
         # Read again, since a download takes long enough for the free memory to change.
@@ -60,6 +61,12 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
         confine(deployment.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(_run(deployment, claims, ports, onlooker))
+
+
+def settle_garbage_collector() -> None:
+    gc.freeze()
+    # A step of many streams makes thousands of objects that die by their counts, uncollected.
+    gc.set_threshold(50_000, 10, 10)
 
 
 def _stop_on_signals(is_serving: asyncio.Event, drain: asyncio.Event) -> None:
@@ -98,8 +105,7 @@ async def _run(deployment: Deployment, claims: Claims, ports: Ports, onlooker: O
         stack.push_async_callback(fleet.stop)
 
         await fleet.started()
-        gc.freeze()
-        gc.set_threshold(*_GC_THRESHOLDS)
+        settle_garbage_collector()
         for warning in (*deployment.notes, *fleet.warnings):
             onlooker.warn(warning)
         is_serving.set()

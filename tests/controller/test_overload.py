@@ -82,7 +82,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(narrow):
         slow.connect(("127.0.0.1", int(narrow.url.rpartition(":")[2])))
         slow.sendall(head + data)
         wait_until(lambda: narrow.workers[0].generated_tokens > generated)
-        narrow.wait_until_idle()
+        wait_until(lambda: not sum(v for k, v in read_metrics(narrow).items() if "vllm:" in k))
         assert narrow.workers[0].generated_tokens - generated < 12 * 700
         assert narrow.client.generate(**SHORT).usage.completion_tokens == 5
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
