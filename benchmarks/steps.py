@@ -64,11 +64,12 @@ def make_engine(
 class Timed:
     """Adds up the time that is spent inside an engine's native calls."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, with_sampler: bool = True) -> None:
         self.seconds = 0.0
         self._wrap(engine.backend, "forward")
         self._wrap(engine.backend, "logits")
-        self._wrap(engine.sampler, "answer")
+        if with_sampler:
+            self._wrap(engine.sampler, "answer")
 
     def _wrap(self, owner: object, name: str) -> None:
         call = getattr(owner, name)
