@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 from servers import Server
 from tiny_models import REAL_MODEL, save_tiny_model
+from tiny_vision import save_tiny_vision_model
 from tooling import save_thinking_model
 
 from paddock.checkpoint.locate import locate
@@ -35,6 +36,11 @@ def private_claims(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    return save_tiny_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="session")

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from paddock.affinity import Placement
-from paddock.checkpoint import Checkpoint
-from paddock.checkpoint.sizes import parameter_count, state_slots
+from paddock.checkpoint import Checkpoint, sizes
 from paddock.errors import PaddockError
+from paddock.pictures.families import find_tiler
 from paddock.proto import worker_pb2 as pb
 from paddock.worker._kernels import Runtime
 from paddock.worker.engine.engine import Engine
+from paddock.worker.engine.inserts import Sight
+from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sampler import Sampler
+from paddock.worker.engine.speculation.draft_model import DraftModel
 from paddock.worker.models import FAMILIES
-from paddock.worker.ops.interface import Backend
+from paddock.worker.models.vision import ENCODERS
+from paddock.worker.ops.interface import Backend, Ops
 from paddock.worker.ops.native import NativeBackend, NativeOps
 from paddock.worker.ops.stored import WeightReader
 
@@ -24,29 +29,83 @@ def load_engine(
 ) -> Engine:
     """The calling thread becomes the first compute thread, and must be the one that steps."""
     checkpoint = Checkpoint.open(Path(load.model_path))
-    config = checkpoint.config
-    family = FAMILIES[config.family]
-    as_stored = checkpoint.tensors.is_quantized and load.weights == config.stored_format
-    reader = WeightReader(parameter_count(config), report, as_stored)
-    native, thread_cpus = load.backend == "native", placement.thread_cpus
+    native = load.backend == "native"
     try:
-        runtime = Runtime(load.instruction_set, thread_cpus if native else [[]])
+        runtime = Runtime(load.instruction_set, placement.thread_cpus if native else [[]])
         runtime.pin_caller()
     except (ValueError, RuntimeError) as error:
         raise PaddockError(str(error)) from None
+    if native and placement.leaves_home:
+        weights, cache = (
+            [(e.nodes, e.size) for e in part] for part in (placement.weights, placement.cache)
+        )
+        runtime.place(weights, cache)
 
-    backend: Backend
-    if native:
-        if placement.leaves_home:
-            weights, cache = (
-                [(e.nodes, e.size) for e in part] for part in (placement.weights, placement.cache)
-            )
-            runtime.place(weights, cache)
-        ops = NativeOps(runtime, reader, load, state_slots(config, load.blocks * load.block_size))
-        backend = NativeBackend(ops, family(checkpoint, ops, load.max_model_len), load.token_budget)
-    else:
+    model = _Loader(runtime, placement.threads, checkpoint, load, report)
+    backend, sight, sampler = model.backend(), model.sight(), Sampler(runtime)
+    draft_model = model.draft_model(sampler) if load.speculation.draft_model_path else None
+    return Engine(backend, sampler, load, checkpoint, sight, draft_model)
+
+
+class _Loader:
+    """The parts of one checkpoint."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        threads: int,
+        checkpoint: Checkpoint,
+        load: pb.Load,
+        report: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        self._runtime, self._threads = runtime, threads
+        self._checkpoint, self._load = checkpoint, load
+        config = checkpoint.config
+        as_stored = checkpoint.tensors.is_quantized and load.weights == config.stored_format
+        parameters = sizes.parameter_count(config) + sizes.vision_parameters(config)
+        self._reader = WeightReader(parameters, report, as_stored)
+        self._states = sizes.state_slots(config, load.blocks * load.block_size)
+
+    def backend(self) -> Backend:
+        checkpoint, load, ops = self._checkpoint, self._load, self._ops(self._load)
+        model = FAMILIES[checkpoint.config.family](checkpoint, ops, load.max_model_len)
+        if isinstance(ops, NativeOps):
+            return NativeBackend(ops, model, load.token_budget)
         from paddock.worker.ops.reference import TorchBackend, TorchOps
 
-        torch_ops = TorchOps(reader, load, len(thread_cpus))
-        backend = TorchBackend(torch_ops, family(checkpoint, torch_ops, load.max_model_len))
-    return Engine(backend, Sampler(runtime), load, checkpoint)
+        assert isinstance(ops, TorchOps)
+        return TorchBackend(ops, model)
+
+    def sight(self) -> Sight | None:
+        checkpoint, load, shape = self._checkpoint, self._load, self._checkpoint.config.vision
+        if shape is None or (tiler := find_tiler(checkpoint)) is None:
+            return None
+        ops = self._ops(_changed(load, weights=sizes.vocabulary_format(load.weights)))
+        return Sight(tiler, ENCODERS[shape.family](checkpoint, ops), load.blocks * load.block_size)
+
+    def draft_model(self, sampler: Sampler) -> DraftModel:
+        wishes = self._load.speculation
+        checkpoint = Checkpoint.open(Path(wishes.draft_model_path))
+        config = checkpoint.config
+        context = min(self._load.max_model_len, config.context_length)
+        load = _changed(self._load, weights=wishes.draft_weights, max_model_len=context)
+        draft = _Loader(self._runtime, self._threads, checkpoint, load)
+        cache = PagedCache(load.blocks, load.block_size, load.prefix_caching, draft._states)
+        # Until it has been timed, a model is taken to be as slow as it is large.
+        size = sizes.weight_bytes(config, load.weights)
+        share = size / sizes.weight_bytes(self._checkpoint.config, self._load.weights)
+        return DraftModel(draft.backend(), sampler, cache, load, config.vocab_size, share)
+
+    def _ops(self, load: pb.Load) -> Ops[Any]:
+        if load.backend == "native":
+            return NativeOps(self._runtime, self._reader, load, self._states)
+        from paddock.worker.ops.reference import TorchOps
+
+        return TorchOps(self._reader, load, self._threads)
+
+
+def _changed(load: pb.Load, **changes: Any) -> pb.Load:
+    changed = pb.Load()
+    changed.CopyFrom(load)
+    changed.MergeFrom(pb.Load(**changes))
+    return changed

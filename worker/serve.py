@@ -63,5 +63,6 @@ def _take(work: pb.Work, engine: Engine) -> None:
         engine.grammars.vocabulary = work.vocabulary
     for request_id in work.aborts:
         engine.abort(request_id)
+    contents = {content.digest: content for content in work.contents}
     for request in work.requests:
-        engine.add(request)
+        engine.add(request, contents)

@@ -38,6 +38,7 @@ def read_config(folder: Path) -> ModelConfig:
     return replace(
         config,
         architecture=architecture,
+        vision=family.read_vision(outer) if family.read_vision else None,
         labels=_count_labels(outer) if architecture.endswith(_CLASSIFIER) else 0,
         stored_format=f"int{quantization.bits}" if quantization else stored_format,
     )

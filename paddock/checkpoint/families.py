@@ -6,7 +6,15 @@ from typing import Any
 
 from paddock.checkpoint.files import Fields
 from paddock.checkpoint.rope import read_rope, stored_rope
-from paddock.checkpoint.shape import DeltaShape, ExpertShape, LayerShape, ModelConfig, Rope
+from paddock.checkpoint.shape import (
+    DeltaShape,
+    ExpertShape,
+    LayerShape,
+    ModelConfig,
+    Rope,
+    VisionShape,
+)
+from paddock.checkpoint.vision import read_idefics3
 
 _MAX_LAYERS = 1024
 _FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "linear_attention"
@@ -93,6 +101,12 @@ def _experts(fields: Fields, active: str, inner: str, renormalize: bool = True) 
 
 def _llama(fields: Fields) -> ModelConfig:
     return replace(_decoder(fields), mlp_bias=fields.flag("mlp_bias"))
+
+
+def _idefics3(fields: Fields) -> ModelConfig:
+    if (kind := fields.values.get("model_type", "llama")) != "llama":
+        raise fields.error(f"a language model of the type {kind!r} is not supported in Idefics3")
+    return _llama(fields)
 
 
 def _mistral(fields: Fields) -> ModelConfig:
@@ -265,6 +279,8 @@ class Family:
     read: Callable[[Fields], ModelConfig]
     # transformers leaves out of some configs what equals its own defaults.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # It gets the outer config. Without it, a model that could see is served for text alone.
+    read_vision: Callable[[Fields], VisionShape] | None = None
 
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
@@ -278,6 +294,7 @@ _GEMMA = {
 }
 _GEMMA3 = _GEMMA | {"vocab_size": 262208, "sliding_window": 4096}
 _GEMMA4 = _GEMMA | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
+_IDEFICS3 = {"max_position_embeddings": 2048, "num_attention_heads": 32}
 _BLOOM = {"max_position_embeddings": 2048, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
 _GPT_OSS = {"head_dim": 64, "attention_bias": True, "rms_norm_eps": 1e-5, "rope_theta": 150000}
 
@@ -294,4 +311,6 @@ FAMILIES = {
     "gemma3": Family("Gemma3", _gemma3, _GEMMA3),
     "gemma4": Family("Gemma4", _gemma4, _GEMMA4),
     "gpt_oss": Family("GptOss", _gpt_oss, _GPT_OSS),
+    "idefics3": Family("Idefics3", _idefics3, _IDEFICS3, read_idefics3),
+    "smolvlm": Family("SmolVLM", _idefics3, _IDEFICS3, read_idefics3),
 }

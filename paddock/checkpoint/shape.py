@@ -64,6 +64,27 @@ class DeltaShape:
 
 
 @dataclass(frozen=True)
+class VisionShape:
+    family: str  # the key of its code in paddock/pictures and worker/models/vision
+    hidden_size: int
+    inner_size: int
+    layers: int
+    heads: int
+    tile_size: int  # in pixels a side
+    patch_size: int
+    merge: int  # a square of this many patches a side makes one token
+    norm_epsilon: float
+
+    @property
+    def patches(self) -> int:
+        return (self.tile_size // self.patch_size) ** 2
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.patches // self.merge**2
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     architecture: str
     family: str  # the key of its code in worker/models
@@ -80,6 +101,7 @@ class ModelConfig:
     layer_shapes: tuple[LayerShape, ...]
     experts: ExpertShape | None = None
     delta: DeltaShape | None = None
+    vision: VisionShape | None = None
 
     qkv_bias: bool = False
     out_bias: bool = False

@@ -1,5 +1,6 @@
 """How much memory a model takes in a worker."""
 
+from paddock.checkpoint import vision
 from paddock.checkpoint.shape import LayerShape, ModelConfig
 from paddock.checkpoint.stored import StoredTensor
 
@@ -55,7 +56,13 @@ def weight_bytes(config: ModelConfig, weights: str) -> int:
         return config.quantized_bytes
     in_tables = vocabulary_parameters(config)
     bits = (parameter_count(config) - in_tables) * _WEIGHT_BITS[weights]
-    return int(bits + in_tables * _WEIGHT_BITS[vocabulary_format(weights)]) // 8
+    delicate = in_tables + vision_parameters(config)
+    return int(bits + delicate * _WEIGHT_BITS[vocabulary_format(weights)]) // 8
+
+
+def vision_parameters(config: ModelConfig) -> int:
+    """They are held in the vocabulary's format."""
+    return vision.parameter_count(config.vision, config.hidden_size) if config.vision else 0
 
 
 def vocabulary_parameters(config: ModelConfig) -> int:
@@ -68,6 +75,8 @@ def vocabulary_parameters(config: ModelConfig) -> int:
 def kv_bytes_per_token(config: ModelConfig, kv_format: str) -> int:
     """Each head is padded to whole vectors of 16, and in int8 has an f32 scale."""
     total = -(-state_bytes(config) // TOKENS_PER_STATE)
+    if config.vision:  # the encoder's results are kept for as many tokens as the cache holds
+        total += 4 * config.hidden_size
     for layer in config.layer_shapes:
         if not layer.is_recurrent and layer.reads_layer is None:
             head = _padded(layer.head_size, 16) * _KV_BYTES[kv_format] + 4 * (kv_format == "int8")
@@ -89,10 +98,11 @@ def state_slots(config: ModelConfig, cache_tokens: int) -> int:
 
 
 def fixed_bytes(config: ModelConfig, context: int) -> int:
-    """What grows with neither the cache nor the step: the first states, and the ropes' tables."""
+    """What grows with neither the cache nor the step: first states, ropes, and the encoder."""
     ropes = {(layer.rope, layer.head_size) for layer in config.layer_shapes}
     angles = sum(rope.width(head_size) for rope, head_size in ropes if rope)
-    return _LEAST_STATES * state_bytes(config) + 4 * context * angles
+    encoder = vision.activation_bytes(config.vision) if config.vision else 0
+    return _LEAST_STATES * state_bytes(config) + 4 * context * angles + encoder
 
 
 def activation_bytes_per_token(config: ModelConfig) -> int:

@@ -19,8 +19,17 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 # Where a checkpoint may keep its language model. Whichever it is, we call it "model.".
-_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "transformer.", "")
+_PREFIXES = (
+    "model.language_model.",
+    "model.text_model.",
+    "language_model.model.",
+    "model.",
+    "transformer.",
+    "",
+)
 _EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight")
+# The encoder of pictures that goes with "model.text_model.".
+_VISION = ("model.vision_model.", "model.connector.")
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -113,12 +122,14 @@ def _describe(tensor: StoredTensor) -> str:
 
 
 def _language_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Leaves out what else the checkpoint holds, such as a vision tower."""
+    """Leaves out what else the checkpoint holds, such as a vision tower that we cannot run."""
     found = (one for one in _PREFIXES if any(one + name in tensors for name in _EMBEDDINGS))
     prefix, kept = next(found, "model."), {}
     for name, tensor in tensors.items():
         if (head := name.removeprefix("language_model.")).startswith(("lm_head.", "score.")):
             kept[head] = tensor
+        elif prefix == "model.text_model." and name.startswith(_VISION):
+            kept[name.removeprefix("model.")] = tensor
         elif name.startswith(prefix):
             kept["model." + name.removeprefix(prefix)] = tensor
     return kept

@@ -38,9 +38,10 @@ class Outcome:
     finish: int = 0
     error: str = ""
     cached_tokens: int = field(default=0, compare=False)
+    steps: int = field(default=0, compare=False)  # in which it gained tokens
 
 
-def run(engine, requests, arrivals=None):
+def run(engine, requests, arrivals=None, contents=None):
     """Returns each request's outcome by id, and the number of preemptions."""
     pending = sorted(
         zip(arrivals or [0] * len(requests), requests, strict=True), key=lambda p: p[0]
@@ -48,7 +49,7 @@ def run(engine, requests, arrivals=None):
     outcomes, preemptions, step = defaultdict(Outcome), 0, 0
     while pending or not engine.is_idle():
         while pending and pending[0][0] <= step:
-            engine.add(pending.pop(0)[1])
+            engine.add(pending.pop(0)[1], contents)
         report = engine.step()
         engine.scheduler.audit()
         step += 1
@@ -56,6 +57,7 @@ def run(engine, requests, arrivals=None):
         for update in report.updates:
             outcome = outcomes[update.id]
             outcome.tokens += update.tokens
+            outcome.steps += 1
             outcome.scores += update.scores
             outcome.prompt_scores += update.prompt_scores
             outcome.cached_tokens += update.cached_tokens

@@ -2,33 +2,45 @@
 
 import concurrent.futures
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.batch import Batch, Draft
 from paddock.worker.engine.grammars import Grammars
 from paddock.worker.engine.guide import Guide, needs_guide
+from paddock.worker.engine.inserts import Inserts, Sight
 from paddock.worker.engine.pace import Pace
 from paddock.worker.engine.paged_cache import PagedCache
 from paddock.worker.engine.sampler import Answer, Question, Sampler
 from paddock.worker.engine.scheduler import Chunk, Schedule, Scheduler
 from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.speculation.draft_model import DraftModel
+from paddock.worker.engine.speculation.speculator import Speculator
 from paddock.worker.engine.summaries import check_summary, summarize
-from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Backend, Segment
+from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Backend
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # With nothing to do but wait for a grammar, the engine looks up this often for new requests.
 _WAIT_SECONDS = 0.02
+# The shortest and the longest turn of the encoder of pictures.
+_ENCODER_SECONDS = 0.05, 0.25
 
 
 class Engine:
     def __init__(
-        self, backend: Backend, sampler: Sampler, load: pb.Load, checkpoint: Checkpoint
+        self,
+        backend: Backend,
+        sampler: Sampler,
+        load: pb.Load,
+        checkpoint: Checkpoint,
+        sight: Sight | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.backend = backend
         config = checkpoint.config
@@ -37,6 +49,12 @@ class Engine:
         self.scheduler = Scheduler(self._cache, load.token_budget, load.max_sequences)
         self.sampler = sampler
         self.grammars = Grammars()
+        self.speculator: Speculator | None = None
+        if load.speculation.prompt_lookup or draft_model:
+            self.speculator = Speculator(
+                load.speculation, draft_model, config.vocab_size, rewinds=not states
+            )
+        self._inserts = Inserts(config.hidden_size, sight)
         self._pace = Pace(load.target_token_gap)
         self._vocab_size = config.vocab_size
         self._generates = checkpoint.generates
@@ -46,30 +64,35 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[Sequence, concurrent.futures.Future[LLMatcher]] = {}
         self._report = pb.Step()
+        self._updates: dict[Sequence, pb.Update] = {}  # of the step that is being computed
 
-    def add(self, request: pb.Request) -> None:
+    def add(self, request: pb.Request, contents: Mapping[bytes, pb.Content] | None = None) -> None:
+        """`contents` has, by digest, all that its inserts name."""
         self.abort(request.id)
         sequence = Sequence(request)
         try:
             self._check(sequence)
             sequence.guide = Guide(request, self._vocab_size) if needs_guide(request) else None
+            has_its_rows = self._inserts.add(sequence, contents or {})
         except ValueError as fault:
             self._report.updates.add(
                 id=request.id, attempt=request.attempt, finish=pb.FINISH_ERROR, error=str(fault)
             )
             return
         self._sequences[request.id] = sequence
-        if request.grammar:
-            self._compiling[sequence] = self.grammars.start(request)
-        else:
-            self.scheduler.add(sequence)
+        if has_its_rows:
+            self._start(sequence)
 
     def abort(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
             if compiling := self._compiling.pop(sequence, None):
                 compiling.cancel()
+            elif sequence in self._inserts.waiting:
+                self._inserts.remove(sequence)
             else:
                 self.scheduler.remove(sequence)
+            if self.speculator:
+                self.speculator.forget(sequence)
 
     def is_idle(self) -> bool:
         return not self._sequences
@@ -85,7 +108,7 @@ class Engine:
         preempted = [sequence for sequence in waiting if sequence.cached_tokens is not None]
         return pb.Room(
             running=len(running),
-            waiting=len(waiting) + len(self._compiling),
+            waiting=len(self._sequences) - len(running),
             used_blocks=cache.pool.total - cache.pool.available,
             free_blocks=cache.pool.free,
             backlog=backlog + sum(len(sequence.tokens) for sequence in preempted),
@@ -97,13 +120,11 @@ class Engine:
     def step(self) -> pb.Step:
         if self._compiling:
             self._take_compiled()
-        started = time.perf_counter()
         streams = sum(sequence.has_reported for sequence in self.scheduler.running)
         schedule = self.scheduler.schedule(self._pace.budget(streams))
-        if schedule.chunks:
-            self._compute(schedule)
-            tokens = sum(end - start for _, start, end in schedule.chunks)
-            self._pace.observe(tokens, time.perf_counter() - started)
+        seconds = self._compute(schedule) if schedule.chunks else 0.0
+        if self._inserts.waiting:
+            self._encode(seconds)
         report, self._report = self._report, pb.Step()
         lost, gained = self._cache.pool.take_events()
         report.lost_blocks.extend(lost)
@@ -134,42 +155,93 @@ class Engine:
         if sequence.request.grammar and self.grammars.vocabulary is None:
             raise ValueError("a grammar came before the vocabulary")
 
+    def _start(self, sequence: Sequence) -> None:
+        if sequence.request.grammar:
+            self._compiling[sequence] = self.grammars.start(sequence.request)
+        else:
+            self.scheduler.add(sequence)
+
     def _take_compiled(self) -> None:
         if len(self._compiling) == len(self._sequences):
             concurrent.futures.wait(self._compiling.values(), _WAIT_SECONDS, "FIRST_COMPLETED")
         for sequence in [one for one, future in self._compiling.items() if future.done()]:
             assert sequence.guide is not None
             if fault := sequence.guide.follow(self._compiling[sequence].result()):
-                update = self._start_update(sequence)
-                update.finish, update.error = pb.FINISH_REFUSED, fault
-                self.abort(update.id)
+                self._refuse(sequence, fault)
             else:
                 del self._compiling[sequence]
                 self.scheduler.add(sequence)
 
-    def _compute(self, schedule: Schedule) -> None:
-        tokens: list[int] = []
-        segments: list[Segment] = []
-        questions: list[Question] = []
-        summaries: list[tuple[Chunk, int]] = []
-        for chunk, moves in zip(schedule.chunks, schedule.moves, strict=True):
-            sequence, start, end = chunk
-            if sequence.request.HasField("summary"):
-                summaries.append((chunk, len(tokens)))
+    def _encode(self, step_seconds: float) -> None:
+        """The encoder takes turns with the batch, and gets about as much time."""
+        least, most = _ENCODER_SECONDS
+        turn = min(max(least, step_seconds), most)
+        for sequence, fault in self._inserts.work(turn, may_wait=not step_seconds):
+            if fault:
+                self._refuse(sequence, fault)
             else:
-                questions += _questions(chunk, first_row=len(tokens))
-            tokens += sequence.tokens[start:end]
-            segments.append(Segment(start, end - start, sequence.blocks, *moves))
-        self.backend.forward(tokens, segments)
+                self._inserts.remove(sequence)
+                self._start(sequence)
 
-        for chunk, first_row in summaries:
+    def _refuse(self, sequence: Sequence, fault: str) -> None:
+        update = self._start_update(sequence)
+        update.finish, update.error = pb.FINISH_REFUSED, fault
+        self.abort(update.id)
+
+    def _compute(self, schedule: Schedule) -> float:
+        """Returns the seconds that it took."""
+        drafts = self._draft(self.speculator, schedule) if self.speculator else {}
+        started = time.perf_counter()
+        batch = Batch(schedule, drafts)
+        self.backend.forward(batch.tokens, batch.segments, batch.given)
+        for chunk, first_row in batch.summaries:
             self._summarize(chunk, first_row)
-        for start in range(0, len(questions), MAX_LOGIT_ROWS):
-            batch = questions[start : start + MAX_LOGIT_ROWS]
-            logits = self.backend.logits([question.row for question in batch])
-            for question, answer in zip(batch, self.sampler.answer(logits, batch), strict=True):
-                if question.sequence.blocks:  # else an earlier row has failed it
-                    self._accept(question, answer)
+        for start in range(0, len(batch.questions), MAX_LOGIT_ROWS):
+            self._answer(batch.questions[start : start + MAX_LOGIT_ROWS])
+
+        outcomes = {}
+        for sequence, draft in drafts.items():
+            drafted, accepted = len(draft.tokens), len(sequence.tokens) - sequence.computed - 1
+            self._cache.settle_draft(sequence, drafted, accepted := max(0, accepted))
+            outcomes[sequence] = drafted, accepted
+            self._report.drafted_tokens += drafted
+            self._report.accepted_tokens += accepted
+        updates, self._updates = self._updates, {}
+        for update in updates.values():
+            if update.finish:
+                self.abort(update.id)
+        seconds = time.perf_counter() - started
+        self._pace.observe(len(batch.tokens), seconds)
+        if self.speculator:
+            self.speculator.observe(len(batch.tokens), seconds, outcomes)
+        return seconds
+
+    def _draft(self, speculator: Speculator, schedule: Schedule) -> dict[Sequence, Draft]:
+        """Drafts take only the budget and the blocks that the schedule has left over."""
+        streams = [
+            sequence
+            for sequence, _, end in schedule.chunks
+            if sequence.has_reported and end == len(sequence.tokens)
+        ]
+        rows, drafts = sum(end - start for _, start, end in schedule.chunks), {}
+        for sequence, tokens in speculator.propose(streams, rows, schedule.budget).items():
+            if (moves := self._cache.reserve_draft(sequence, len(tokens))) is not None:
+                drafts[sequence] = Draft(tokens, moves)
+        return drafts
+
+    def _answer(self, questions: list[Question]) -> None:
+        logits = self.backend.logits([question.row for question in questions])
+        for index, answer in enumerate(self.sampler.answer(logits, questions)):
+            sequence, position, _, guess = question = questions[index]
+            if sequence in self._updates and self._updates[sequence].finish:
+                continue
+            if guess >= 0:
+                # A guess counts only if it is the very token that was sampled for its position.
+                if sequence.tokens[position:] != [guess]:
+                    continue
+                if sequence.guide:  # whose rules have moved on since the batch was sampled
+                    [answer] = self.sampler.answer(logits[index : index + 1], [question])
+            self._accept(question, answer)
 
     def _summarize(self, chunk: Chunk, first_row: int) -> None:
         if (vector := summarize(self.backend, chunk, first_row)) is None:
@@ -189,7 +261,8 @@ class Engine:
             sequence.prompt_scores.append(answer.score())
             return
 
-        update = self._start_update(sequence)
+        if (update := self._updates.get(sequence)) is None:
+            update = self._updates[sequence] = self._start_update(sequence)
         if answer.token < 0:
             update.finish = pb.FINISH_ERROR
             update.error = "the model's logits are not finite; its weights may be corrupt"
@@ -204,8 +277,6 @@ class Engine:
             update.finish = pb.FINISH_LENGTH
         if not update.finish and sequence.guide and (fault := sequence.guide.accept(answer.token)):
             update.finish, update.error = pb.FINISH_REFUSED, fault
-        if update.finish:
-            self.abort(update.id)
 
     def _start_update(self, sequence: Sequence) -> pb.Update:
         request = sequence.request
@@ -218,13 +289,3 @@ class Engine:
             update.prompt_scores.extend(sequence.prompt_scores)
             sequence.prompt_scores.clear()
         return update
-
-
-def _questions(chunk: Chunk, first_row: int) -> Iterator[Question]:
-    """The chunk's rows that need logits: those that score the prompt, and the sequence's last."""
-    sequence, start, end = chunk
-    unscored = sequence.unscored_positions()
-    for position in range(max(start, unscored.start), min(end, unscored.stop)):
-        yield Question(sequence, position, first_row + position - start)
-    if end == len(sequence.tokens):
-        yield Question(sequence, end - 1, first_row + end - 1 - start)

@@ -29,7 +29,7 @@ class Guide:
         sampling = request.sampling
         self.rules = LogitRules(
             vocab_size,
-            list(request.prompt),
+            _real_tokens(request),
             sampling.repetition_penalty or 1,
             sampling.frequency_penalty,
             sampling.presence_penalty,
@@ -56,3 +56,11 @@ class Guide:
             return None
         self._matcher.consume_token(token)
         return self.follow(self._matcher)
+
+
+def _real_tokens(request: pb.Request) -> list[int]:
+    """A placeholder is not a word of the prompt, and earns no penalty."""
+    tokens = list(request.prompt)
+    for insert in reversed(request.inserts):
+        del tokens[insert.position : insert.position + insert.tokens]
+    return tokens

@@ -35,6 +35,10 @@ class PagedCache:
     def can_admit(self, sequence: Sequence) -> bool:
         return self._has_room(sequence, self._restorable(sequence, self._find_prefix(sequence)))
 
+    def restorable(self, sequence: Sequence) -> int:
+        """How many of its tokens admitting it would restore."""
+        return len(self._restorable(sequence, self._find_prefix(sequence))) * self.block_size
+
     def grow(self, sequence: Sequence) -> bool:
         """Makes room for the sequence's known tokens, if there is any."""
         missing = self.blocks_for(sequence) - len(sequence.blocks)
@@ -49,14 +53,27 @@ class PagedCache:
 
         Attention stores before it reads, so another sequence may share those in the same step.
         """
-        first = sequence.computed // self.block_size
-        sequence.computed += tokens
-        filled = range(first, sequence.computed // self.block_size if self._prefix_caching else 0)
-        if filled:
-            self._name_blocks(sequence)
-        for index in filled:
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        filled = self._count_computed(sequence, tokens)
         return self.states.advance(sequence, filled) if self.states else StateMoves()
+
+    def reserve_draft(self, sequence: Sequence, tokens: int) -> StateMoves | None:
+        """Makes room for guesses after its computed tokens, if nobody has to give way for that."""
+        missing = -(-(sequence.computed + tokens) // self.block_size) - len(sequence.blocks)
+        if missing > self.pool.available:
+            return None
+        moves = self.states.fork(sequence) if self.states else StateMoves()
+        if moves is not None:
+            sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+        return moves
+
+    def settle_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Keeps the guesses that are among its tokens by now, and gives back the others' room."""
+        if self.states:
+            self.states.join(sequence, keeps_fork=accepted == drafted)
+            accepted *= accepted == drafted  # else they must go through the older state again
+        self._count_computed(sequence, accepted)
+        while len(sequence.blocks) > self.blocks_for(sequence):
+            self.pool.release(sequence.blocks.pop())
 
     def release(self, sequence: Sequence) -> None:
         # Last block first: the end of a prefix is useless without its start, so it goes sooner.
@@ -70,6 +87,17 @@ class PagedCache:
     def blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
 
+    def _count_computed(self, sequence: Sequence, tokens: int) -> range:
+        """Returns the indices of the blocks that this has published."""
+        first = sequence.computed // self.block_size
+        sequence.computed += tokens
+        filled = range(first, sequence.computed // self.block_size if self._prefix_caching else 0)
+        if filled:
+            self._name_blocks(sequence)
+        for index in filled:
+            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        return filled
+
     def _has_room(self, sequence: Sequence, restored: list[int]) -> bool:
         if self.states and not self.states.pool.available:
             return False
@@ -80,8 +108,8 @@ class PagedCache:
         return cached[: self.states.restorable(sequence, len(cached))] if self.states else cached
 
     def _name_blocks(self, sequence: Sequence) -> None:
-        salt = sequence.request.cache_salt
-        extend_hashes(sequence.hashes, sequence.tokens, self.block_size, salt)
+        salt, inserts = sequence.request.cache_salt, sequence.request.inserts
+        extend_hashes(sequence.hashes, sequence.tokens, self.block_size, salt, inserts)
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         """Whole blocks only, so that a sequence never writes to one that is shared."""

@@ -20,6 +20,7 @@ class Question(NamedTuple):
     sequence: Sequence
     position: int
     row: int
+    guess: int = _NONE  # the token at `position`, if it comes from a draft
 
 
 class Answer(NamedTuple):
@@ -46,7 +47,7 @@ class Sampler:
         self._runtime = runtime
 
     def answer(self, logits: NDArray[np.float32], questions: list[Question]) -> list[Answer]:
-        settings = [_settings(sequence, position + 1) for sequence, position, _ in questions]
+        settings = [_settings(one.sequence, one.position + 1) for one in questions]
         return list(map(Answer._make, self._runtime.sample(logits, settings)))
 
 

@@ -18,6 +18,8 @@ class Sequence:
         self.stop_tokens = frozenset(request.stop_tokens)
         self.priority = request.priority
         self.guide: Guide | None = None
+        # By position, the rows that the model reads in place of some of the prompt's tokens.
+        self.inserts: dict[int, NDArray[np.float32]] = {}
         self.computed = 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []

@@ -23,6 +23,7 @@ class _Holding:
     restore: int
     landmarks: set[int]  # counts of blocks after which a snapshot is worth keeping
     latest: bytes | None = None  # the snapshot that the next one will replace
+    fork: int | None = None  # the slot in which a draft is computed
 
 
 class StateCache:
@@ -76,9 +77,27 @@ class StateCache:
         restore, holding.restore = holding.restore, -1
         return StateMoves(holding.slot, restore, tuple(snapshots))
 
+    def fork(self, sequence: Sequence) -> StateMoves | None:
+        """A draft may be wrong, so it runs on a copy of the state, if there is room for one."""
+        holding = self._holdings[sequence]
+        if holding.fork is None:
+            if not self.pool.available:
+                return None
+            holding.fork = self.pool.allocate()
+        return StateMoves(holding.fork, holding.slot)
+
+    def join(self, sequence: Sequence, keeps_fork: bool) -> None:
+        holding = self._holdings[sequence]
+        if holding.fork is not None:
+            if keeps_fork:
+                holding.slot, holding.fork = holding.fork, holding.slot
+            self.pool.release(holding.fork)
+            holding.fork = None
+
     def release(self, sequence: Sequence) -> None:
-        if holding := self._holdings.pop(sequence, None):
-            self.pool.release(holding.slot)
+        if sequence in self._holdings:
+            self.join(sequence, keeps_fork=False)
+            self.pool.release(self._holdings.pop(sequence).slot)
 
     def audit(self, running: Iterable[Sequence]) -> None:
         self.pool.audit(self._holdings[sequence].slot for sequence in running)

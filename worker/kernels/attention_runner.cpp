@@ -30,7 +30,7 @@ void AttentionRunner::run(const AttentionOperands& operands, const Step& step,
 }
 
 void AttentionRunner::plan(const AttentionOperands& operands, const Step& step) {
-  const auto& [qkv, cache, scale, window, slopes, sinks, output] = operands;
+  const auto& [qkv, cache, scale, window, slopes, sinks, causal, output] = operands;
   const int group = output.width / (cache.heads * cache.head_size);
   tasks_.clear();
   // Heads come first, so that each thread's share has some of every segment, long or short.
@@ -38,10 +38,11 @@ void AttentionRunner::plan(const AttentionOperands& operands, const Step& step) 
     const int column = head * group * cache.head_size;
     int segment_row = 0;
     for (const Segment& segment : step.segments) {
+      const int horizon = causal ? 0 : segment.first_position + segment.tokens;
       for (int row = 0; row < segment.tokens * group; row += kMaxAttentionRows) {
         const int rows = std::min(kMaxAttentionRows, segment.tokens * group - row);
         const int first = segment.first_position + row / group;
-        const int last = segment.first_position + (row + rows - 1) / group;
+        const int last = causal ? segment.first_position + (row + rows - 1) / group : horizon - 1;
         tasks_.push_back({.cache = cache.view(head, segment.blocks.data()),
                           .queries = qkv.row(segment_row) + column,
                           .query_stride = qkv.stride,
@@ -57,7 +58,8 @@ void AttentionRunner::plan(const AttentionOperands& operands, const Step& step) 
                           .sinks = sinks.empty() ? nullptr : &sinks[head * group],
                           .first_span = std::max(0, first + 1 - window) / kSpan,
                           .end_span = last / kSpan + 1,
-                          .partials = nullptr});
+                          .partials = nullptr,
+                          .horizon = horizon});
       }
       segment_row += segment.tokens;
     }

@@ -14,6 +14,7 @@ struct AttentionOperands {
   int window;                 // how many positions a token sees, its own included
   std::vector<float> slopes;  // ALiBi, one for each query head, or none
   std::vector<float> sinks;   // likewise
+  bool causal;                // if not, a token sees up to the end of its segment
   Buffer output;
 };
 

@@ -61,14 +61,15 @@ void place(Runtime& runtime, const ExtentFields& weights, const ExtentFields& ca
   }
 }
 
-void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments) {
+void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments,
+         int first, std::optional<int> end) {
   const nb::gil_scoped_release unlocked;
   Step step{std::move(indices), {}};
   for (auto& [first_position, tokens, blocks, state, restore, snapshots] : segments) {
     step.segments.push_back(
         {first_position, tokens, std::move(blocks), state, restore, std::move(snapshots)});
   }
-  program.run(step);
+  program.run(step, first, end.value_or(program.operations()));
 }
 
 void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& fields,
@@ -213,6 +214,7 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, keeps_runtime)
       .def("embed", &Program::embed, "table"_a, "output"_a)
       .def("gather", &Program::gather, "source"_a, "output"_a)
+      .def("overlay", &Program::overlay, "input"_a, "given"_a, "marks"_a, "output"_a)
       .def("columns", columns, "ranges"_a, "output"_a)
       .def("pointwise", &Program::pointwise, "kind"_a, "a"_a, "b"_a, "constant"_a, "output"_a)
       .def("norm", &Program::norm, "input"_a, "weights"_a, "size"_a, "epsilon"_a, "output"_a)
@@ -222,9 +224,10 @@ NB_MODULE(_kernels, module) {
            "output"_a)
       .def("rotary", &Program::rotary, "input"_a, "table"_a, "heads"_a, "head_size"_a, "output"_a)
       .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a,
-           "sinks"_a, "output"_a)
+           "sinks"_a, "output"_a, "causal"_a = true)
       .def("convolve", &Program::convolve, "input"_a, "weights"_a, "slots"_a, "output"_a)
       .def("delta_rule", delta_rule, "qkv"_a, "gates"_a, "decays"_a, "shape"_a, "slots"_a,
            "output"_a)
-      .def("run", run, "indices"_a, "segments"_a);
+      .def_prop_ro("operations", &Program::operations)
+      .def("run", run, "indices"_a, "segments"_a, "first"_a = 0, "end"_a = nb::none());
 }

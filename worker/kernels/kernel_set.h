@@ -119,6 +119,7 @@ struct AttentionTask {
   // If not null, the result is left here for AttentionKernel::finish, as
   // [span][row][padded_head + kLanes], and the task has one span.
   float* partials;
+  int horizon = 0;  // if not 0, every row sees the positions before it, later ones too
 };
 
 struct AttentionKernel {

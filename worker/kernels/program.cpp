@@ -43,6 +43,19 @@ void Program::gather(const Buffer& source, const Buffer& output) {
   });
 }
 
+void Program::overlay(const Buffer& input, const Buffer& given, const Buffer& marks,
+                      const Buffer& output) {
+  require_rows(input, output, input.width);
+  require_rows(given, output, given.width);
+  require_rows(marks, output, output.width);
+  operations_.push_back([=, this](const Step& step) {
+    for_each_row(runtime_.pool, step.rows(), [&](int row) {
+      const Buffer& source = *marks.row(row) ? given : input;
+      std::copy_n(source.row(row), output.stride, output.row(row));
+    });
+  });
+}
+
 void Program::columns(const std::vector<ColumnRange>& ranges, const Buffer& output) {
   int64_t width = 0;
   for (const auto& [source, first, end] : ranges) {
@@ -144,7 +157,8 @@ void Program::rotary(const Buffer& input, const Buffer& table, int heads, int he
 }
 
 void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
-                        std::vector<float> slopes, std::vector<float> sinks, const Buffer& output) {
+                        std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
+                        bool causal) {
   const int kv_width = cache.heads * cache.head_size;
   require_rows(qkv, output, qkv.width == output.width ? qkv.width : qkv.width - 2 * kv_width);
   require(output.width % kv_width == 0, "the query heads must be a multiple of the KV heads");
@@ -152,12 +166,13 @@ void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, in
   block_size_ = cache.block_size;
   block_limit_ = std::min(block_limit_, cache.blocks);
   require(window >= 0, "the window cannot be negative");
+  require(causal || (!window && slopes.empty()), "a window or slopes need causal attention");
   for (const int count : {slopes.size(), sinks.size()}) {
     require(count == 0 || count == output.width / cache.head_size,
             "there must be one slope or sink for each query head");
   }
-  const AttentionOperands operands{qkv,    cache, scale, window ? window : kUnlimited,
-                                   slopes, sinks, output};
+  const AttentionOperands operands{qkv,    cache, scale,  window ? window : kUnlimited,
+                                   slopes, sinks, causal, output};
   operations_.push_back([=, this](const Step& step) { attention_.run(operands, step, places_); });
 }
 
@@ -230,7 +245,8 @@ void Program::check(const Step& step) const {
   require(rows == step.rows(), "the segments do not cover the rows");
 }
 
-void Program::run(const Step& step) {
+void Program::run(const Step& step, int first, int end) {
+  require(0 <= first && first <= end && end <= operations(), "an operation is out of range");
   check(step);
   places_.clear();
   for (const Segment& segment : step.segments) {
@@ -239,7 +255,7 @@ void Program::run(const Step& step) {
     }
   }
   if (state_slots_) recurrent_.plan(step);
-  for (auto& operation : operations_) operation(step);
+  for (int index = first; index < end; ++index) operations_[index](step);
 }
 
 }  // namespace paddock

@@ -23,6 +23,8 @@ class Program {
 
   void embed(const Matrix& table, const Buffer& output);
   void gather(const Buffer& source, const Buffer& output);
+  // Takes a row from `given` where its one value in `marks` is not 0, and otherwise from `input`.
+  void overlay(const Buffer& input, const Buffer& given, const Buffer& marks, const Buffer& output);
   // Puts ranges of columns side by side.
   void columns(const std::vector<ColumnRange>& ranges, const Buffer& output);
   // `b` is as wide as `a`, or one value a row.
@@ -42,13 +44,17 @@ class Program {
               const Buffer& output);
   // A window of 0 is none, and `slopes` and `sinks` may be empty.
   void attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
-                 std::vector<float> slopes, std::vector<float> sinks, const Buffer& output);
+                 std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
+                 bool causal = true);
   // These two each allocate so many slots of state. recurrent_runner.h explains their operands.
   void convolve(const Buffer& input, const Buffer& weights, int slots, const Buffer& output);
   void delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays, DeltaShape shape,
                   int slots, const Buffer& output);
 
-  void run(const Step& step);
+  void run(const Step& step) { run(step, 0, operations()); }
+  // Only some operations, so that a long run can take turns with other programs.
+  void run(const Step& step, int first, int end);
+  int operations() const { return static_cast<int>(operations_.size()); }
 
  private:
   void require_rows(const Buffer& input, const Buffer& output, int output_width) const;

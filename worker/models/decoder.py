@@ -52,8 +52,12 @@ class Decoder(ABC, Generic[Rows]):
     def make_final_norm(self) -> Callable[[Rows], Rows]:
         return self.scope.rms_norm("norm")
 
-    def embed(self) -> Rows:
+    def look_up(self) -> Rows:
+        """The tokens' embeddings, as transformers' `inputs_embeds` would have them."""
         return self.embedding.embed()
+
+    def embed(self) -> Rows:
+        return self.ops.overlay(self.look_up())
 
     def body(self) -> tuple[Rows, ...]:
         hidden = self.embed()

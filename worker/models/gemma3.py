@@ -40,5 +40,5 @@ class Gemma3(Decoder[Rows]):
     def make_layer(self, scope: Scope[Rows], shape: LayerShape) -> Layer[Rows]:
         return GemmaLayer(scope, shape, SelfAttention(scope / "self_attn", shape))
 
-    def embed(self) -> Rows:
-        return self.ops.pointwise("scale", super().embed(), constant=self.config.hidden_size**0.5)
+    def look_up(self) -> Rows:
+        return self.ops.pointwise("scale", super().look_up(), constant=self.config.hidden_size**0.5)

@@ -1,6 +1,6 @@
 """What a model may use, and what the engine gets in return."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -34,6 +34,17 @@ class Segment(NamedTuple):
     state: int = -1
     restore: int = -1
     snapshots: Sequence[tuple[int, int]] = ()
+
+
+class Given(NamedTuple):
+    """Rows that a step reads in place of its tokens' embeddings."""
+
+    first_row: int
+    rows: Floats
+
+
+# Maps one array to another, and pauses between pieces of the work.
+Pass = Callable[[Floats], Generator[None, None, Floats]]
 
 
 class Activation(NamedTuple):
@@ -133,6 +144,11 @@ class Ops(Protocol[Rows]):
         one more score in its head's softmax, with no value.
         """
 
+    def full_attention(
+        self, heads: int, head_size: int, scale: float, rows: int
+    ) -> Callable[[Rows], Rows]:
+        """For a recorded pass of so many rows, each of which sees all. Layers may share it."""
+
     def convolution(self, taps: Floats) -> Callable[[Rows], Rows]:
         """silu of each column's weighted last values. `taps` has a row for each, oldest first."""
 
@@ -140,6 +156,15 @@ class Ops(Protocol[Rows]):
         self, shape: DeltaShape, decay_rates: Floats, decay_biases: Floats
     ) -> Callable[[Rows, Rows], Rows]:
         """Gated DeltaNet. It takes queries, keys and values; and gates for writing and decay."""
+
+    def overlay(self, embedded: Rows) -> Rows:
+        """Replaces the rows that the step is given. A model does this once."""
+
+    def constant(self, values: Floats) -> Rows:
+        """For a recorded pass with as many rows."""
+
+    def record(self, layers: Callable[[Rows], Rows], rows: int, width: int) -> Pass:
+        """For work outside the steps, on inputs of one shape."""
 
     def columns(self, rows: Rows, first: int, end: int) -> Rows: ...
 
@@ -163,7 +188,9 @@ class Model(Protocol[Rows]):
 class Backend(Protocol):
     instruction_set: str
 
-    def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> None: ...
+    def forward(
+        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
+    ) -> None: ...
 
     def logits(self, rows: Sequence[int]) -> NDArray[np.float32]:
         """For up to MAX_LOGIT_ROWS rows of the last forward pass; valid until the next call."""

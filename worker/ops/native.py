@@ -1,7 +1,7 @@
 """The operations on our C++ kernels. Calling a layer records it; a step replays the record."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -19,9 +19,11 @@ from paddock.worker.ops.interface import (
     Attention,
     Expert,
     Floats,
+    Given,
     Linear,
     Mixture,
     Model,
+    Pass,
     PointwiseKind,
     Segment,
 )
@@ -89,6 +91,8 @@ class NativeOps:
         self._reader = reader
         self._load = load
         self._state_slots = state_slots
+        # What `overlay` reads: a row for each of the step's, and a mark for those that count.
+        self.given = self.marks = NO_FLOATS
 
     def floats(self, tensor: StoredTensor) -> Floats:
         return self._reader.floats(tensor)
@@ -191,6 +195,14 @@ class NativeOps:
             lambda p, x, y: p.attention(x, cache, scale, window, slopes, sinks, y),
         )
 
+    def full_attention(self, heads: int, head_size: int, scale: float, rows: int) -> Layer:
+        cache = KvCache(self.runtime, Format.f32, 1, -(-rows // 16) * 16, heads, head_size)
+        return lambda qkv: Node(
+            heads * head_size,
+            (qkv,),
+            lambda p, x, y: p.attention(x, cache, scale, 0, (), (), y, causal=False),
+        )
+
     def convolution(self, taps: Floats) -> Layer:
         weights, slots = self._constant(taps), self._state_slots
         return lambda rows: Node(
@@ -207,6 +219,31 @@ class NativeOps:
             (qkv, gates),
             lambda p, x, g, y: p.delta_rule(x, g, decays, heads, slots, y),
         )
+
+    def overlay(self, embedded: Node) -> Node:
+        given, marks = (
+            Buffer(self.runtime, self._load.token_budget, width) for width in (embedded.width, 1)
+        )
+        self.given, self.marks = given.view(), marks.view()
+        self.marks[:] = 0
+        return Node(embedded.width, (embedded,), lambda p, x, y: p.overlay(x, given, marks, y))
+
+    def constant(self, values: Floats) -> Node:
+        return gathered(self._constant(values))
+
+    def record(self, layers: Layer, rows: int, width: int) -> Pass:
+        source = Buffer(self.runtime, rows, width)
+        program, [result] = build_program(self.runtime, [layers(gathered(source))], rows)
+        indices, segments = list(range(rows)), [Segment(0, rows, [0])]
+
+        def run(values: Floats) -> Generator[None, None, Floats]:
+            source.view()[:] = values
+            for operation in range(program.operations):
+                program.run(indices, segments, operation, operation + 1)
+                yield
+            return result.view().copy()
+
+        return run
 
     def columns(self, rows: Node, first: int, end: int) -> Node:
         return Node(end - first, (rows,), lambda p, x, y: p.columns([(x, first, end)], y))
@@ -232,6 +269,7 @@ class NativeBackend:
         self._runtime = runtime = ops.runtime
         self.instruction_set = runtime.instruction_set
         self._body, results = build_program(runtime, model.body(), max_tokens)
+        self._given, self._marks = ops.given, ops.marks
         features = model.features(*map(gathered, results))
         self._tail, [buffer] = build_program(runtime, [features], MAX_LOGIT_ROWS)
         self._features = buffer.view()
@@ -239,8 +277,15 @@ class NativeBackend:
             self._head, [buffer] = build_program(runtime, [logits], MAX_LOGIT_ROWS)
             self._logits = buffer.view()
 
-    def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> None:
+    def forward(
+        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
+    ) -> None:
+        for first, rows in given:
+            self._given[first : first + len(rows)] = rows
+            self._marks[first : first + len(rows)] = 1
         self._body.run(tokens, segments)
+        if given:
+            self._marks[: len(tokens)] = 0
 
     def logits(self, rows: Sequence[int]) -> Floats:
         self._head.run(rows, ())

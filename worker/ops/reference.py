@@ -1,10 +1,10 @@
-"""The operations in plain torch: the kernels' readable twin, and `--backend torch`.
+"""The operations in plain torch: the kernels' readable twin, `--backend torch`, and the GPU's code.
 
-Weights and the cache are rounded as the kernels round them, but activations are not quantized,
-and all arithmetic is in f32.
+Weights and the cache are rounded as the kernels round them, but activations are not quantized.
+As a twin, all its arithmetic is in f32. On a named device, weights and products have 16 bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from paddock.checkpoint.shape import DeltaShape, ExpertShape
 from paddock.checkpoint.stored import StoredTensor
+from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
 from paddock.worker._kernels import Runtime
 from paddock.worker.ops.interface import (
@@ -22,13 +23,16 @@ from paddock.worker.ops.interface import (
     Attention,
     Expert,
     Floats,
+    Given,
     Mixture,
     Model,
+    Pass,
     PointwiseKind,
     Segment,
 )
 from paddock.worker.ops.native import pack, shared_format
 from paddock.worker.ops.stored import WeightReader
+from paddock.worker.ops.torch_attention import DTYPES, Batch, PagedAttention
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -40,54 +44,13 @@ _POINTWISE: dict[PointwiseKind, Callable[[Tensor, Tensor, float], Tensor]] = {
     "scale": lambda a, b, c: a * c,
     "soft_cap": lambda a, b, c: (a / c).tanh() * c,
 }
-_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-_F16_MAX = torch.finfo(torch.float16).max
-
-
-class Batch:
-    """The step's tokens, and where each segment's context lies in a layer's cache."""
-
-    def __init__(self, tokens: Sequence[int], segments: Sequence[Segment], block_size: int) -> None:
-        self.tokens = torch.tensor(tokens)
-        self.segments = segments
-        self.lengths = [segment.tokens for segment in segments]
-        self.context_slots: list[Tensor] = []
-        positions, new_slots = [], []
-        for first, count, blocks, *_ in segments:
-            context = torch.arange(first + count)
-            slots = torch.tensor(blocks)[context // block_size] * block_size + context % block_size
-            self.context_slots.append(slots)
-            positions.append(context[first:])
-            new_slots.append(slots[first:])
-        self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
-
-
-class TorchCache:
-    """Keys and values by slot and head. In int8, each head of each token has its own scale."""
-
-    def __init__(self, form: str, slots: int, heads: int, head_size: int) -> None:
-        self._values = torch.empty(slots, heads, head_size, dtype=_DTYPES.get(form, torch.int8))
-        self._scales = torch.empty(slots, heads, 1) if form == "int8" else None
-
-    def write(self, slots: Tensor, fresh: Tensor) -> None:
-        if self._scales is not None:
-            peaks = fresh.abs().amax(-1, keepdim=True)
-            self._scales[slots] = peaks / 127
-            fresh = (fresh * (torch.tensor(127.0) / peaks.clamp(min=1e-30))).round()
-        elif self._values.dtype == torch.float16:
-            fresh = fresh.clamp(-_F16_MAX, _F16_MAX)
-        self._values[slots] = fresh.to(self._values.dtype)
-
-    def read(self, slots: Tensor) -> Tensor:
-        values = self._values[slots].float()
-        return values if self._scales is None else values * self._scales[slots]
 
 
 class TorchStates:
     """One recurrent layer's slots. `advance` takes a state and a token, and returns both anew."""
 
-    def __init__(self, *shape: int) -> None:
-        self._zeros = torch.zeros(shape)
+    def __init__(self, device: torch.device, *shape: int) -> None:
+        self._zeros = torch.zeros(shape, device=device)
         self._slots: dict[int, Tensor] = {}
 
     def run(self, batch: Batch, advance: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> Tensor:
@@ -118,11 +81,12 @@ class TorchLinear:
 
     def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         self._ops.progress += 1
-        product = _activate(self._activation, functional.linear(rows, self._weights, self._biases))
+        product = functional.linear(rows.to(self._weights.dtype), self._weights, self._biases)
+        product = _activate(self._activation, product.float())
         return product if residual is None else product + residual
 
     def embed(self) -> Tensor:
-        return self._weights[self._ops.batch.tokens]
+        return self._weights[self._ops.batch.tokens].float()
 
 
 class TorchOps:
@@ -133,6 +97,13 @@ class TorchOps:
         self.load = load
         self.progress = 0
         self._reader = reader
+        self.device = torch.device(load.device or "cpu")
+        self.dtype = DTYPES.get(load.weights, torch.bfloat16) if load.device else torch.float32
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise PaddockError(
+                f"PyTorch {torch.__version__} cannot use this GPU: it was built without CUDA, "
+                "or for a newer driver"
+            )
 
     def floats(self, tensor: StoredTensor) -> Floats:
         return self._reader.floats(tensor)
@@ -142,22 +113,26 @@ class TorchOps:
     ) -> TorchLinear:
         role = "exact" if exact else "layer"
         forms = [self._reader.format_for(part, self.load.weights, role) for part in parts]
-        return self._linear(parts, forms, activation)
+        return self._linear(parts, forms, activation, torch.float32 if exact else self.dtype)
 
     def vocabulary(self, table: StoredTensor) -> TorchLinear:
         form = self._reader.format_for(table, self.load.weights, "vocabulary")
-        return self._linear([table], [form], NO_ACTIVATION)
+        return self._linear([table], [form], NO_ACTIVATION, self.dtype)
 
     def _linear(
-        self, parts: Sequence[StoredTensor], forms: Sequence[str], activation: Activation
+        self,
+        parts: Sequence[StoredTensor],
+        forms: Sequence[str],
+        activation: Activation,
+        dtype: torch.dtype,
     ) -> TorchLinear:
         biases = np.concatenate(list(map(self._reader.biases, parts)))
-        weights = torch.cat(list(map(self._rounded, parts, forms)))
-        return TorchLinear(self, weights, torch.from_numpy(biases), activation)
+        weights = torch.cat(list(map(self._rounded, parts, forms))).to(self.device, dtype)
+        return TorchLinear(self, weights, self.constant(biases).to(dtype), activation)
 
     def _rounded(self, part: StoredTensor, form: str) -> Tensor:
-        if form in _DTYPES and not part.is_quantized and not part.is_transposed:
-            return torch.from_numpy(self._reader.floats(part)).to(_DTYPES[form]).float()
+        if form in DTYPES and not part.is_quantized and not part.is_transposed:
+            return torch.from_numpy(self._reader.floats(part)).to(DTYPES[form]).float()
         # The search for scales is part of the format, so the kernels' own is used.
         matrix = pack(Runtime("portable", [[]]), self._reader, [part], form)
         weights = torch.empty(matrix.outputs, matrix.inputs)
@@ -168,7 +143,7 @@ class TorchOps:
         self, gate: StoredTensor, up: StoredTensor, activation: Activation = SILU
     ) -> Layer:
         form = shared_format(self._reader, [gate, up], self.load.weights)
-        both = self._linear([gate, up], [form, form], NO_ACTIVATION)
+        both = self._linear([gate, up], [form, form], NO_ACTIVATION, self.dtype)
 
         def apply(rows: Tensor) -> Tensor:
             gates, ups = both(rows).chunk(2, dim=-1)
@@ -191,7 +166,7 @@ class TorchOps:
             (self.gated_linear(gate, up, activation), self.linear(down))
             for gate, up, down in experts
         ]
-        factors = torch.tensor(scales or [1.0] * len(experts))
+        factors = torch.tensor(scales or [1.0] * len(experts)).to(self.device)
 
         def mix(rows: Tensor, scores: Tensor, residual: Tensor | None = None) -> Tensor:
             chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : shape.active]
@@ -199,10 +174,15 @@ class TorchOps:
             if shape.renormalize:
                 shares = shares / shares.sum(-1, keepdim=True)
             total = torch.zeros_like(rows) if residual is None else residual.clone()
-            for expert, (inward, outward) in enumerate(layers):
-                users, ranks = torch.where(chosen == expert)
-                weights = shares[users, ranks, None] * factors[expert]
-                total[users] += weights * outward(inward(rows[users]))
+            # The one place where the host must wait for the device, to learn who gets which rows.
+            experts = chosen.flatten().cpu()
+            order = experts.argsort(stable=True).to(self.device)
+            weights = (shares * factors[chosen]).flatten()
+            counts = experts.bincount(minlength=len(layers)).tolist()
+            for (inward, outward), picks in zip(layers, torch.split(order, counts), strict=True):
+                if len(picks):
+                    users = picks // shape.active
+                    total.index_add_(0, users, weights[picks, None] * outward(inward(rows[users])))
             return total
 
         return mix
@@ -210,22 +190,23 @@ class TorchOps:
     def norm(
         self, gains: Floats, epsilon: float, size: int = 0, shifts: Floats | None = None
     ) -> Layer:
-        width = len(gains)
+        width, factors = len(gains), self.constant(gains)
+        terms = None if shifts is None else self.constant(shifts)
 
         def normalize(rows: Tensor) -> Tensor:
             runs = rows[:, :width].reshape(len(rows), -1, size or width)
-            if shifts is not None:
+            if terms is not None:
                 runs = runs - runs.mean(-1, keepdim=True)
             runs = runs * (runs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-            normed = runs.flatten(1) * torch.from_numpy(gains)
-            if shifts is not None:
-                normed += torch.from_numpy(shifts)
+            normed = runs.flatten(1) * factors
+            if terms is not None:
+                normed += terms
             return torch.cat([normed, rows[:, width:]], dim=-1)
 
         return normalize
 
     def rotary(self, table: Floats, head_size: int) -> Callable[[Tensor, int], Tensor]:
-        turns, turning = torch.from_numpy(table), table.shape[1]
+        turns, turning = self.constant(table), table.shape[1]
 
         def rotate(rows: Tensor, heads: int) -> Tensor:
             cos, sin = turns[self.batch.positions, None].chunk(2, dim=-1)
@@ -245,39 +226,23 @@ class TorchOps:
         slopes: Sequence[float] = (),
         sinks: Sequence[float] = (),
     ) -> Attention[Tensor]:
-        slots = self.load.blocks * self.load.block_size
-        cache = TorchCache(self.load.kv_format, slots, 2 * kv_heads, head_size)
-        head_slopes = torch.tensor(slopes or [0.0])[:, None, None]
+        shape = self.load.blocks * self.load.block_size, kv_heads, head_size
+        paged = PagedAttention(
+            self.load.kv_format, shape, self.device, self.dtype, scale, window, slopes, sinks
+        )
+        return lambda rows, stores=True: paged(self.batch, rows, stores)
 
-        def attend_segment(queries: Tensor, context_slots: Tensor) -> Tensor:
-            self.progress += 1
-            stored = cache.read(context_slots).transpose(0, 1)
-            context = torch.arange(len(context_slots))
-            age = context[-len(queries) :, None] - context
-            visible = (age >= 0) & (age < (window or len(context)))
-            bias = torch.where(visible, -head_slopes * age, -torch.inf)
-            if sinks:  # one more position, whose key and value are zeros and whose bias is the sink
-                stored = functional.pad(stored, (0, 0, 0, 1))
-                column = torch.tensor(sinks)[:, None, None].expand(-1, len(queries), 1)
-                bias = torch.cat([bias.expand(len(sinks), -1, -1), column], dim=-1)
-            keys, values = stored.chunk(2)
-            mixed = functional.scaled_dot_product_attention(
-                queries.transpose(0, 1), keys, values, bias, scale=scale, enable_gqa=True
-            )
-            return mixed.transpose(0, 1).flatten(1)
-
-        def attend(rows: Tensor, stores: bool = True) -> Tensor:
-            queries = rows.reshape(len(rows), -1, head_size)
-            if stores:
-                cache.write(self.batch.new_slots, queries[:, -2 * kv_heads :])
-                queries = queries[:, : -2 * kv_heads]
-            by_segment = torch.split(queries, self.batch.lengths)
-            return torch.cat(list(map(attend_segment, by_segment, self.batch.context_slots)))
+    def full_attention(self, heads: int, head_size: int, scale: float, rows: int) -> Layer:
+        def attend(qkv: Tensor) -> Tensor:
+            by_head = qkv.to(self.dtype).view(1, rows, 3 * heads, head_size).transpose(1, 2)
+            queries, keys, values = by_head.chunk(3, dim=1)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, scale=scale)
+            return mixed[0].transpose(0, 1).flatten(1).float()
 
         return attend
 
     def convolution(self, taps: Floats) -> Layer:
-        weights, states = torch.tensor(taps), TorchStates(*taps.shape)
+        weights, states = self.constant(taps), TorchStates(self.device, *taps.shape)
 
         def convolve(rows: Tensor) -> Tensor:
             def advance(recent: Tensor, row: int) -> tuple[Tensor, Tensor]:
@@ -291,7 +256,8 @@ class TorchOps:
     def delta_rule(
         self, shape: DeltaShape, decay_rates: Floats, decay_biases: Floats
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        states = TorchStates(shape.value_heads, shape.key_size, shape.value_size)
+        states = TorchStates(self.device, shape.value_heads, shape.key_size, shape.value_size)
+        rates, biases = self.constant(decay_rates), self.constant(decay_biases)
 
         def apply(qkv: Tensor, gates: Tensor) -> Tensor:
             pairs = qkv[:, : -shape.value_width].reshape(len(qkv), 2, -1, 1, shape.key_size)
@@ -301,8 +267,7 @@ class TorchOps:
             )
             values = qkv[:, -shape.value_width :].reshape(len(qkv), -1, 1, shape.value_size)
             writes, decays = gates.chunk(2, dim=-1)
-            decays = functional.softplus(decays + torch.from_numpy(decay_biases))
-            decays = (-torch.from_numpy(decay_rates) * decays).exp()
+            decays = (-rates * functional.softplus(decays + biases)).exp()
 
             def advance(state: Tensor, row: int) -> tuple[Tensor, Tensor]:
                 state = state * decays[row, :, None, None]
@@ -314,6 +279,22 @@ class TorchOps:
 
         return apply
 
+    def overlay(self, embedded: Tensor) -> Tensor:
+        for first, rows in self.batch.given:
+            embedded[first : first + len(rows)] = self.constant(rows)
+        return embedded
+
+    def constant(self, values: Floats) -> Tensor:
+        return torch.tensor(values).to(self.device)
+
+    def record(self, layers: Layer, rows: int, width: int) -> Pass:
+        def run(values: Floats) -> Generator[None, None, Floats]:
+            result = layers(self.constant(values))
+            yield
+            return result.cpu().numpy()
+
+        return run
+
     def columns(self, rows: Tensor, first: int, end: int) -> Tensor:
         return rows[:, first:end]
 
@@ -324,24 +305,30 @@ class TorchOps:
 
 
 class TorchBackend:
-    instruction_set = "torch"
-
     def __init__(self, ops: TorchOps, model: Model[Tensor]) -> None:
         self._ops = ops
         self._model = model
+        self.instruction_set = "cuda" if ops.device.type == "cuda" else "torch"
         self._results: tuple[Tensor, ...] = ()
 
-    def forward(self, tokens: Sequence[int], segments: Sequence[Segment]) -> None:
-        self._ops.batch = Batch(tokens, segments, self._ops.load.block_size)
+    def forward(
+        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
+    ) -> None:
+        ops = self._ops
+        ops.batch = Batch(tokens, segments, given, ops.load.block_size, ops.device)
         self._results = self._model.body()
 
     def logits(self, rows: Sequence[int]) -> Floats:
-        logits = self._model.logits(torch.from_numpy(self.features(rows)))
+        logits = self._model.logits(self._features(rows))
         assert logits is not None
-        return logits.numpy()
+        return logits.cpu().numpy()
 
     def features(self, rows: Sequence[int]) -> Floats:
-        return self._model.features(*(result[list(rows)] for result in self._results)).numpy()
+        return self._features(rows).cpu().numpy()
+
+    def _features(self, rows: Sequence[int]) -> Tensor:
+        chosen = torch.tensor(list(rows)).to(self._ops.device)
+        return self._model.features(*(result[chosen] for result in self._results))
 
     def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
         torch.set_num_threads(len(thread_cpus))

@@ -15,8 +15,9 @@ from paddock.worker import _kernels
 from paddock.worker.ops.interface import GELU, SILU, Activation, Segment
 from paddock.worker.ops.native import NativeOps, gathered
 from paddock.worker.ops.recording import build_program
-from paddock.worker.ops.reference import Batch, TorchOps
+from paddock.worker.ops.reference import TorchOps
 from paddock.worker.ops.stored import WeightReader
+from paddock.worker.ops.torch_attention import Batch
 
 each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -61,7 +62,7 @@ class Twins:
 
     def reference(self, rows, segments=()):
         if segments:
-            self.torch_ops.batch = Batch([0] * len(rows), segments, self.load.block_size)
+            self.torch_ops.batch = Batch([0] * len(rows), segments, (), self.load.block_size, "cpu")
         return self.torch_layer(rows)
 
 

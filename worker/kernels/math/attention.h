@@ -104,7 +104,8 @@ class Attention {
         store(queries_ + r * head_ + d,
               load_partial(query + d, task.cache.head_size - d, 0.0f) * broadcast(task.scale));
       }
-      context_[r] = task.first_position + (task.first_row + r) / task.group + 1;
+      const int position = task.first_position + (task.first_row + r) / task.group;
+      context_[r] = task.horizon ? task.horizon : position + 1;
     }
   }
 

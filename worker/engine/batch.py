@@ -1,0 +1,68 @@
+"""Lays a schedule and its drafts out as the rows of one forward pass."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from paddock.worker.engine.sampler import Question
+from paddock.worker.engine.scheduler import Chunk, Schedule
+from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.states import StateMoves
+from paddock.worker.ops.interface import Given, Segment
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    moves: StateMoves
+
+
+class Batch:
+    def __init__(self, schedule: Schedule, drafts: Mapping[Sequence, Draft]) -> None:
+        self.tokens: list[int] = []
+        self.segments: list[Segment] = []
+        self.given: list[Given] = []
+        self.questions: list[Question] = []  # each sequence's are in order of position
+        self.summaries: list[tuple[Chunk, int]] = []
+        forked = []
+        for chunk, moves in zip(schedule.chunks, schedule.moves, strict=True):
+            sequence, start, end = chunk
+            self._add_chunk(chunk)
+            if (draft := drafts.get(sequence)) and draft.moves.state < 0:
+                self._add_draft(sequence, draft)
+                end += len(draft.tokens)  # in one segment, so that its context is read once
+            elif draft:
+                forked.append((sequence, draft))
+            self.segments.append(Segment(start, end - start, sequence.blocks, *moves))
+        # Last, since their slots may have been taken from snapshots that the others still use.
+        for sequence, draft in forked:
+            self._add_draft(sequence, draft)
+            start = len(sequence.tokens)
+            self.segments.append(Segment(start, len(draft.tokens), sequence.blocks, *draft.moves))
+
+    def _add_chunk(self, chunk: Chunk) -> None:
+        sequence, start, end = chunk
+        first_row = len(self.tokens)
+        if sequence.request.HasField("summary"):
+            self.summaries.append((chunk, first_row))
+        else:
+            self.questions += _questions(chunk, first_row)
+        self.tokens += sequence.tokens[start:end]
+        if start < sequence.prompt_length:
+            for position, rows in sequence.inserts.items():
+                if position < end and start < position + len(rows):
+                    part = rows[max(0, start - position) : end - position]
+                    self.given.append(Given(first_row + max(0, position - start), part))
+
+    def _add_draft(self, sequence: Sequence, draft: Draft) -> None:
+        for position, token in enumerate(draft.tokens, len(sequence.tokens)):
+            self.questions.append(Question(sequence, position, len(self.tokens), token))
+            self.tokens.append(token)
+
+
+def _questions(chunk: Chunk, first_row: int) -> Iterator[Question]:
+    """The chunk's rows that need logits: those that score the prompt, and the sequence's last."""
+    sequence, start, end = chunk
+    unscored = sequence.unscored_positions()
+    for position in range(max(start, unscored.start), min(end, unscored.stop)):
+        yield Question(sequence, position, first_row + position - start)
+    if end == len(sequence.tokens):
+        yield Question(sequence, end - 1, first_row + end - 1 - start)

@@ -1,0 +1,188 @@
+"""Finds the rows for a prompt's inserts: embeddings as they came, and pictures once encoded."""
+
+import concurrent.futures
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from paddock.errors import RequestError
+from paddock.pictures.decoding import decode
+from paddock.pictures.tiling import Tile, Tiler
+from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.sequence import Sequence
+from paddock.worker.models.vision.encoder import Encoder
+from paddock.worker.ops.interface import Floats
+
+# Like a block's name, a picture's and a tile's start from the request's salt.
+_Name = tuple[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a model needs in order to see."""
+
+    tiler: Tiler
+    encoder: Encoder
+    cache_tokens: int
+
+
+@dataclass
+class _Picture:
+    """One that sequences are waiting for."""
+
+    file: pb.Picture
+    waiting: list[Sequence] = field(default_factory=list)
+    tiles: concurrent.futures.Future[list[tuple[bytes, Tile]]] | None = None
+    parts: list[Floats] = field(default_factory=list)
+
+
+class Inserts:
+    """A sequence waits here, outside the batch, until it has all its rows. It then keeps them.
+
+    Tiles are cached by their pixels, and a picture is remembered as the names of its tiles.
+    """
+
+    def __init__(self, width: int, sight: Sight | None) -> None:
+        self.waiting: dict[Sequence, int] = {}  # with the number of pictures that each lacks
+        self._width = width
+        self._sight = sight
+        self._embeddings = WeakValueDictionary[bytes, Floats]()
+        self._pictures: dict[_Name, _Picture] = {}
+        self._tile_names = OrderedDict[_Name, list[bytes]]()
+        self._encoded = OrderedDict[_Name, Floats]()
+        self._encoded_tokens = 0
+        self._encoding: tuple[_Name, Generator[None, None, Floats]] | None = None
+        self._finished: list[tuple[Sequence, str | None]] = []
+        # Pillow releases the GIL, so streams flow while a file is decoded and scaled.
+        self._cutter = concurrent.futures.ThreadPoolExecutor(1, "pictures")
+
+    def add(self, sequence: Sequence, contents: Mapping[bytes, pb.Content]) -> bool:
+        """Returns whether it has all its rows already. Raises ValueError if they cannot fit."""
+        lacking, end, by_digest = {}, 0, defaultdict[bytes, list[pb.Insert]](list)
+        for insert in sequence.request.inserts:
+            if insert.position < end or insert.digest not in contents:
+                raise ValueError("an insert is out of order, or has no content")
+            if (end := insert.position + insert.tokens) > sequence.prompt_length:
+                raise ValueError("an insert runs past the prompt")
+            by_digest[insert.digest].append(insert)
+        for digest, inserts in by_digest.items():
+            content, name = contents[digest], (sequence.request.cache_salt, digest)
+            if not content.HasField("picture"):
+                _fill(sequence, inserts, [self._rows_of(content)])
+            elif self._sight is None:
+                raise ValueError("this model cannot see pictures")
+            elif parts := self._recall(name):
+                _fill(sequence, inserts, parts)
+            else:
+                lacking[name] = content.picture
+        for name, file in lacking.items():
+            self._pictures.setdefault(name, _Picture(file)).waiting.append(sequence)
+            self.waiting[sequence] = len(lacking)
+        return not lacking
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.waiting[sequence]
+        for name, picture in list(self._pictures.items()):
+            if sequence in picture.waiting:
+                picture.waiting.remove(sequence)
+            if not picture.waiting:
+                del self._pictures[name]
+        if not self._pictures:
+            self._encoding = None
+
+    def work(self, seconds: float, may_wait: bool) -> list[tuple[Sequence, str | None]]:
+        """Encodes for about so long. Returns the sequences that are ready, or at fault and why.
+
+        They count as waiting until they are removed.
+        """
+        deadline = time.perf_counter() + seconds
+        while self._pictures and not self._finished:
+            if self._encoding:
+                self._encode_piece(*self._encoding)
+            elif not self._start_tile(seconds if may_wait else 0):
+                break
+            if time.perf_counter() >= deadline:
+                break
+        finished, self._finished = self._finished, []
+        return finished
+
+    def _rows_of(self, content: pb.Content) -> Floats:
+        if (rows := self._embeddings.get(content.digest)) is None:
+            rows = np.frombuffer(content.embeddings, "<f4").reshape(-1, self._width)
+            self._embeddings[content.digest] = rows
+        return rows
+
+    def _recall(self, picture: _Name) -> list[Floats]:
+        """All its tiles, or none."""
+        names = [(picture[0], tile) for tile in self._tile_names.get(picture, ())]
+        if not names or not all(name in self._encoded for name in names):
+            return []
+        self._tile_names.move_to_end(picture)
+        for name in names:
+            self._encoded.move_to_end(name)
+        return [self._encoded[name] for name in names]
+
+    def _start_tile(self, patience: float) -> bool:
+        """For the oldest of the most urgent pictures. False if its file is still being read."""
+        assert self._sight is not None
+        name, picture = min(
+            self._pictures.items(), key=lambda item: min(one.priority for one in item[1].waiting)
+        )
+        picture.tiles = picture.tiles or self._cutter.submit(_cut, self._sight.tiler, picture.file)
+        try:
+            tiles = picture.tiles.result(patience)
+        except TimeoutError:
+            return False
+        except RequestError as error:
+            self._finished += [(sequence, str(error)) for sequence in picture.waiting]
+            return True
+        for digest, tile in tiles[len(picture.parts) :]:
+            if (name[0], digest) not in self._encoded:
+                self._encoding = (name[0], digest), self._sight.encoder.encode(tile)
+                return True
+            self._encoded.move_to_end((name[0], digest))
+            picture.parts.append(self._encoded[name[0], digest])
+        self._tile_names[name] = [digest for digest, _ in tiles]
+        while len(self._tile_names) > len(self._encoded):
+            self._tile_names.popitem(last=False)
+        self._hand_out(name[1], self._pictures.pop(name))
+        return True
+
+    def _encode_piece(self, name: _Name, pieces: Generator[None, None, Floats]) -> None:
+        assert self._sight is not None
+        try:
+            next(pieces)
+        except StopIteration as done:
+            self._encoding = None
+            while self._encoded and self._encoded_tokens >= self._sight.cache_tokens:
+                self._encoded_tokens -= len(self._encoded.popitem(last=False)[1])
+            self._encoded[name] = done.value
+            self._encoded_tokens += len(done.value)
+
+    def _hand_out(self, digest: bytes, picture: _Picture) -> None:
+        for sequence in picture.waiting:
+            self.waiting[sequence] -= 1
+            inserts = [one for one in sequence.request.inserts if one.digest == digest]
+            try:
+                _fill(sequence, inserts, picture.parts)
+            except ValueError as fault:
+                self._finished.append((sequence, str(fault)))
+            else:
+                self._finished += [] if self.waiting[sequence] else [(sequence, None)]
+
+
+def _cut(tiler: Tiler, picture: pb.Picture) -> list[tuple[bytes, Tile]]:
+    tiles = tiler.cut(decode(picture.file), picture.longest_edge)
+    return [(sha256(repr(tile.shape).encode() + tile.tobytes()).digest(), tile) for tile in tiles]
+
+
+def _fill(sequence: Sequence, inserts: list[pb.Insert], parts: list[Floats]) -> None:
+    for insert in inserts:
+        if insert.part >= len(parts) or len(parts[insert.part]) != insert.tokens:
+            raise ValueError("an insert does not fit its content")
+        sequence.inserts[insert.position] = parts[insert.part]

@@ -1,0 +1,154 @@
+"""Decides how many guesses a step checks: those whose chance is worth the time that they add."""
+
+import time
+from itertools import accumulate
+from operator import mul
+
+from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.speculation.draft_model import DraftModel
+from paddock.worker.engine.speculation.estimates import Guess, Odds, StepTime
+from paddock.worker.engine.speculation.lookup import FIRST_CHANCES, Lookup
+
+# A guess must promise this many times what it costs, since both are only estimates.
+_MARGIN = 1.2
+# Where lookup is this sure, a draft model has nothing to add.
+_SURE = 0.75
+# A draft model may lose this share of the engine's time, and otherwise only what it has gained.
+_ALLOWANCE = 0.015
+_MOST_SAVED_STEPS = 500
+# The most tokens that a sequence is expected to go on for, if a draft model must first read it.
+_HORIZON = 256
+
+
+class Speculator:
+    def __init__(
+        self, settings: pb.Speculation, model: DraftModel | None, vocab_size: int, rewinds: bool
+    ) -> None:
+        """Unless the cache `rewinds`, a draft that fails part-way is computed a second time."""
+        self.model = model
+        self.step_time = StepTime()
+        self._most = settings.max_tokens
+        self._vocab_size = vocab_size
+        self._margin = _MARGIN * (1 if rewinds else 2)
+        self._lookup_odds = Odds(FIRST_CHANCES) if settings.prompt_lookup else None
+        self._lookups: dict[Sequence, Lookup] = {}
+        self._saved_seconds = 0.0
+        self._modelled: set[Sequence] = set()
+        self._streams = 0
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+        if self.model:
+            self.model.forget(sequence)
+
+    def propose(self, sequences: list[Sequence], rows: int, room: int) -> dict[Sequence, list[int]]:
+        """Drafts for sequences that generate in a step with so many rows, and room for more."""
+        self._streams = len(sequences)
+        limits = {
+            one: min(self._most, room, one.max_length - len(one.tokens) - 1) for one in sequences
+        }
+        limits = {sequence: most for sequence, most in limits.items() if most > 0}
+        guesses = {sequence: self._look_up(sequence, most) for sequence, most in limits.items()}
+        if self.model:
+            unsure = {
+                sequence: min(most, self.model.context - len(sequence.tokens))
+                for sequence, most in limits.items()
+                if not (guesses[sequence] and guesses[sequence][0].chance >= _SURE)
+            }
+            modelled = self._ask(self.model, unsure, rows)
+            guesses |= modelled
+            self._modelled = set(modelled)
+        return self._choose(guesses, rows, room)
+
+    def observe(self, rows: int, seconds: float, outcomes: dict[Sequence, tuple[int, int]]) -> None:
+        """After every step. An outcome is how many tokens were drafted, and how many accepted."""
+        if modelled := [outcomes[one] for one in self._modelled if one in outcomes]:
+            drafted, accepted = map(sum, zip(*modelled, strict=True))
+            added = self.step_time(rows) - self.step_time(rows - drafted)
+            self._saved_seconds += accepted * self._token_time() - added
+        self._modelled.clear()
+        self.step_time.observe(rows, seconds)
+        saved = self._saved_seconds + _ALLOWANCE * seconds
+        self._saved_seconds = min(saved, _MOST_SAVED_STEPS * self.step_time(1))
+
+    def _token_time(self) -> float:
+        return self.step_time(self._streams) / self._streams
+
+    def _look_up(self, sequence: Sequence, most: int) -> list[Guess]:
+        if self._lookup_odds is None:
+            return []
+        if sequence not in self._lookups:
+            self._lookups[sequence] = Lookup(sequence.tokens, self._lookup_odds.for_sequence())
+        return self._lookups[sequence].guess(most)
+
+    def _choose(
+        self, guesses: dict[Sequence, list[Guess]], rows: int, room: int
+    ) -> dict[Sequence, list[int]]:
+        """The likeliest first, for as long as the next one makes tokens come faster."""
+        candidates = [
+            (reach, sequence, guess.token)
+            for sequence, own in guesses.items()
+            for reach, guess in zip(accumulate((one.chance for one in own), mul), own, strict=True)
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])  # stable, so drafts stay in order
+        drafts: dict[Sequence, list[int]] = {}
+        step_time, tokens = self.step_time, float(self._streams)
+        for taken, (reach, sequence, token) in enumerate(candidates[:room]):
+            added = step_time(rows + taken + 1) - step_time(rows + taken)
+            if reach * step_time(self._streams + taken) / tokens < self._margin * added:
+                break
+            # Models that share a tokenizer may pad their vocabularies differently.
+            drafts.setdefault(sequence, []).append(token if token < self._vocab_size else 0)
+            tokens += reach
+        return drafts
+
+    def _ask(
+        self, model: DraftModel, limits: dict[Sequence, int], rows: int
+    ) -> dict[Sequence, list[Guess]]:
+        wanted = self._worth_reading(model, limits, rows)
+        if not wanted:
+            model.rest()
+            return {}
+        step_time, count = self.step_time, len(wanted)
+        seconds = step_time(self._streams + count) + model.relative_time * step_time(count)
+        tokens = self._streams + sum(map(model.chance, wanted))
+        rows += count
+
+        def is_worth(more: int, gain: float) -> bool:
+            nonlocal seconds, tokens, rows
+            added = step_time(rows + more) - step_time(rows) + model.relative_time * step_time(more)
+            pays = gain * seconds / tokens >= added
+            seconds, tokens, rows = seconds + added, tokens + gain, rows + more
+            return pays
+
+        started = time.perf_counter()
+        guesses, passes = model.guess(wanted, is_worth)
+        spent = time.perf_counter() - started
+        self._saved_seconds -= spent
+        if passes:
+            model.observe_time(spent / sum(map(step_time, passes)))
+        return {sequence: own for sequence, own in guesses.items() if own}
+
+    def _worth_reading(
+        self, model: DraftModel, limits: dict[Sequence, int], rows: int
+    ) -> dict[Sequence, int]:
+        """The sequences whose remaining tokens would repay the draft model's catching up."""
+        # It cannot read what stands in place of tokens.
+        limits = {one: most for one, most in limits.items() if most > 0 and not one.inserts}
+        if not limits:
+            return {}
+        step_time, count, token_time = self.step_time, len(limits), self._token_time()
+        added = step_time(rows + count) - step_time(rows) + model.relative_time * step_time(count)
+        cost = self._margin * added / count
+        row_time = model.relative_time * step_time(model.token_budget) / model.token_budget
+        left = {one: min(_HORIZON, one.max_length - len(one.tokens)) for one in limits}
+        funds = self._saved_seconds + _ALLOWANCE * token_time * sum(left.values())
+        wanted = {}
+        for sequence, most in limits.items():
+            chance = model.chance(sequence)
+            gain = (chance * token_time - cost) * left[sequence] / (1 + chance)
+            if gain > 0 and (reading := (model.lag(sequence) - 1) * row_time) < min(gain, funds):
+                wanted[sequence] = most
+                funds -= reading
+        return wanted
