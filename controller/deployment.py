@@ -17,6 +17,8 @@ _PROCESS_BYTES = {"native": 128 << 20, "torch": 768 << 20}
 _LEAST_USEFUL_CONTEXT = 1024
 # ...and at most this many full contexts.
 _PLENTY_OF_CONTEXTS = 16
+# A longer one needs so large a cache that the tables of its ropes no longer matter.
+_LONGEST_LIKELY_CONTEXT = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ def fit(
     smallest = min(chosen.workers, key=lambda placement: placement.kv_bytes)
     capacity = _blocks(settings, config, smallest) * settings.block_size
     context, notes = settings.max_model_len or config.context_length, chosen.warnings
+    notes += checkpoint.notes(settings.weights_for(checkpoint.tensors.main_format))
     if capacity < context:
         holds = f"a KV cache of {format_size(smallest.kv_bytes)} holds {capacity} tokens"
         if settings.max_model_len or not capacity:
@@ -114,6 +117,7 @@ def model_size(settings: Settings, config: ModelConfig, stored_format: str) -> M
     return ModelSize(
         weights=sizes.weight_bytes(config, held_as),
         overhead=_PROCESS_BYTES[settings.backend]
+        + sizes.fixed_bytes(config, min(context, _LONGEST_LIKELY_CONTEXT))
         + step_tokens * sizes.activation_bytes_per_token(config),
         kv_minimum=_kv_bytes(settings, config, least),
         kv_one_context=_kv_bytes(settings, config, context),

@@ -1,7 +1,12 @@
 import os
+import tempfile
 
+# Where GGUF models get their folders.
+_assets = tempfile.TemporaryDirectory()
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_ASSETS_CACHE": _assets.name,
+    "OMP_WAIT_POLICY": "passive",  # or torch's idle threads spin on the cores that others need
     "DO_NOT_TRACK": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_ENABLE_FORK_SUPPORT": "0",

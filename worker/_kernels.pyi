@@ -187,7 +187,7 @@ class Program:
         qkv: Buffer,
         gates: Buffer,
         decays: Buffer,
-        shape: tuple[int, int, int, int],
+        shape: tuple[int, int, int, int, bool],
         slots: int,
         output: Buffer,
     ) -> None: ...

@@ -17,6 +17,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         config, tensors = read_config(folder), TensorIndex(folder)
+        tensors.check(config)
         if tensors.is_quantized:
             size = tensors.bytes_as_stored(config.tied_embeddings)
             config = replace(config, stored_format=tensors.main_format, quantized_bytes=size)

@@ -54,6 +54,7 @@ def _decoder(fields: Fields, activations: tuple[str, ...] = ("silu", "swish")) -
         layer_shapes=(layer,) * layers,
         qkv_bias=fields.flag("attention_bias"),
         out_bias=fields.flag("attention_bias"),
+        stored_by_llama_cpp=fields.flag("stored_by_llama_cpp"),
     )
 
 
@@ -149,6 +150,7 @@ def _qwen3_5(fields: Fields) -> ModelConfig:
         value_heads=fields.count("linear_num_value_heads"),
         value_size=fields.count("linear_value_head_dim"),
         taps=fields.count("linear_conv_kernel_dim"),
+        in_turn=fields.flag("stored_by_llama_cpp"),
     )
     if delta.value_heads % delta.key_heads or delta.taps < 2:
         raise fields.error("the linear attention's heads or convolution are not supported")

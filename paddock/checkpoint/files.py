@@ -35,6 +35,14 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise PaddockError(
+                f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder"
+            )
+
+
 class Fields:
     """A JSON object's values, checked as they are read. `null` counts as absent."""
 

@@ -8,6 +8,7 @@ from paddock.checkpoint.files import Fields, read_json, read_json_value
 from paddock.errors import PaddockError
 
 MODULES_FILE = "modules.json"
+PROMPTS_FILE = "config_sentence_transformers.json"
 _OLD_MODES = {"pooling_mode_lasttoken": "lasttoken", "pooling_mode_mean_tokens": "mean"}
 
 
@@ -29,8 +30,6 @@ def read_pooling(folder: Path, labels: int) -> Pooling | None:
         raise PaddockError(
             f"a classifier with {labels} labels is not supported; it must have 1 or 2"
         )
-    if labels:
-        return Pooling("logits", outputs=tuple(reversed(range(labels))))
     path, pooling = folder / MODULES_FILE, None
     modules = read_json_value(path) if path.exists() else []
     if not isinstance(modules, list):
@@ -50,6 +49,8 @@ def read_pooling(folder: Path, labels: int) -> Pooling | None:
                 pooling = replace(pooling, normalize=True)
             case _:
                 raise module.error(f"the module {name!r} is not supported")
+    if labels and pooling is None:
+        return Pooling("logits", outputs=tuple(reversed(range(labels))))
     return pooling
 
 

@@ -53,6 +53,8 @@ class DeltaShape:
     value_heads: int
     value_size: int
     taps: int  # of the convolution before it
+    # Neighbouring value heads share a key head; or with this, they take the key heads in turn.
+    in_turn: bool = False
 
     @property
     def value_width(self) -> int:
@@ -112,6 +114,7 @@ class ModelConfig:
     layer_input_size: int = 0  # Gemma 4 embeds each token again for each layer
     gate_slope: float = 0.0  # gpt-oss's experts
     gate_limit: float = 0.0
+    stored_by_llama_cpp: bool = False  # its converter changes some of the weights
     labels: int = 0  # a classifier has these outputs in place of a vocabulary
 
     # What the config claims, until the tensors have had the last word.

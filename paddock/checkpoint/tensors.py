@@ -1,19 +1,28 @@
 """Where each tensor lies in a checkpoint's files."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from paddock.checkpoint import sizes
-from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.files import Fields, read_json, refuse_lfs_pointer
 from paddock.checkpoint.gguf.index import GGUF_INDEX_FILE, read_gguf_index
 from paddock.checkpoint.quantization import join_parts, read_quantization
+from paddock.checkpoint.shape import ModelConfig
 from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
 from paddock.errors import PaddockError, one_line
 
-__all__ = ["INDEX_FILE", "SINGLE_FILE", "StoredTensor", "TensorIndex", "weight_files"]
+__all__ = [
+    "INDEX_FILE",
+    "SINGLE_FILE",
+    "StoredTensor",
+    "TensorIndex",
+    "has_weights",
+    "weight_files",
+]
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -30,6 +39,7 @@ _PREFIXES = (
 _EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight")
 # The encoder of pictures that goes with "model.text_model.".
 _VISION = ("model.vision_model.", "model.connector.")
+_LAYER = re.compile(r"model\.(?:layers|h)\.(\d+)\.")
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -46,12 +56,18 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
+def has_weights(folder: Path) -> bool:
+    is_gguf = (folder / GGUF_INDEX_FILE).exists()
+    return is_gguf or all((folder / name).exists() for name in weight_files(folder))
+
+
 class TensorIndex:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._place, self._settings = folder, "config.json"  # as errors name them
         tensors: dict[str, StoredTensor] = {}
         if (folder / GGUF_INDEX_FILE).exists():
             tensors = read_gguf_index(folder)
+            self._place, self._settings = min(one.file for one in tensors.values()), "the header"
         else:
             for name in weight_files(folder):
                 tensors |= _read_header(folder / name)
@@ -66,7 +82,7 @@ class TensorIndex:
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self._tensors:
-            raise PaddockError(f"the checkpoint in {self._folder} has no tensor {name}")
+            raise PaddockError(f"the checkpoint in {self._place} has no tensor {name}")
         return self._tensors[name]
 
     def find(self, name: str, *shape: int) -> StoredTensor:
@@ -74,11 +90,30 @@ class TensorIndex:
         if tensor.shape != shape:
             raise PaddockError(
                 f"{tensor.file}: {name} has the shape {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}"
+                f"but {self._settings} calls for {list(shape)}"
             )
         if tensor.format not in FLOAT_FORMATS and not (tensor.is_quantized and len(shape) > 1):
             raise PaddockError(f"{tensor.file}: {name} is {tensor.format}, which is not supported")
         return tensor
+
+    def check(self, config: ModelConfig) -> None:
+        """Memory is planned from the config, so one that is far from the weights must stop here.
+
+        The loader then checks each tensor before it allocates for it.
+        """
+        embedding = next((name for name in _EMBEDDINGS if f"model.{name}" in self), _EMBEDDINGS[0])
+        self.find(f"model.{embedding}", config.vocab_size, config.hidden_size)
+        layers = len({found[1] for found in map(_LAYER.match, self._tensors) if found})
+        stored = sum(tensor.size for tensor in self._tensors.values())
+        for what, wanted, held, is_wrong in [
+            ("layers", config.layers, layers, layers != config.layers),
+            ("weights", count := sizes.parameter_count(config), stored, count > 2 * stored),
+        ]:
+            if is_wrong:
+                raise PaddockError(
+                    f"the checkpoint in {self._place} has {held:,} {what}, "
+                    f"but {self._settings} calls for {wanted:,}"
+                )
 
     @property
     def main_format(self) -> str:
@@ -89,7 +124,7 @@ class TensorIndex:
                 weights[tensor.own_format] += tensor.size
         main = max(weights, key=weights.__getitem__, default="empty")
         if main not in FLOAT_FORMATS and not self.is_quantized:
-            raise PaddockError(f"the weights in {self._folder} are {main}, which is not supported")
+            raise PaddockError(f"the weights in {self._place} are {main}, which is not supported")
         return main
 
     def bytes_as_stored(self, tied_embeddings: bool) -> int:
@@ -148,7 +183,10 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     except OSError as error:
         raise PaddockError(f"cannot read {path}: {error.strerror or error}") from None
     except SafetensorError as error:
-        raise PaddockError(f"{path} {_diagnose(path, error)}") from None
+        refuse_lfs_pointer(path)
+        raise PaddockError(
+            f"{path} is truncated or corrupt; download it again ({one_line(error)})"
+        ) from None
     header.pop("__metadata__", None)
     return {
         name: StoredTensor(
@@ -160,10 +198,3 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         )
         for name, entry in header.items()
     }
-
-
-def _diagnose(path: Path, error: SafetensorError) -> str:
-    with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
-            return "is a Git LFS pointer, not the weights; run `git lfs pull` in its folder"
-    return f"is truncated or corrupt; download it again ({one_line(error)})"

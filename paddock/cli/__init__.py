@@ -12,6 +12,7 @@ from paddock.cli.bench import bench
 from paddock.cli.chat import chat
 from paddock.cli.maintenance import drain, restart
 from paddock.cli.plan import plan
+from paddock.cli.pull import pull
 from paddock.cli.serve import serve
 from paddock.cli.status import status
 from paddock.cli.tune import tune
@@ -29,7 +30,7 @@ _LIBRARY_SETTINGS = {
 
 
 @click.group(
-    commands=[serve, plan, chat, status, drain, restart, batch, bench, tune],
+    commands=[serve, plan, pull, chat, status, drain, restart, batch, bench, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="paddock")

@@ -59,13 +59,19 @@ def plan(
 
 
 def _size(settings: Settings) -> ModelSize:
-    """From config.json alone, so that planning for a large model does not download it."""
+    """Planning for a large model does not download it. Without its weights, config.json will do."""
+    from paddock.checkpoint import Checkpoint
     from paddock.checkpoint.config import read_config
     from paddock.checkpoint.locate import locate
+    from paddock.checkpoint.tensors import has_weights
     from paddock.controller.deployment import model_size
 
-    config = read_config(locate(settings.model, settings.revision, config_only=True))
-    return model_size(settings, config, config.stored_format)
+    folder = locate(settings.model, settings.revision, config_only=True)
+    if not has_weights(folder):
+        config = read_config(folder)
+        return model_size(settings, config, config.stored_format)
+    checkpoint = Checkpoint.open(folder)
+    return model_size(settings, checkpoint.config, checkpoint.tensors.main_format)
 
 
 def _save(root: Path, archive: Path) -> None:

@@ -11,7 +11,7 @@ from paddock.cli.setting_options import checked_settings, gather, takes_settings
 @click.command()
 @click.argument("name", metavar="MODEL", required=False)
 def serve(name: str | None, **flags: Any) -> None:
-    """Serve MODEL, a Hugging Face name or a folder, over gRPC and HTTP."""
+    """Serve MODEL, a Hugging Face name, a folder or a GGUF file, over gRPC and HTTP."""
     from paddock.cli.logs import JsonOnlooker
     from paddock.cli.startup_display import StartupDisplay
     from paddock.controller import server

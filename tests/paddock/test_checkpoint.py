@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from engines import make_engine
 from safetensors.torch import load_file
 from tiny_models import copy_model, save_tiny_model
 
@@ -58,6 +59,21 @@ def test_a_git_lfs_pointer_is_recognised(tiny_model, tmp_path):
     file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
     with pytest.raises(PaddockError, match="git lfs pull"):
         Checkpoint.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"vocab_size": 2**30}, "embed_tokens.weight has the shape [421, 72]"),
+        ({"num_hidden_layers": 1}, "has 2 layers, but config.json calls for 1"),
+        ({"intermediate_size": 2**30}, "weights, but config.json calls for 463,856,"),
+        ({"intermediate_size": 151}, "gate_proj.weight has the shape [150, 72]"),
+        ({"attention_bias": True}, "has no tensor model.layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_config_that_is_not_the_weights_own_is_named(tiny_model, tmp_path, changes, cause):
+    with pytest.raises(PaddockError, match=re.escape(cause)):
+        make_engine(copy_model(tiny_model, tmp_path, **changes))
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -80,10 +80,8 @@ void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& 
 }
 
 void delta_rule(Program& program, const Buffer& qkv, const Buffer& gates, const Buffer& decays,
-                std::tuple<int, int, int, int> shape, int slots, const Buffer& output) {
-  const auto [key_heads, key_size, value_heads, value_size] = shape;
-  program.delta_rule(qkv, gates, decays, {key_heads, key_size, value_heads, value_size}, slots,
-                     output);
+                std::tuple<int, int, int, int, bool> shape, int slots, const Buffer& output) {
+  program.delta_rule(qkv, gates, decays, std::make_from_tuple<DeltaShape>(shape), slots, output);
 }
 
 std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,

@@ -74,7 +74,8 @@ void RecurrentRunner::run(const DeltaOperands& operands) {
   const auto& [qkv, gates, decays, shape, states, output] = operands;
   const int key_width = shape.key_heads * shape.key_size;
   run(states, [&](int head, int row, int rows, float* state) {
-    const int query = head / (shape.value_heads / shape.key_heads) * shape.key_size;
+    const int sharing = shape.value_heads / shape.key_heads;
+    const int query = (shape.in_turn ? head % shape.key_heads : head / sharing) * shape.key_size;
     const int column = head * shape.value_size;
     runtime_.kernels.delta_rule(
         {qkv.row(row), qkv.stride, output.row(row) + column, output.stride, rows},

@@ -28,6 +28,8 @@ struct ConvolutionOperands {
 
 struct DeltaShape {
   int key_heads, key_size, value_heads, value_size;
+  // Neighbouring value heads share a key head; or with this, they take the key heads in turn.
+  bool in_turn = false;
 };
 
 struct DeltaOperands {

@@ -4,11 +4,12 @@ from typing import Generic
 
 import numpy as np
 
+from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.shape import LayerShape
 from paddock.worker.models.blocks import GatedNetwork, RoutedExperts, SelfAttention
 from paddock.worker.models.decoder import Decoder
 from paddock.worker.models.scope import Scope
-from paddock.worker.ops.interface import Linear, Rows
+from paddock.worker.ops.interface import Linear, Ops, Rows
 
 
 class DeltaNet(Generic[Rows]):
@@ -23,7 +24,10 @@ class DeltaNet(Generic[Rows]):
         self._state_gates = ops.linear(*gates, exact=True)
         taps = scope.floats("conv1d.weight", shape.channels, 1, shape.taps)
         self._convolve = ops.convolution(taps[:, 0].T)
-        rates = np.exp(scope.floats("A_log", heads), dtype=np.float64).astype(np.float32)
+        if scope.config.stored_by_llama_cpp:
+            rates = -scope.floats("A", heads)
+        else:
+            rates = np.exp(scope.floats("A_log", heads), dtype=np.float64).astype(np.float32)
         self._recur = ops.delta_rule(shape, rates, scope.floats("dt_bias", heads))
         # Unlike the family's other norms, this one stores its gains as they are.
         gains = np.tile(scope.floats("norm.weight", shape.value_size), heads)
@@ -89,7 +93,9 @@ class Qwen35Layer(Generic[Rows]):
 
 
 class Qwen35(Decoder[Rows]):
-    gain_offset = 1.0
+    def __init__(self, checkpoint: Checkpoint, ops: Ops[Rows], max_positions: int) -> None:
+        self.gain_offset = 0.0 if checkpoint.config.stored_by_llama_cpp else 1.0
+        super().__init__(checkpoint, ops, max_positions)
 
     def make_layer(self, scope: Scope[Rows], shape: LayerShape) -> Qwen35Layer[Rows]:
         return Qwen35Layer(scope, shape)

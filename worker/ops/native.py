@@ -213,7 +213,7 @@ class NativeOps:
         self, shape: DeltaShape, decay_rates: Floats, decay_biases: Floats
     ) -> Callable[[Node, Node], Node]:
         decays, slots = self._constant(np.stack([decay_rates, decay_biases])), self._state_slots
-        heads = shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
+        heads = shape.key_heads, shape.key_size, shape.value_heads, shape.value_size, shape.in_turn
         return lambda qkv, gates: Node(
             shape.value_width,
             (qkv, gates),

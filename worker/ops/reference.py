@@ -258,13 +258,14 @@ class TorchOps:
     ) -> Callable[[Tensor, Tensor], Tensor]:
         states = TorchStates(self.device, shape.value_heads, shape.key_size, shape.value_size)
         rates, biases = self.constant(decay_rates), self.constant(decay_biases)
+        heads = torch.arange(shape.value_heads, device=self.device)
+        sharing = shape.value_heads // shape.key_heads
+        key_heads = heads % shape.key_heads if shape.in_turn else heads // sharing
 
         def apply(qkv: Tensor, gates: Tensor) -> Tensor:
             pairs = qkv[:, : -shape.value_width].reshape(len(qkv), 2, -1, 1, shape.key_size)
             pairs = pairs * (pairs.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-            queries, keys = pairs.repeat_interleave(shape.value_heads // shape.key_heads, 2).unbind(
-                1
-            )
+            queries, keys = pairs[:, :, key_heads].unbind(1)
             values = qkv[:, -shape.value_width :].reshape(len(qkv), -1, 1, shape.value_size)
             writes, decays = gates.chunk(2, dim=-1)
             decays = (-rates * functional.softplus(decays + biases)).exp()
