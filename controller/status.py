@@ -139,7 +139,7 @@ def _describe(worker: Worker) -> api.WorkerStatus:
         generated_tokens=worker.generated_tokens,
         prompt_tokens=worker.prompt_tokens,
         cached_tokens=worker.cached_tokens,
-        token_seconds=worker.pace.token_seconds,
+        token_seconds=worker.token_seconds,
         kv_cache=api.KvCacheStatus(
             block_size=load.block_size,
             total_blocks=load.blocks,

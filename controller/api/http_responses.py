@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from paddock.controller.api.http_errors import error_response
+from paddock.controller.api.http_wire import Wire, wire_of
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.request import Piece
 from paddock.errors import RequestError
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
+    (b"transfer-encoding", b"chunked"),
     (b"x-accel-buffering", b"no"),
 ]
 # ASCII only: some clients split a stream at U+2028 and its like, as well as at newlines.
@@ -26,6 +28,8 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 class Reply(ABC):
     """One API's shape for a generation. What returns text returns server-sent events."""
+
+    counts_as_it_goes = False
 
     @abstractmethod
     def whole(self, pieces: list[Piece]) -> Json: ...
@@ -61,7 +65,7 @@ class GenerationResponse(Response):
         try:
             with self._generation:
                 if self._is_streamed:
-                    await self._stream(send)
+                    await self._stream(send, wire_of(scope))
                 else:
                     whole = self._reply.whole(await self._generation.whole())
                     await JSONResponse(whole)(scope, receive, send)
@@ -75,8 +79,14 @@ class GenerationResponse(Response):
             pass
         self._generation.deliver(RequestError("the client went away", "CANCELLED"))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, wire: Wire) -> None:
         generation, reply = self._generation, self._reply
+
+        def send_at_once(piece: Piece) -> bool:
+            if is_clear := wire.is_clear:
+                wire.send_chunk(reply.events(piece))
+            return is_clear
+
         # The status waits for the first piece, so that a request that fails early gets a true one.
         pieces = await generation.read()
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
@@ -90,6 +100,9 @@ class GenerationResponse(Response):
                 break
             body = (text or reply.keep_alive()).encode()
             await send({"type": "http.response.body", "body": body, "more_body": True})
+            # The first piece is timed as it is read, and usage in a chunk counts that chunk.
+            if generation.first_token_at and not reply.counts_as_it_goes:
+                generation.shortcut = send_at_once
             try:
                 text, pieces = "", await generation.read()
             except RequestError as error:

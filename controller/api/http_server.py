@@ -8,6 +8,7 @@ import uvicorn
 
 from paddock.controller.api.http_api import make_app
 from paddock.controller.api.http_gate import gated
+from paddock.controller.api.http_wire import WiredProtocol
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.ports import Ports
 from paddock.controller.status import StatusReporter
@@ -38,7 +39,7 @@ async def serving_http(
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
         gated(make_app(service, reporter), ports.keys, ports.origins),
-        http="httptools",
+        http=WiredProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -27,6 +27,7 @@ class _OpenAiReply(Reply):
     def __init__(
         self, generation: Generation, body: OpenAiBody, service: GenerationService
     ) -> None:
+        self.counts_as_it_goes = body.stream_options.continuous_usage_stats
         self._generation = generation
         self._body = body
         self._vocabulary = service.tokenizer.vocabulary
@@ -55,7 +56,7 @@ class _OpenAiReply(Reply):
         if frame and not (piece.finish or piece.reasoning or piece.calls):
             return frame[0] + encode_basestring_ascii(piece.text) + frame[1]
         event = self._chunk(piece)
-        if not (frame or self._wants_logprobs or self._body.stream_options.continuous_usage_stats):
+        if not (frame or self._wants_logprobs or self.counts_as_it_goes):
             before, _, after = self._chunk(Piece(piece.index)).rpartition('""')
             self._frames[piece.index] = before, after
         return event
@@ -72,7 +73,7 @@ class _OpenAiReply(Reply):
         return _event(openai_error(error)) + _DONE
 
     def _chunk(self, piece: Piece) -> str:
-        usage = self._usage() if self._body.stream_options.continuous_usage_stats else {}
+        usage = self._usage() if self.counts_as_it_goes else {}
         return _event(self._envelope | {"choices": [self._choice(piece, streamed=True)]} | usage)
 
     def _usage(self) -> Json:

@@ -53,18 +53,28 @@ class Cheapest(Policy):
             return with_room[0]
         length, left = job.length, job.request.max_tokens - len(job.request.output)
         output = max(1.0, min(left, self.typical_output))
-        fastest = _fastest_for_one_thread([*with_room, *full])
+        fastest: tuple[float, float] | None = None
 
         def estimate(worker: Worker) -> tuple[float, float, Need, float]:
             """The cost, the wait before its prefill starts, its need, and a token's time."""
-            least, per_token = _pace(worker, fastest, now)
-            need, company = worker.need(job, length), len(worker.jobs) + len(worker.awaiting)
-            step = least + per_token * (company + 1)
-            wait = (worker.backlog + sum(worker.awaiting.values())) * per_token
-            if leavers := _must_leave_first(worker, need):
-                wait += leavers * self.typical_output * step / len(worker.jobs)
-            own = wait + need.tokens * per_token + output * step
-            return own + company * (need.tokens + output) * per_token, wait, need, per_token
+            nonlocal fastest
+            least, per_token = worker.least_seconds, worker.token_seconds
+            if not worker.paced_at or now - worker.paced_at >= _STALE_SECONDS:
+                fastest = fastest or _fastest_for_one_thread([*with_room, *full])
+                least, per_token = _presumed_pace(worker, fastest)
+            tokens, blocks = need = worker.need(job, length)
+            company, backlog = len(worker.jobs), worker.backlog
+            if awaiting := worker.awaiting:
+                company, backlog = company + len(awaiting), backlog + sum(awaiting.values())
+            step, wait = least + per_token * (company + 1), backlog * per_token
+            if worker.jobs and (
+                awaiting or blocks > worker.spare_blocks or worker.spare_places < 1
+            ):
+                wait += (
+                    _must_leave_first(worker, need) * self.typical_output * step / len(worker.jobs)
+                )
+            own = wait + tokens * per_token + output * step
+            return own + company * (tokens + output) * per_token, wait, need, per_token
 
         estimates = list(map(estimate, with_room))
         best = min(range(len(with_room)), key=estimates.__getitem__)
@@ -92,8 +102,6 @@ POLICIES: dict[str, type[Policy]] = {
 
 def _must_leave_first(worker: Worker, need: Need) -> float:
     """How many of its sequences must finish before there is a place and blocks for one more."""
-    if not worker.jobs:
-        return 0
     blocks_each = max(1, worker.load.blocks - worker.spare_blocks) / len(worker.jobs)
     for_blocks = (need.blocks - worker.spare_blocks) / blocks_each
     return max(0, len(worker.awaiting) + max(for_blocks, 1 - worker.spare_places))
@@ -103,18 +111,15 @@ def _fastest_for_one_thread(workers: Sequence[Worker]) -> tuple[float, float]:
     measured = [worker for worker in workers if worker.paced_at]
     if not measured:
         return _GUESSED_PACE
-    best = min(measured, key=lambda one: one.pace.token_seconds * one.placement.threads)
+    best = min(measured, key=lambda one: one.token_seconds * one.placement.threads)
     threads = best.placement.threads
-    return best.pace.least_seconds * threads, best.pace.token_seconds * threads
+    return best.least_seconds * threads, best.token_seconds * threads
 
 
-def _pace(worker: Worker, fastest: tuple[float, float], now: float) -> tuple[float, float]:
+def _presumed_pace(worker: Worker, fastest: tuple[float, float]) -> tuple[float, float]:
     """An old measurement gets the benefit of the doubt, or one bad step would shun a worker."""
-    own = worker.pace.least_seconds, worker.pace.token_seconds
-    if worker.paced_at and now - worker.paced_at < _STALE_SECONDS:
-        return own
     weight, threads = 0.1 if worker.paced_at else 0, worker.placement.threads
     return (
-        weight * own[0] + (1 - weight) * fastest[0] / threads,
-        weight * own[1] + (1 - weight) * fastest[1] / threads,
+        weight * worker.least_seconds + (1 - weight) * fastest[0] / threads,
+        weight * worker.token_seconds + (1 - weight) * fastest[1] / threads,
     )

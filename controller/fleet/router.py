@@ -110,7 +110,7 @@ class Router:
                 at += 1
 
     def take_step(self, worker: Worker, step: pb.Step) -> None:
-        now, jobs, gaps = time.monotonic(), worker.jobs, Counter[float]()
+        now, jobs, earlier_tokens = time.monotonic(), worker.jobs, list[float]()
         worker.report_step(step)
         for request_id in step.admitted:
             worker.count_as_started(request_id)
@@ -122,7 +122,7 @@ class Router:
             if job is None or update.attempt != job.request.attempt:
                 continue
             if job.last_token_at:
-                gaps[job.last_token_at] += 1
+                earlier_tokens.append(job.last_token_at)
             else:
                 worker.prompt_tokens += len(job.request.prompt)
                 worker.cached_tokens += update.cached_tokens
@@ -131,7 +131,7 @@ class Router:
             if not job.accept(update) and job.worker is worker:
                 self._policy.note_finished(job)
                 (worker.release if update.finish else worker.abort)(job)
-        for earlier, count in gaps.items():
+        for earlier, count in Counter(earlier_tokens).items():
             self._metrics.token_gap.observe(now - earlier, count)
         self.dispatch()
 

@@ -36,7 +36,7 @@ class Worker:
         self.restarts = 0
         self.instruction_set = ""
         self.loaded_fraction = 0.0
-        self.pace = pb.Pace()
+        self.least_seconds = self.token_seconds = 0.0
         self.paced_at = 0.0
         self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
         self.jobs: dict[int, Job] = {}
@@ -98,7 +98,7 @@ class Worker:
             restored = bisect_left(hashes, True, shared, key=lambda name: name not in cached)
             if job.request.HasField("prompt_logprobs"):
                 shared = restored = 0
-        return Need(max(1, length - restored * size), max(1, -(-length // size) - shared))
+        return Need(length - restored * size or 1, -(-length // size) - shared or 1)
 
     def start(self, job: Job) -> None:
         need = self._unstarted[job.request.id] = self.need(job, job.length)
@@ -150,7 +150,11 @@ class Worker:
         self.cached_blocks.difference_update(step.lost_blocks)
         self.cached_blocks.update(step.gained_blocks)
         if step.progress != self.progress:
-            self.progress, self.pace, self.paced_at = step.progress, step.pace, time.monotonic()
+            self.progress, self.paced_at = step.progress, time.monotonic()
+            self.least_seconds, self.token_seconds = (
+                step.pace.least_seconds,
+                step.pace.token_seconds,
+            )
 
     def repin(self, placement: Placement) -> None:
         """Takes another placement's CPUs. Its memory, and so its cache's size, stay."""

@@ -37,6 +37,9 @@ class Generation:
         self.outcome: str | None = None
         # The tokens that have been handed out.
         self.completion_tokens = 0
+        # While `read` waits, a piece that ends nothing is offered to this first. It saves waking a
+        # task for each token, and returns whether it has sent the piece on.
+        self.shortcut: Callable[[Piece], bool] | None = None
         self._choices = choices
         self._router = router
         self._keep_alive = keep_alive
@@ -45,7 +48,7 @@ class Generation:
         self._most_unread = _UNREAD_PIECES + _UNREAD_PER_CHOICE * len(choices)
         self._unfinished = set(range(len(choices)))
         self._error: RequestError | None = None
-        self._is_paused = self._was_read = False
+        self._is_paused = self._is_reading = self._was_read = False
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -80,6 +83,7 @@ class Generation:
         for timer in filter(None, (self._deadline, self._ticker)):
             timer.cancel()
         self._withdraw()
+        self.shortcut = None
         for choice in self._choices:
             del choice.deliver  # a cycle, which would keep it all until a full collection
         has_failed = self._error and self._error.code not in ("CANCELLED", "DEADLINE_EXCEEDED")
@@ -88,6 +92,10 @@ class Generation:
 
     def deliver(self, item: Piece | RequestError) -> None:
         if isinstance(item, Piece):
+            if self._is_reading and not item.finish and self.shortcut and self.shortcut(item):
+                self.completion_tokens += len(item.token_ids)
+                self._was_read = True
+                return
             self._unread.append(item)
             if len(self._unread) > self._most_unread and not self._is_paused:
                 self._is_paused = True
@@ -95,8 +103,7 @@ class Generation:
         elif self._error is None:
             self._error = item
             self._withdraw()
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        self._wake_reader()
 
     async def read(self) -> list[Piece]:
         """The pieces so far, or after a long silence, none. Raises if the request has failed."""
@@ -105,7 +112,7 @@ class Generation:
                 self._is_paused = False
                 self._router.submit(choice for choice in self._choices if not choice.is_finished)
             if not self._error:
-                self._reader = self._loop.create_future()
+                self._reader, self._is_reading = self._loop.create_future(), True
                 await self._reader
         pieces, self._unread, self._was_read = self._unread, [], True
         if not pieces and self._error:
@@ -132,13 +139,18 @@ class Generation:
                 by_choice[piece.index].append(piece)
         return [Piece.join(index, pieces) for index, pieces in enumerate(by_choice)]
 
+    def _wake_reader(self) -> None:
+        self._is_reading = False
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
     def _withdraw(self) -> None:
         for choice in self._choices:
             self._router.withdraw(choice)
 
     def _tick(self) -> None:
         """Twice a period, so that no silence outlasts one and a token costs no timer."""
-        if self._reader and not self._reader.done() and not self._was_read:
-            self._reader.set_result(None)
+        if not self._was_read:
+            self._wake_reader()
         self._was_read = self._ticker is None
         self._ticker = self._loop.call_later(self._keep_alive / 2, self._tick)

@@ -16,11 +16,15 @@ class Transcriber:
         self._stops = StopMatcher(request.stop, request.include_stop_str_in_output)
         self._parser = parser
         self._tokens_to_go = request.min_tokens
+        self._is_plain = not (request.stop or parser)
 
     def add(self, token: int, piece: Piece) -> None:
         """Ends the piece if the text has reached its end."""
         text = self._detokenizer.add(token)
         self.length += len(text)
+        if self._is_plain:
+            piece.text += text
+            return
         self._tokens_to_go -= 1
         text = self._stops.feed(text, self._tokens_to_go < 0)
         if self._parser is None:

@@ -5,8 +5,6 @@ from collections.abc import Container, Sequence
 
 from paddock.text.vocabulary import Vocabulary
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Holds back only the bytes of an unfinished character, so a real U+FFFD flows at once."""
@@ -20,7 +18,7 @@ class Detokenizer:
         """
         self._vocabulary = vocabulary
         self._keep = keep
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._held = b""
         self._strip_space = vocabulary.strips_first_space
         for token in after[-4:]:
             self.add(token)
@@ -32,10 +30,14 @@ class Detokenizer:
         if self._strip_space:
             self._strip_space = False
             data = data.removeprefix(b" ")
-        return self._decoder.decode(data)
+        data = self._held + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 def decode(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:

@@ -1,0 +1,116 @@
+"""What penalties and a JSON schema add to a step, from short runs that take turns in one engine."""
+
+import argparse
+import random
+import statistics
+import time
+
+from steps import BUDGET, CPUS, Timed
+
+from paddock.affinity import Placement
+from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.locate import locate
+from paddock.proto import worker_pb2 as pb
+from paddock.text.answers.constraint import Constraint
+from paddock.text.conversation import Conversation, make_message
+from paddock.text.tokenizer import Tokenizer
+from paddock.worker.engine.engine import Engine
+from paddock.worker.loading import load_engine
+
+SEQUENCES, STEPS = 16, 5
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "role": {"enum": ["admin", "editor", "reader"]},
+        "biography": {"type": "string"},
+        "tags": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
+    },
+    "required": ["name", "age", "role", "biography", "tags"],
+    "additionalProperties": False,
+}
+PEOPLE = Constraint("json", {"type": "array", "items": PERSON, "minItems": 100}, "schema")
+
+
+def make_variants(tokenizer: Tokenizer) -> dict[str, list[pb.Request]]:
+    question = make_message("user", "List some invented users of a web site, as JSON.")
+    prompt = tokenizer.encode_chat(Conversation([question]))
+    penalties = pb.Sampling(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.2)
+    additions = {
+        "plain": pb.Request(),
+        "plain again, for the noise": pb.Request(),
+        "all three penalties": pb.Request(sampling=penalties),
+        "a JSON schema": pb.Request(grammar=tokenizer.dialect.grammar(PEOPLE, None, "")),
+    }
+    variants: dict[str, list[pb.Request]] = {name: [] for name in additions}
+    for name, addition in additions.items():
+        for number in range(SEQUENCES):
+            sampling = pb.Sampling(temperature=0.8, top_p=1, seed=number)
+            request = pb.Request(id=number, prompt=prompt, max_tokens=2000, sampling=sampling)
+            request.MergeFrom(addition)
+            request.cache_salt = name.encode()
+            variants[name].append(request)
+    return variants
+
+
+def take_turn(engine: Engine, model: Timed, requests: list[pb.Request]) -> tuple[float, float]:
+    """Goes on from where these requests stopped, and returns a step's time: all, and the rest.
+
+    The rest is what is spent outside the model's layers, and is far less noisy.
+    """
+    for request in requests:
+        engine.add(request)
+    times: list[float] = []
+    is_running = False
+    while len(times) < STEPS:
+        started = time.perf_counter()
+        updates = engine.step().updates
+        if is_running:
+            times.append(time.perf_counter() - started)
+        else:
+            model.seconds = 0
+        is_running = len(updates) == SEQUENCES
+        for update in updates:
+            assert not update.finish, update.error
+            requests[update.id].output.extend(update.tokens)
+    for request in requests:
+        engine.abort(request.id)
+    return sum(times) / STEPS, (sum(times) - model.seconds) / STEPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--weights", default="bf16")
+    parser.add_argument("--rounds", type=int, default=30)
+    arguments = parser.parse_args()
+    folder = locate(arguments.model)
+    load = pb.Load(model_path=str(folder), backend="native", weights=arguments.weights)
+    load.MergeFrom(pb.Load(kv_format="f16", instruction_set="auto", block_size=16, blocks=2048))
+    load.MergeFrom(pb.Load(max_model_len=4096, token_budget=BUDGET, max_sequences=SEQUENCES))
+    load.prefix_caching = True
+    engine = load_engine(load, Placement(tuple(CPUS), tuple((cpu,) for cpu in CPUS), ()))
+    tokenizer, size = Tokenizer(folder), Checkpoint.open(folder).config.vocab_size
+    vocabulary, end = tokenizer.vocabulary, [tokenizer.end_token or 0]
+    tokens = map(vocabulary.bytes_of, range(size))
+    engine.grammars.vocabulary = pb.Vocabulary(tokens=tokens, special=vocabulary.special, end=end)
+
+    variants = make_variants(tokenizer)
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in variants}
+    model = Timed(engine, with_sampler=False)
+    for _ in range(arguments.rounds):
+        for name in random.sample(list(variants), len(variants)):
+            times[name].append(take_turn(engine, model, variants[name]))
+    print("| every request has | step, ms | against plain | outside the layers, ms | of a step |")
+    print("| --- " * 5 + "|")
+    for name, own in times.items():
+        pairs = list(zip(own, times["plain"], strict=True))
+        step, rest = (statistics.median(one) * 1e3 for one in zip(*own, strict=True))
+        whole = statistics.median(a[0] / b[0] - 1 for a, b in pairs)
+        outside = statistics.median((a[1] - b[1]) / b[0] for a, b in pairs)
+        print(f"| {name} | {step:.1f} | {whole:+.1%} | {rest:.2f} | {outside:+.1%} |")
+
+
+if __name__ == "__main__":
+    main()

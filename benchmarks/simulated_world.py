@@ -1,0 +1,97 @@
+"""The workers and the clients around the controller that controller_cost.py measures.
+
+It reads one line of JSON with the ports, and then a worker's secret on each further line.
+"""
+
+import asyncio
+import json
+import random
+import sys
+from typing import Any
+
+import grpc
+import uvloop
+
+from paddock.block_hash import extend_hashes
+from paddock.proto import worker_pb2 as pb
+from paddock.proto.worker_pb2_grpc import WorkerServiceStub
+
+WORDS = ["the", "river", "harbour", "bread", "rises", "because", "of", "yeast", "and", "stone"]
+SYSTEM_PROMPTS = [" ".join(random.choices(WORDS, k=100)) for _ in range(200)]
+
+
+async def work(address: str, token: str, step_seconds: float) -> None:
+    """Gives every sequence one random token a step."""
+    channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+    stream: Any = WorkerServiceStub(channel).Connect()  # type: ignore[call-arg]
+    version = max(pb.ProtocolVersion.values())
+    await stream.write(pb.ConnectRequest(hello=pb.Hello(version=version, token=token)))
+    load = (await stream.read()).load
+    room = pb.Room(free_blocks=load.blocks)
+    await stream.write(pb.ConnectRequest(ready=pb.Ready(instruction_set="none", room=room)))
+    arrived: list[pb.Request] = []
+    running: dict[int, range] = {}  # the positions that are still to come
+
+    async def listen() -> None:
+        while message := await stream.read():
+            arrived.extend(message.work.requests)
+
+    listening, progress = asyncio.create_task(listen()), 0
+    await asyncio.sleep(random.random() * step_seconds)
+    while not listening.done():
+        progress += 1
+        step = pb.Step(progress=progress, pace=pb.Pace(least_seconds=0.02, token_seconds=0.002))
+        while arrived:
+            request, hashes = arrived.pop(), list[bytes]()
+            extend_hashes(hashes, request.prompt, load.block_size)
+            step.gained_blocks.extend(hashes)
+            step.admitted.append(request.id)
+            running[request.id] = range(
+                len(request.prompt), len(request.prompt) + request.max_tokens
+            )
+        for number, left in list(running.items()):
+            update = step.updates.add(
+                id=number, position=left[0], tokens=[random.randrange(20, 49000)]
+            )
+            running[number] = left[1:]
+            if len(left) == 1:
+                update.finish = pb.FINISH_LENGTH
+                del running[number]
+        step.room.running = step.room.used_blocks = len(running)
+        await stream.write(pb.ConnectRequest(step=step))
+        await asyncio.sleep(step_seconds)
+
+
+class Chatter(asyncio.Protocol):
+    """Streams one chat after another, and reads no more of them than it must."""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._ask(random.randint(1, 384))
+
+    def data_received(self, data: bytes) -> None:
+        if data.endswith(b"\r\n0\r\n\r\n"):
+            self._ask(random.randint(128, 384))
+
+    def _ask(self, tokens: int) -> None:
+        messages = [
+            {"role": "system", "content": random.choice(SYSTEM_PROMPTS)},
+            {"role": "user", "content": " ".join(random.choices(WORDS, k=40))},
+        ]
+        body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True})
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
+        self._transport.write(f"{head}\r\n\r\n{body}".encode())
+
+
+async def main() -> None:
+    orders, loop = json.loads(sys.stdin.readline()), asyncio.get_running_loop()
+    secrets = [json.loads(sys.stdin.readline()) for _ in range(orders["workers"])]
+    workers = asyncio.gather(*(work(*one, orders["step_seconds"]) for one in secrets))
+    await asyncio.sleep(2)
+    for _ in range(orders["streams"]):
+        await loop.create_connection(Chatter, "127.0.0.1", orders["http_port"])
+    await workers
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
