@@ -23,7 +23,7 @@ SYSTEM_PROMPTS = [" ".join(random.choices(WORDS, k=100)) for _ in range(200)]
 async def work(address: str, token: str, step_seconds: float) -> None:
     """Gives every sequence one random token a step."""
     channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
-    stream: Any = WorkerServiceStub(channel).Connect()  # type: ignore[call-arg]
+    stream: Any = WorkerServiceStub(channel).Connect()
     version = max(pb.ProtocolVersion.values())
     await stream.write(pb.ConnectRequest(hello=pb.Hello(version=version, token=token)))
     load = (await stream.read()).load
@@ -86,7 +86,7 @@ class Chatter(asyncio.Protocol):
 async def main() -> None:
     orders, loop = json.loads(sys.stdin.readline()), asyncio.get_running_loop()
     secrets = [json.loads(sys.stdin.readline()) for _ in range(orders["workers"])]
-    workers = asyncio.gather(*(work(*one, orders["step_seconds"]) for one in secrets))
+    workers = asyncio.gather(*(work(at, token, orders["step_seconds"]) for at, token in secrets))
     await asyncio.sleep(2)
     for _ in range(orders["streams"]):
         await loop.create_connection(Chatter, "127.0.0.1", orders["http_port"])
