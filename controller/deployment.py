@@ -43,8 +43,10 @@ class Deployment:
         return self.settings.weights_for(self.checkpoint.tensors.main_format)
 
     @property
-    def context_bytes(self) -> int:
-        return _kv_bytes(self.settings, self.checkpoint.config, self.max_model_len)
+    def size_with_context(self) -> ModelSize:
+        """Any later worker must hold the context that clients were promised."""
+        least = _kv_bytes(self.settings, self.checkpoint.config, self.max_model_len)
+        return replace(self.size, kv_minimum=least)
 
     def load_for(self, placement: Placement) -> pb.Load:
         settings = self.settings
@@ -71,13 +73,17 @@ def fit(
         raise PaddockError("--backend torch needs PyTorch, which is not installed")
     config = checkpoint.config
     size = model_size(settings, config, checkpoint.tensors.main_format)
+    context = settings.max_model_len or config.context_length
+    notes = checkpoint.notes(settings.weights_for(checkpoint.tensors.main_format))
+    if not settings.has_own_workers:
+        empty = Plan((), tuple(sorted(limits.allowed(topology.cpus))), (), ())
+        return Deployment(settings, checkpoint, topology, limits, size, empty, context, notes)
     chosen = plan_and_claim(topology, limits, settings.wishes, size, claims)
 
     # Any worker must be able to take over any request.
     smallest = min(chosen.workers, key=lambda placement: placement.kv_bytes)
     capacity = _blocks(settings, config, smallest) * settings.block_size
-    context, notes = settings.max_model_len or config.context_length, chosen.warnings
-    notes += checkpoint.notes(settings.weights_for(checkpoint.tensors.main_format))
+    notes += chosen.warnings
     if capacity < context:
         holds = f"a KV cache of {format_size(smallest.kv_bytes)} holds {capacity} tokens"
         if settings.max_model_len or not capacity:

@@ -39,9 +39,12 @@ class Metrics:
         # What is counted for every token is only brought up to date for a scrape.
         self.before_scrape: list[Callable[[], None]] = []
         self._labelled_gauges: list[Gauge] = []
+        self._worker_counters: list[Counter] = []
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"paddock_{name}", meaning, labels, registry=self.registry)
+            made = Counter(f"paddock_{name}", meaning, labels, registry=self.registry)
+            self._worker_counters += [made] if "worker" in labels else []
+            return made
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             made = Gauge(f"paddock_{name}", meaning, labels, registry=self.registry)
@@ -71,6 +74,7 @@ class Metrics:
             "preemptions", "Sequences that gave up their KV blocks, to be recomputed.", "worker"
         )
         self.worker_ready = gauge("worker_ready", "1 if the worker can serve.", "worker")
+        self.worker_info = gauge("worker_info", "Always 1.", "worker", "host", "instruction_set")
         self.sequences = gauge("sequences", "Sequences in a worker's engine.", "worker", "state")
         self.kv_blocks = gauge("kv_blocks", "Blocks in a worker's KV cache.", "worker", "state")
         self.threads = gauge("worker_threads", "A worker's compute threads.", "worker")
@@ -95,6 +99,11 @@ class Metrics:
                 ("kv_cache_usage_perc", "The share of all KV blocks in use, from 0 to 1."),
             ]
         )
+
+    def forget_worker(self, worker_id: int) -> None:
+        """Hosts come and go, and their workers' ids are never used again."""
+        for counter in self._worker_counters:
+            counter.remove_by_labels({"worker": str(worker_id)})
 
     def clear_gauges(self) -> None:
         """Forgets workers that a new plan has retired."""

@@ -4,6 +4,8 @@ import errno
 import socket
 from typing import NamedTuple
 
+import grpc
+
 from paddock.controller.keys import Keys
 from paddock.controller.settings import Settings
 from paddock.controller.tls import Tls, load_tls
@@ -25,8 +27,8 @@ def claim_ports(settings: Settings) -> Ports:
     if settings.grpc_port == settings.http_port != 0:
         raise PaddockError(f"--grpc-port and --http-port are both {settings.grpc_port}")
     return Ports(
-        _bind(settings.host, settings.grpc_port, "--grpc-port"),
-        _bind(settings.host, settings.http_port, "--http-port"),
+        bind(settings.host, settings.grpc_port, "--grpc-port"),
+        bind(settings.host, settings.http_port, "--http-port"),
         Keys(settings.api_key, settings.api_key_file),
         load_tls(settings),
         settings.allowed_origins,
@@ -40,7 +42,21 @@ def address_of(bound: socket.socket, for_client: bool = False) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _bind(host: str, port: int, flag: str) -> socket.socket:
+def listen_on(
+    server: grpc.aio.Server, bound: socket.socket, tls: grpc.ServerCredentials | None, flag: str
+) -> None:
+    address = address_of(bound)
+    bound.close()  # gRPC cannot adopt a socket
+    try:
+        if tls:
+            server.add_secure_port(address, tls)
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise PaddockError(f"{address} is already in use; choose another {flag}") from None
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

@@ -2,16 +2,25 @@
 
 import asyncio
 import logging
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from paddock.affinity import Limits, Placement, PlacementError, read_limits, read_topology
+from paddock.affinity import (
+    Limits,
+    ModelSize,
+    Placement,
+    PlacementError,
+    Topology,
+    Wishes,
+    read_limits,
+    read_topology,
+)
 from paddock.affinity.claims import Claims
 from paddock.affinity.following import follow_limits, relax_wishes
 from paddock.affinity.notation import counted, format_list
 from paddock.affinity.pinning import confine
-from paddock.controller.deployment import Deployment, plan_and_claim
-from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.deployment import plan_and_claim
 
 _log = logging.getLogger("paddock")
 
@@ -19,14 +28,19 @@ _log = logging.getLogger("paddock")
 _POLL_SECONDS = 2
 
 
+@dataclass(frozen=True)
 class Replanner:
-    def __init__(self, deployment: Deployment, fleet: Fleet, claims: Claims) -> None:
-        self._deployment = deployment
-        self._fleet = fleet
-        self._claims = claims
+    """Takes what the first plan was made from."""
+
+    topology: Topology
+    limits: Limits
+    wishes: Wishes
+    size: ModelSize
+    claims: Claims
+    rearrange: Callable[[Sequence[Placement], Callable[[list[Placement]], bool]], Awaitable[None]]
 
     async def run(self) -> NoReturn:
-        planned_for = _watched(self._deployment.limits)
+        planned_for = _watched(self.limits)
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             now = read_limits()
@@ -38,19 +52,17 @@ class Replanner:
                     _log.warning("the limits have changed, but the old plan stays: %s", error)
 
     async def _replan(self, now: Limits) -> None:
-        deployment, fresh = self._deployment, read_topology()
+        size, fresh = self.size, read_topology()
         # Memory counts as it stood at the start: what we hold now would be given back.
-        topology = replace(deployment.topology, cores=fresh.cores)
-        limits = follow_limits(deployment.limits, now, topology)
-        wishes = relax_wishes(deployment.settings.wishes, limits, topology)
-        # Every worker must still hold the context that clients were promised.
-        size = replace(deployment.size, kv_minimum=deployment.context_bytes)
+        topology = replace(self.topology, cores=fresh.cores)
+        limits = follow_limits(self.limits, now, topology)
+        wishes = relax_wishes(self.wishes, limits, topology)
         try:
-            chosen = plan_and_claim(topology, limits, wishes, size, self._claims)
+            chosen = plan_and_claim(topology, limits, wishes, size, self.claims)
         except PlacementError:
             # The machine's shape or the neighbours rule our wishes out. Serving comes first.
             plain = replace(wishes, workers=None, cores_per_worker=None, cores=None)
-            chosen = plan_and_claim(topology, limits, plain, size, self._claims)
+            chosen = plan_and_claim(topology, limits, plain, size, self.claims)
         _log.info(
             "the limits have changed; the new plan has %s",
             "; ".join(
@@ -67,7 +79,7 @@ class Replanner:
             free = sum(fresh.nodes[node].free for node in nodes if node in fresh.nodes)
             return sum(needs) <= min(free, now.free_memory.value if now.free_memory else free)
 
-        await self._fleet.rearrange(chosen.workers, fits_beside_the_old)
+        await self.rearrange(chosen.workers, fits_beside_the_old)
         confine(chosen.controller_cpus)
 
 

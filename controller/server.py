@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from paddock.controller.deployment import Deployment, fit
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.generation.service import GenerationService
+from paddock.controller.hosts.opening import Opening, opening_to_hosts
 from paddock.controller.metrics import Metrics
 from paddock.controller.ports import Ports, address_of, claim_ports
 from paddock.controller.replanner import Replanner
@@ -47,12 +49,13 @@ class Onlooker(Protocol):
 def serve(settings: Settings, onlooker: Onlooker) -> None:
     """Serves until SIGINT or SIGTERM."""
     # A bad flag or a busy port should not cost a download.
-    plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
+    if settings.has_own_workers:
+        plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
     ports = claim_ports(settings)
     # Each stream is a socket, and the usual soft limit of 1,024 is below even one worker's queue.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with ports.grpc, ports.http:
+    with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
         # Read again, since a download takes long enough for the free memory to change.
         claims = Claims()
@@ -60,7 +63,7 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
         onlooker.say(f"Loading {deployment.model_name}")
         confine(deployment.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(_run(deployment, claims, ports, onlooker))
+            uvloop.run(_run(deployment, claims, ports, opening, onlooker))
 
 
 def settle_garbage_collector() -> None:
@@ -83,7 +86,13 @@ def _stop_on_signals(is_serving: asyncio.Event, drain: asyncio.Event) -> None:
         asyncio.get_running_loop().add_signal_handler(number, handle, number)
 
 
-async def _run(deployment: Deployment, claims: Claims, ports: Ports, onlooker: Onlooker) -> None:
+async def _run(
+    deployment: Deployment,
+    claims: Claims,
+    ports: Ports,
+    opening: Opening | None,
+    onlooker: Onlooker,
+) -> None:
     addresses = address_of(ports.grpc, for_client=True), address_of(ports.http, for_client=True)
     is_serving, drain, metrics = asyncio.Event(), asyncio.Event(), Metrics()
     _stop_on_signals(is_serving, drain)
@@ -105,19 +114,38 @@ async def _run(deployment: Deployment, claims: Claims, ports: Ports, onlooker: O
         stack.push_async_callback(fleet.stop)
 
         await fleet.started()
+        if opening:
+            await stack.enter_async_context(opening.receiving(deployment, fleet, onlooker.say))
         settle_garbage_collector()
         for warning in (*deployment.notes, *fleet.warnings):
             onlooker.warn(warning)
         is_serving.set()
         onlooker.ready(deployment, fleet.workers, *addresses, service.tokenizer.has_chat_template)
-        async with asyncio.TaskGroup() as group:
-            replanning = group.create_task(Replanner(deployment, fleet, claims).run())
-            await drain.wait()
-            await _drain(service, reporter, deployment.settings.shutdown_timeout)
-            replanning.cancel()
+        chores = [_drain(drain, service, reporter, deployment.settings.shutdown_timeout)]
+        if opening and opening.ray:
+            chores.append(opening.ray.run())
+        if deployment.plan.workers:
+            machine = deployment.topology, deployment.limits, deployment.settings.wishes
+            size = deployment.size_with_context
+            chores.append(Replanner(*machine, size, claims, fleet.rearrange).run())
+        await _until_one_ends(chores)
 
 
-async def _drain(service: GenerationService, reporter: StatusReporter, seconds: float) -> None:
+async def _until_one_ends(chores: Sequence[Coroutine[None, None, None]]) -> None:
+    tasks = list(map(asyncio.create_task, chores))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def _drain(
+    asked: asyncio.Event, service: GenerationService, reporter: StatusReporter, seconds: float
+) -> None:
+    await asked.wait()
     service.is_closed = reporter.is_draining = True
     reporter.notify()
     if count := len(service.ledger):

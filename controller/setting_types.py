@@ -60,6 +60,21 @@ def duration(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def address(text: str) -> str:
+    match = re.fullmatch(
+        r"(?:[\w.-]+|\[[\da-fA-F:.]+(?:%[\w.-]+)?\]):(\d{1,5})", text.strip(), re.ASCII
+    )
+    if not match or not 0 < int(match[1]) < 65536:
+        raise ValueError(f"{text!r} is not a host and a port, such as head:6379 or [::1]:50052")
+    return match[0]
+
+
+def ray_address(text: str) -> str:
+    if "://" in text:
+        raise ValueError("run it on a node of the cluster, with the head's HOST:PORT or auto")
+    return "auto" if text.strip() == "auto" else address(text)
+
+
 def block_size(text: str) -> int:
     if not text.isdecimal() or int(text) % 16 or not 16 <= int(text) <= 4096:
         raise ValueError(f"{text} is not a multiple of 16 from 16 to 4096")

@@ -53,8 +53,12 @@ class Settings:
         None, str, "NAME", "What requests call it. [default: MODEL]"
     )
 
-    workers: int | None = _count(
-        None, "How many workers. [default: one for each NUMA node]", "data-parallel-size"
+    workers: int | None = _setting(
+        None,
+        types.whole_number(0, 2**31 - 1),
+        "N",
+        "How many workers; 0 leaves all to joined hosts. [default: one for each NUMA node]",
+        "data-parallel-size",
     )
     cores_per_worker: int | None = _count(None, "Make as many workers of N cores as fit.")
     cores: int | None = _count(None, "Use N cores in all, that no other Paddock holds.")
@@ -147,9 +151,42 @@ class Settings:
         (), types.words, "ORIGIN", "Web pages that may call the HTTP port, or *. Repeatable."
     )
 
+    join_port: int | None = _setting(None, types.port, "PORT", "Let other hosts join on this port.")
+    join_host: str | None = _setting(
+        None, str, "ADDRESS", "Its address. [default: --host, or this Ray node's]"
+    )
+    join_secret: str | None = _setting(None, str, "KEY", "What both sides of a join must prove.")
+    join_secret_file: Path | None = _file("The same, from a file.")
+    join_certfile: Path | None = _file("Serve TLS on the join port, with this PEM chain.")
+    join_keyfile: Path | None = _file("Its private key. [default: in the same file]")
+    join_ca_file: Path | None = _file("Hosts join with TLS, and trust these authorities.")
+    join: str | None = _setting(None, types.address, "HOST:PORT", "The controller's join port.")
+    join_timeout: float = _setting(
+        0, types.duration, "TIME", "Give up after this long without a controller; 0 is never."
+    )
+    host_name: str | None = _setting(
+        None, str, "NAME", "What the controller calls this host. [default: its own name]"
+    )
+    health_port: int | None = _setting(None, types.port, "PORT", "Answer gRPC health checks here.")
+
+    ray: str | None = _setting(
+        None, types.ray_address, "ADDRESS", "Run the workers on this Ray cluster, or on auto."
+    )
+    ray_cpus: int | None = _count(None, "Ray's CPUs to take on each node. [default: all free]")
+    ray_label: tuple[str, ...] = _setting(
+        (), types.words, "KEY=VALUE", "Use only the Ray nodes with this label. Repeatable."
+    )
+    ray_resource: tuple[str, ...] = _setting(
+        (), types.words, "NAME[=N]", "Use only those with this resource, and take N of it."
+    )
+
     log_format: str = _choice(["text", "json"], "json writes one object a line.")
     enable_log_requests: bool = _flag(False, "Log each request's id, sizes and outcome.")
     log_prompts: bool = _flag(False, "Log each request, and its prompt too.")
+
+    @property
+    def has_own_workers(self) -> bool:
+        return self.workers != 0 and not self.ray
 
     def weights_for(self, stored_format: str) -> str:
         return stored_format if self.weights == "auto" else self.weights
@@ -182,3 +219,10 @@ class Settings:
 DEFINITIONS: dict[str, Definition] = {
     one.name: one.metadata["definition"] for one in fields(Settings)
 }
+# What `paddock worker` alone takes, and what it shares with `serve`. Its controller sets the rest.
+JOINING_ONLY = ("join", "join_timeout", "host_name", "health_port")
+JOINING_SHARED = (
+    *("model", "revision", "workers", "cores_per_worker", "cores", "cpuset", "memory_nodes"),
+    *("instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
+    *("join_secret", "join_secret_file", "join_ca_file"),
+)

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from prometheus_client import Counter
 
 import paddock
 from paddock.affinity.cgroups import Cgroups
-from paddock.affinity.observing import observe
 from paddock.controller.deployment import Deployment
+from paddock.controller.fleet.host import Host
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
@@ -35,7 +37,7 @@ class StatusReporter:
             max_model_len=deployment.max_model_len,
         )
         self._observed, self._observed_at = api.StatusResponse(), 0.0
-        self._counted: dict[Counter, int] = {}
+        self._counted = WeakKeyDictionary[Counter, int]()
 
     def is_ready(self) -> bool:
         return self._router.can_serve and not self.is_draining
@@ -46,15 +48,20 @@ class StatusReporter:
             observer()
 
     async def status(self) -> api.StatusResponse:
-        status = self._own_view()
-        await asyncio.to_thread(_add_the_kernels_view, status)
+        """Our own view, and that of each host's kernel."""
+        status, by_host = self.own_view(), defaultdict[Host, list[api.WorkerStatus]](list)
+        for worker, described in zip(self._router.workers, status.workers, strict=True):
+            if worker.host:
+                by_host[worker.host].append(described)
+        await asyncio.gather(*(_add_the_kernels_view(*pair) for pair in by_host.items()))
+        status.cpu_throttled_seconds = await asyncio.to_thread(_throttled_seconds)
         return status
 
     async def fresh_metrics(self) -> Metrics:
         """Gauges are set when they are scraped, and cost a step nothing."""
         if time.monotonic() - self._observed_at > _KERNELS_VIEW_SECONDS:
             self._observed, self._observed_at = await self.status(), time.monotonic()
-        status, metrics = self._own_view(), self._metrics
+        status, metrics = self.own_view(), self._metrics
         metrics.clear_gauges()
         for catch_up in metrics.before_scrape:
             catch_up()
@@ -78,7 +85,7 @@ class StatusReporter:
         metrics.gateway_kv_usage.labels(status.model).set(used / total if total else 1)
         return metrics
 
-    def _own_view(self) -> api.StatusResponse:
+    def own_view(self) -> api.StatusResponse:
         status = api.StatusResponse(
             ready=self.is_ready(),
             draining=self.is_draining,
@@ -91,6 +98,7 @@ class StatusReporter:
     def _export(self, worker: api.WorkerStatus) -> None:
         metrics, cache = self._metrics, worker.kv_cache
         metrics.worker_ready.labels(worker.id).set(worker.state == "ready")
+        metrics.worker_info.labels(worker.id, worker.host, worker.instruction_set).set(1)
         metrics.sequences.labels(worker.id, "running").set(worker.running)
         metrics.sequences.labels(worker.id, "waiting").set(worker.waiting)
         metrics.kv_blocks.labels(worker.id, "used").set(cache.used_blocks)
@@ -114,10 +122,15 @@ class StatusReporter:
             self._counted[counter] = total
 
 
-def _add_the_kernels_view(status: api.StatusResponse) -> None:
-    status.cpu_throttled_seconds = Cgroups(Path("/")).throttled_seconds()
-    for worker in status.workers:
-        seen = observe(worker.pid)
+def _throttled_seconds() -> float:
+    return Cgroups(Path("/")).throttled_seconds()
+
+
+async def _add_the_kernels_view(host: Host, workers: list[api.WorkerStatus]) -> None:
+    whereabouts = await host.observe([worker.pid for worker in workers])
+    for worker in workers:
+        if not (seen := whereabouts.get(worker.pid)):
+            continue
         worker.actual_cpus.extend(sorted(seen.cpus))
         for node, size in seen.bytes_by_node.items():
             worker.resident_memory.add(node=node, bytes=size)
@@ -127,6 +140,7 @@ def _describe(worker: Worker) -> api.WorkerStatus:
     room, load = worker.room, worker.load
     return api.WorkerStatus(
         id=worker.id,
+        host=worker.host_name,
         pid=worker.pid,
         state="drained" if worker.is_drained and worker.state == "ready" else worker.state,
         cpus=worker.placement.cpus,

@@ -29,10 +29,10 @@ def load_tls(settings: Settings) -> Tls | None:
         authorities.read_bytes() if authorities else None,
         require_client_auth=bool(authorities),
     )
-    return Tls(_context(chain, key, authorities), credentials)
+    return Tls(check_certificate(chain, key, authorities), credentials)
 
 
-def _context(chain: Path, key: Path, authorities: Path | None) -> ssl.SSLContext:
+def check_certificate(chain: Path, key: Path, authorities: Path | None) -> ssl.SSLContext:
     def refuse_to_ask() -> NoReturn:
         raise PaddockError(f"{key} is encrypted; Paddock needs a key without a passphrase")
 

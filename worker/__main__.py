@@ -1,22 +1,17 @@
 """A worker process. The controller starts it, and writes its orders to standard input."""
 
-import ctypes
 import json
 import os
-import signal
 import sys
 
 from paddock.affinity import Placement, PlacementError, apply_placement
-
-_PR_SET_PDEATHSIG = 1
+from paddock.lifeline import die_with
 
 
 def main() -> int:
-    orders = json.load(sys.stdin)
+    orders = json.loads(sys.stdin.readline())
     # The stream's end stops a healthy worker. This stops a stuck or loading one too.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != orders["parent"]:
-        return 1
+    die_with(orders["parent"])
 
     placement = Placement.from_json(orders["placement"])
     failure, warnings = None, []
@@ -29,7 +24,7 @@ def main() -> int:
     from paddock.worker.link import Link
     from paddock.worker.serve import serve
 
-    link = Link(orders["address"], orders["token"])
+    link = Link(**orders["call"])
     return link.fail(failure) if failure else serve(link, placement, warnings)
 
 

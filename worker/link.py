@@ -1,9 +1,13 @@
 """A worker's one stream to its controller."""
 
 import contextlib
+import hmac
+import json
 import queue
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import grpc
 
@@ -26,12 +30,26 @@ class LinkClosed(Exception):
 class Link:
     """gRPC's threads do the sending and receiving, while the engine is in the kernels."""
 
-    def __init__(self, address: str, token: str) -> None:
-        self._outbox = queue.SimpleQueue[pb.ConnectRequest]()
+    def __init__(
+        self,
+        address: str,
+        token: str,
+        options: Sequence[tuple[str, int]] = (),
+        authorities: str | None = None,
+        countersign: str | None = None,
+    ) -> None:
+        """On a joined host, there is a `countersign` that the controller must know."""
+        self._countersign = countersign
+        self._outbox = queue.SimpleQueue[pb.ConnectRequest | None]()
         self._inbox = queue.SimpleQueue[pb.ConnectResponse | None]()
         self._progress: Callable[[], int] | None = None
         self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_2, token=token)))
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        options = list(dict([*_OPTIONS, *options]).items())
+        if authorities:
+            credentials = grpc.ssl_channel_credentials(authorities.encode())
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         stream = WorkerServiceStub(self._channel).Connect(self._outgoing())
         self._reader = threading.Thread(target=self._read, args=[stream], daemon=True)
         self._reader.start()
@@ -44,6 +62,13 @@ class Link:
         if message is None:
             raise LinkClosed
         return message
+
+    def successor(self) -> "Link":
+        """Waits until the joined host that started us has found its next controller."""
+        if self._countersign is None or not (line := sys.stdin.readline()):
+            raise LinkClosed
+        self._channel.close()
+        return Link(**json.loads(line))
 
     def has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -67,16 +92,22 @@ class Link:
     def _outgoing(self) -> Iterator[pb.ConnectRequest]:
         while True:
             try:
-                yield self._outbox.get(timeout=_HEARTBEAT_SECONDS if self._progress else None)
+                message = self._outbox.get(timeout=_HEARTBEAT_SECONDS if self._progress else None)
+                if message is None:
+                    return
+                yield message
             except queue.Empty:
                 if progress := self._progress:
                     yield _heartbeat(progress)
 
-    def _read(self, stream: Iterator[pb.ConnectResponse]) -> None:
+    def _read(self, stream: Any) -> None:
         with contextlib.suppress(grpc.RpcError):
-            for message in stream:
-                self._inbox.put(message)
+            given = dict(stream.initial_metadata() or ()).get("countersign", "")
+            if hmac.compare_digest(given, self._countersign or ""):
+                for message in stream:
+                    self._inbox.put(message)
         self._inbox.put(None)
+        self._outbox.put(None)
 
 
 def _heartbeat(progress: Callable[[], int]) -> pb.ConnectRequest:

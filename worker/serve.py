@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from typing import NoReturn
 
 from paddock.affinity import Placement, PlacementError
 from paddock.affinity.pinning import confine
@@ -28,20 +29,30 @@ def serve(link: Link, placement: Placement, warnings: list[str]) -> int:
                 "this CPU has AMX, which is off because our kernels for it have run only on a "
                 "software model; try them with --instruction-set amx"
             )
-        ready = pb.Ready(
-            instruction_set=engine.backend.instruction_set, room=engine.room(), warnings=warnings
-        )
-        link.send(pb.ConnectRequest(ready=ready))
         while True:
-            _take(link.receive().work, engine)
-            with link.beating(engine.backend.progress):
-                _step_until_idle(link, engine)
+            with contextlib.suppress(LinkClosed):
+                _work_for(link, engine, warnings)
+            engine.start_over()
+            link = link.successor()
+            link.receive()  # the same Load, or our host would have started another worker
+            link.send(pb.ConnectRequest(step=engine.step()))  # what the cache still holds
     except LinkClosed:
         return 0
     except PaddockError as error:
         return link.fail(str(error))
     except MemoryError:
         return link.fail("not enough memory for the weights and KV cache; lower --kv-cache-size")
+
+
+def _work_for(link: Link, engine: Engine, warnings: list[str]) -> NoReturn:
+    ready = pb.Ready(
+        instruction_set=engine.backend.instruction_set, room=engine.room(), warnings=warnings
+    )
+    link.send(pb.ConnectRequest(ready=ready))
+    while True:
+        _take(link.receive().work, engine)
+        with link.beating(engine.backend.progress):
+            _step_until_idle(link, engine)
 
 
 def _step_until_idle(link: Link, engine: Engine) -> None:

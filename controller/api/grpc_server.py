@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from importlib.util import find_spec
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -13,9 +14,8 @@ from paddock.controller.api.grpc_calls import RefusingDamage
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.generation.request import MAX_REQUEST_BYTES
 from paddock.controller.generation.service import GenerationService
-from paddock.controller.ports import Ports, address_of
+from paddock.controller.ports import Ports, listen_on
 from paddock.controller.status import StatusReporter
-from paddock.errors import PaddockError
 from paddock.proto import inference_pb2 as api
 from paddock.proto import inference_pb2_grpc as api_grpc
 
@@ -32,26 +32,29 @@ _OPTIONS = [
 async def serving_grpc(
     ports: Ports, service: GenerationService, reporter: StatusReporter, fleet: Fleet
 ) -> AsyncIterator[None]:
-    server, address = (
-        grpc.aio.server(interceptors=[RefusingDamage()], options=_OPTIONS),
-        address_of(ports.grpc),
-    )
+    server = grpc.aio.server(interceptors=[RefusingDamage()], options=_OPTIONS)
+    names = list(_SERVICES)
     api_grpc.add_InferenceServiceServicer_to_server(
         Inference(service, reporter, ports.keys), server
     )
     admin = Admin(fleet, ports.keys, ports.grpc.getsockname()[0])
     api_grpc.add_AdminServiceServicer_to_server(admin, server)
+    if find_spec("smg_grpc_proto"):  # the `gateway` extra
+        from paddock.controller.api import vllm_engine
+
+        vllm_engine.VllmEngine(service, reporter, ports.keys).add_to(server)
+        names.append(vllm_engine.SERVICE_NAME)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
-        [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
 
     changed, states = asyncio.Event(), health_pb2.HealthCheckResponse
     reporter.observers.append(changed.set)
 
     async def publish_health() -> None:
-        for name in ("", *_SERVICES):
+        for name in ("", *names):
             await checks.set(name, states.SERVING if reporter.is_ready() else states.NOT_SERVING)
 
     async def follow_readiness() -> None:
@@ -60,14 +63,7 @@ async def serving_grpc(
             changed.clear()
             await publish_health()
 
-    ports.grpc.close()  # gRPC cannot adopt a socket
-    try:
-        if ports.tls:
-            server.add_secure_port(address, ports.tls.grpc)
-        else:
-            server.add_insecure_port(address)
-    except RuntimeError:
-        raise PaddockError(f"{address} is already in use; choose another --grpc-port") from None
+    listen_on(server, ports.grpc, ports.tls.grpc if ports.tls else None, "--grpc-port")
     await checks.set("liveness", states.SERVING)
     await publish_health()
     follower = asyncio.create_task(follow_readiness())

@@ -11,6 +11,7 @@ import grpc
 
 from paddock.affinity import Placement
 from paddock.controller.deployment import Deployment
+from paddock.controller.fleet.host import Host, OwnHost
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.supervisor import Stream, Supervisor
 from paddock.controller.fleet.worker import Worker
@@ -34,10 +35,12 @@ class Fleet(WorkerServiceServicer):
         # An abstract socket leaves no file behind, even after SIGKILL. Anyone on the host can
         # connect to one, which is why workers bring a token.
         self._address = f"unix-abstract:paddock-{secrets.token_hex(8)}"
+        self._own_host = OwnHost(deployment, self._address)
         self._ids = itertools.count()
         self._supervisors: dict[Worker, Supervisor] = {}
         self._tasks: dict[Worker, asyncio.Task[None]] = {}
         self._none_starting = asyncio.Event()
+        self._none_starting.set()
         self._rolling = asyncio.Lock()
 
     @property
@@ -52,7 +55,7 @@ class Fleet(WorkerServiceServicer):
         server.add_insecure_port(self._address)
         await server.start()
         for placement in self._deployment.plan.workers:
-            self._add(placement, must_start=True)
+            self._add(self._own_host, placement, must_start=True)
         await asyncio.sleep(0)  # the processes can boot while the caller goes on
         try:
             yield
@@ -72,14 +75,35 @@ class Fleet(WorkerServiceServicer):
         for task in done:
             task.result()
 
+    def workers_of(self, host: Host) -> list[Worker]:
+        return [worker for worker in self.workers if worker.host is host]
+
+    def admit(self, host: Host, placements: Sequence[Placement]) -> list[asyncio.Task[None]]:
+        """Adds another host's workers. The task of one that cannot start raises."""
+        return [self._add(host, placement, must_start=True) for placement in placements]
+
+    async def dismiss(self, host: Host) -> None:
+        """Forgets a host that has gone, and replays its requests."""
+        workers = self.workers_of(host)
+        for worker in workers:
+            worker.state = "stopped"
+        for worker in workers:
+            self.router.worker_lost(worker)
+        await self._retire(workers)
+
     async def rearrange(
-        self, placements: Sequence[Placement], fits_beside: Callable[[list[Placement]], bool]
+        self,
+        placements: Sequence[Placement],
+        fits_beside: Callable[[list[Placement]], bool],
+        host: Host | None = None,
     ) -> None:
         """Moves to a new plan. Requests on a worker that goes are replayed, as after a crash."""
-        leaving, added = list(self.workers), []
+        host = host or self._own_host
+        leaving, added = self.workers_of(host), []
+        is_more = len(placements) > len(leaving)
         for placement in placements:
             # More workers on the same memory may each get less, and a cache cannot shrink.
-            most = placement.kv_bytes if len(placements) > len(self.workers) else math.inf
+            most = placement.kv_bytes if is_more else math.inf
             alike = [
                 worker
                 for worker in leaving
@@ -97,7 +121,7 @@ class Fleet(WorkerServiceServicer):
             await self._retire(leaving)
             leaving = []
         for placement in added:
-            self._add(placement, must_start=False)
+            self._add(host, placement, must_start=False)
         await self._none_starting.wait()
         await self._retire(leaving)
 
@@ -113,7 +137,7 @@ class Fleet(WorkerServiceServicer):
             self.router.dispatch()
         else:
             self.router.evacuate(worker)
-        self._notify(worker)
+        self.notify(worker)
 
     async def restart(self, worker_ids: Sequence[int]) -> None:
         """Replaces these workers' processes, or all, one at a time. It stops at a failure."""
@@ -136,15 +160,17 @@ class Fleet(WorkerServiceServicer):
         self.router.refuse("the server is shutting down")
         await self._retire(list(self.workers))
 
-    def _add(self, placement: Placement, must_start: bool) -> None:
-        worker = Worker(next(self._ids), placement, self._deployment.load_for(placement))
-        supervisor = Supervisor(worker, self.router, self._metrics, self._notify)
+    def _add(self, host: Host, placement: Placement, must_start: bool) -> asyncio.Task[None]:
+        worker = Worker(next(self._ids), placement, host.load_for(placement), host)
+        supervisor = Supervisor(worker, self.router, self._metrics, self.notify)
         self.workers.append(worker)
         self._supervisors[worker] = supervisor
-        self._tasks[worker] = asyncio.create_task(supervisor.run(self._address, must_start))
+        self._tasks[worker] = asyncio.create_task(supervisor.run(host, must_start))
         self._none_starting.clear()
+        return self._tasks[worker]
 
     async def _retire(self, workers: list[Worker]) -> None:
+        workers = [worker for worker in workers if worker in self._tasks]  # a host may have gone
         for worker in workers:
             worker.state = "stopped"
         for worker in workers:
@@ -152,9 +178,27 @@ class Fleet(WorkerServiceServicer):
             self._supervisors.pop(worker).close()
             self.router.evacuate(worker)
             self._tasks[worker].cancel()
+            self._metrics.forget_worker(worker.id)
+            self.notify(worker)
         await asyncio.gather(*map(self._tasks.pop, workers), return_exceptions=True)
 
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
+        await (await self._recognise(context)).converse(context)
+
+    async def connect_joined(self, context: Stream, countersign: Callable[[str], str]) -> None:
+        """Such a worker outlives its retirement, so its stream has to be ended for it."""
+        supervisor = await self._recognise(context)
+        task, signed = self._tasks[supervisor.worker], countersign(supervisor.token)
+        await context.send_initial_metadata([("countersign", signed)])
+        if not supervisor.token:  # its process has ended meanwhile
+            return
+        conversation = asyncio.create_task(supervisor.converse(context))
+        try:
+            await asyncio.wait([conversation, task], return_when="FIRST_COMPLETED")
+        finally:
+            conversation.cancel()
+
+    async def _recognise(self, context: Stream) -> Supervisor:
         first = await context.read()
         hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
         if hello.version != pb.PROTOCOL_VERSION_2:
@@ -162,11 +206,10 @@ class Fleet(WorkerServiceServicer):
         for supervisor in self._supervisors.values():
             expected = supervisor.token.encode()
             if expected and secrets.compare_digest(expected, hello.token.encode()):
-                await supervisor.converse(context)
-                return
-        await context.abort(grpc.StatusCode.PERMISSION_DENIED, "unknown worker")
+                return supervisor
+        return await context.abort(grpc.StatusCode.PERMISSION_DENIED, "unknown worker")
 
-    def _notify(self, worker: Worker) -> None:
+    def notify(self, worker: Worker) -> None:
         if all(one.state != "starting" for one in self.workers):
             self._none_starting.set()
         for observer in self.observers:

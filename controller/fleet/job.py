@@ -27,6 +27,7 @@ class Job(ABC):
         self.has_started = False
         self.last_token_at = 0.0
         self.worker: Worker | None = None
+        self.instruction_set = ""  # of its last worker
         # The full worker that it is waiting for, and when its patience ends.
         self.awaited: Worker | None = None
         self.patient_until: float | None = None

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from paddock.affinity import Placement
 
@@ -20,7 +21,8 @@ _DROPPED = ("OMP_PLACES", "GOMP_CPU_AFFINITY")
 class WorkerProcess:
     """Create it on the event loop's thread: the worker dies with the thread that started it."""
 
-    def __init__(self, placement: Placement, address: str, token: str) -> None:
+    def __init__(self, placement: Placement, call: dict[str, Any]) -> None:
+        """`call` has the arguments of the worker's Link."""
         inherited = {key: value for key, value in os.environ.items() if key not in _DROPPED}
         # A session of its own keeps the terminal's Ctrl-C for the controller, and -P keeps the
         # current folder's files from shadowing our imports.
@@ -33,17 +35,21 @@ class WorkerProcess:
         self.pid = self._process.pid
         self.exited = asyncio.Event()
         # On standard input, since anyone can read a command line.
-        orders = {
-            "parent": os.getpid(),
-            "placement": placement.to_json(),
-            "address": address,
-            "token": token,
-        }
+        orders = {"parent": os.getpid(), "placement": placement.to_json(), "call": call}
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._attend, args=[json.dumps(orders), loop], daemon=True).start()
+        threading.Thread(target=self._attend, args=[orders, loop], daemon=True).start()
+
+    @property
+    def has_left(self) -> bool:
+        """By itself, for want of a controller."""
+        return self._process.returncode == 0
 
     def kill(self) -> None:
         self._process.kill()
+
+    def redirect(self, call: dict[str, Any]) -> None:
+        """Tells a joined worker that has lost its controller how to reach the next."""
+        self._write(call)
 
     def is_stopped(self) -> bool:
         """By a signal or a debugger."""
@@ -59,7 +65,15 @@ class WorkerProcess:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"
 
-    def _attend(self, orders: str, loop: asyncio.AbstractEventLoop) -> None:
-        self._process.communicate(orders.encode())
+    def _write(self, orders: dict[str, Any]) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # it has exited
+            self._process.stdin.write(f"{json.dumps(orders)}\n".encode())
+            self._process.stdin.flush()
+
+    def _attend(self, orders: dict[str, Any], loop: asyncio.AbstractEventLoop) -> None:
+        with contextlib.suppress(OSError), self._process:
+            self._write(orders)
+            self._process.wait()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(self.exited.set)

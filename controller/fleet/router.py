@@ -48,7 +48,7 @@ class Router:
 
     def make_room(self, priority: int, on_their_way: int = 0) -> None:
         """Raises if the queue is full, unless a less urgent request can be turned away instead."""
-        limit = self._max_queued or _QUEUED_PER_WORKER * len(self.workers)
+        limit = self._max_queued or _QUEUED_PER_WORKER * max(1, len(self.workers))
         if self.queued + on_their_way < limit:
             return
         waited = time.monotonic() - self._queue[0].arrived if self._queue else 0
@@ -102,6 +102,11 @@ class Router:
             if not with_room:
                 return  # nor is there any for the rest, which are no more urgent
             _stop_waiting(job)
+            if job.request.output:
+                with_room, full = _same_kernels(job, with_room, full)
+            if not with_room:
+                at += 1
+                continue
             worker = self._policy.choose(job, with_room, full, now)
             if worker in with_room:
                 worker.start(queue.pop(at))
@@ -163,6 +168,17 @@ class Router:
     def _requeue(self, job: Job) -> None:
         self.withdraw(job)
         insort(self._queue, job, key=_rank)
+
+
+def _same_kernels(
+    job: Job, with_room: list[Worker], full: list[Worker]
+) -> tuple[list[Worker], list[Worker]]:
+    """Only the instruction set that began an answer goes on with it exactly."""
+    with_same, full_of_same = (
+        [one for one in group if one.instruction_set == job.instruction_set]
+        for group in (with_room, full)
+    )
+    return (with_same, full_of_same) if with_same or full_of_same else (with_room, full)
 
 
 def _is_still_waiting(job: Job, now: float) -> bool:

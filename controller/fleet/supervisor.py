@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import grpc
 
-from paddock.controller.fleet.process import WorkerProcess
+from paddock.controller.fleet.host import Host, Process
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
@@ -39,18 +39,17 @@ class Supervisor:
         self._changed = changed
         self._restarts = metrics.restarts.labels(worker.id)
         self._preemptions = metrics.preemptions.labels(worker.id)
-        self._process: WorkerProcess | None = None
         self._failure: str | None = None
         self._last_heartbeat = 0
         self._was_ready = self._is_asked_to_restart = False
         self._outcome: asyncio.Future[str | None] | None = None
 
-    async def run(self, address: str, must_start: bool) -> NoReturn:
+    async def run(self, host: Host, must_start: bool) -> NoReturn:
         """With `must_start`, raises if the first start fails. Cancelling it stops the worker."""
         worker, backoff, failed_starts = self.worker, 0.0, 0
         while True:
             started = time.monotonic()
-            was_ready, cause = await self._run_process(address)
+            was_ready, cause = await self._run_process(host)
             if worker.state == "starting" and must_start:
                 raise PaddockError(self._failure or f"worker {worker.id} {cause} while it loaded")
             worker.state = "restarting"
@@ -73,10 +72,10 @@ class Supervisor:
 
     async def restart(self) -> None:
         """Moves a ready worker's jobs away, and replaces its process. Raises if that fails."""
-        assert self._process is not None
+        assert self.worker.process is not None
         self.worker.state, self._is_asked_to_restart = "restarting", True
         self._router.evacuate(self.worker)
-        self._process.kill()
+        self.worker.process.kill()
         self._outcome = asyncio.get_running_loop().create_future()
         if cause := await self._outcome:
             raise RequestError(f"worker {self.worker.id} {cause}", "INTERNAL")
@@ -90,17 +89,17 @@ class Supervisor:
 
     async def converse(self, stream: Stream) -> None:
         """Serves the current process's stream. A worker without its stream is of no use."""
-        process, self.token = self._process, ""
+        process, self.token = self.worker.process, ""
         assert process is not None
         await stream.write(pb.ConnectResponse(load=self.worker.load))
         sender = asyncio.create_task(self._send(stream))
         try:
             while isinstance(message := await stream.read(), pb.ConnectRequest):
-                if process is not self._process or not self._handle(message):
+                if process is not self.worker.process or not self._handle(message):
                     break
         finally:
             sender.cancel()
-            if process is self._process and self.worker.state == "ready":
+            if process is self.worker.process and self.worker.state == "ready":
                 self.worker.state = "restarting"
                 self._router.worker_lost(self.worker)
             if self._failure is None:
@@ -109,22 +108,21 @@ class Supervisor:
             else:
                 process.kill()
 
-    async def _run_process(self, address: str) -> tuple[bool, str]:
+    async def _run_process(self, host: Host) -> tuple[bool, str]:
         """Returns whether the process was ever ready, and how it ended."""
         worker = self.worker
         self.token, self._failure, self._was_ready = secrets.token_hex(16), None, False
         try:
-            process = self._process = WorkerProcess(worker.placement, address, self.token)
+            process = self.worker.process = host.launch(worker.placement, worker.load, self.token)
         except OSError as error:
             return False, f"could not be started ({error.strerror})"
-        worker.pid = process.pid
         watchdog = asyncio.create_task(self._watch(process))
         try:
             await process.exited.wait()
         finally:
             watchdog.cancel()
             process.kill()
-            self._process, self.token, worker.pid = None, "", 0
+            self.worker.process, self.token = None, ""
             if worker.state == "ready":
                 worker.state = "restarting"
             self._router.worker_lost(worker)
@@ -173,7 +171,7 @@ class Supervisor:
                 return False
         return True
 
-    async def _watch(self, process: WorkerProcess) -> None:
+    async def _watch(self, process: Process) -> None:
         """Ends a worker that gets nothing done. A long prefill does get things done.
 
         It counts ticks and not time, so that a pause of the whole machine condemns nobody.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, TypeVar
 
 from paddock.affinity import Placement
+from paddock.controller.fleet.host import Host, Process
 from paddock.controller.fleet.job import Job
 from paddock.proto import worker_pb2 as pb
 
@@ -26,13 +27,16 @@ class Need(NamedTuple):
 
 
 class Worker:
-    def __init__(self, worker_id: int, placement: Placement, load: pb.Load) -> None:
+    def __init__(
+        self, worker_id: int, placement: Placement, load: pb.Load, host: Host | None = None
+    ) -> None:
         self.id = worker_id
+        self.host = host
         self.placement = placement
         self.load = load
         self.state: State = "starting"
         self.is_drained = False
-        self.pid = 0
+        self.process: Process | None = None
         self.restarts = 0
         self.instruction_set = ""
         self.loaded_fraction = 0.0
@@ -58,6 +62,14 @@ class Worker:
         self._has_vocabulary = False
         self._outbox = pb.Work()
         self._has_mail = asyncio.Event()
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid if self.process else 0
+
+    @property
+    def host_name(self) -> str:
+        return self.host.name if self.host else ""
 
     @property
     def serves(self) -> bool:
@@ -107,6 +119,7 @@ class Worker:
         self._held_blocks.update(job.hashes)
         self._priorities[job.priority] += 1
         self.jobs[job.request.id], job.worker = job, self
+        job.instruction_set = self.instruction_set
         if job.vocabulary is not None and not self._has_vocabulary:
             self._has_vocabulary = True
             self._outbox.vocabulary.CopyFrom(job.vocabulary)

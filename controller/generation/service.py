@@ -43,6 +43,7 @@ class _Prepared(NamedTuple):
 class GenerationService:
     def __init__(self, deployment: Deployment, router: Router, metrics: Metrics) -> None:
         folder, self._settings = deployment.checkpoint.folder, deployment.settings
+        self.deployment = deployment
         self.model_name = deployment.model_name
         self.max_model_len = deployment.max_model_len
         self.vocab_size = deployment.checkpoint.config.vocab_size
@@ -51,8 +52,8 @@ class GenerationService:
         self.is_closed = False
         defaults = read_generation_defaults(folder)
         ends = {*defaults.end_tokens, self.tokenizer.end_token}
-        self._end_tokens = sorted(end for end in ends if end is not None and end < self.vocab_size)
-        self._orders = Orders(deployment, defaults, self._end_tokens)
+        self.end_tokens = sorted(end for end in ends if end is not None and end < self.vocab_size)
+        self._orders = Orders(deployment, defaults, self.end_tokens)
         self._router = router
         self._compiler = CompilerThreads()
         self._ids = itertools.count(1)
@@ -141,14 +142,14 @@ class GenerationService:
 
         def work() -> pb.Vocabulary:
             field = constraint.field if constraint else "tools"
-            if not self._end_tokens:
+            if not self.end_tokens:
                 raise RequestError(f"{field} needs a model with an end-of-text token", field=field)
             grammar = self.tokenizer.dialect.grammar(constraint, chat, prompts[0].end)
             if fault := find_fault(grammar):
                 raise RequestError(f"{field} cannot be enforced: {fault}", field=field)
             for prompt in prompts:
                 prompt.order.grammar = grammar
-                prompt.order.stop_tokens.extend(self._end_tokens)  # nothing can follow its end
+                prompt.order.stop_tokens.extend(self.end_tokens)  # nothing can follow its end
             return self._vocabulary
 
         return await asyncio.wrap_future(self._compiler.submit(work))
@@ -159,7 +160,7 @@ class GenerationService:
         tokens = list(map(vocabulary.bytes_of, range(self.vocab_size)))
         special = {token for token in vocabulary.special if token < self.vocab_size}
         return pb.Vocabulary(
-            tokens=tokens, special=special | {*self._end_tokens}, end=self._end_tokens
+            tokens=tokens, special=special | {*self.end_tokens}, end=self.end_tokens
         )
 
     def _choice(self, index: int, request: Request, given: Prompt, prompt: _Prepared) -> Choice:

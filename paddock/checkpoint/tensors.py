@@ -85,6 +85,9 @@ class TensorIndex:
             raise PaddockError(f"the checkpoint in {self._place} has no tensor {name}")
         return self._tensors[name]
 
+    def items(self) -> list[tuple[str, StoredTensor]]:
+        return list(self._tensors.items())
+
     def find(self, name: str, *shape: int) -> StoredTensor:
         tensor = self[name]
         if tensor.shape != shape:

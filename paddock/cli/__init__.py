@@ -16,6 +16,7 @@ from paddock.cli.pull import pull
 from paddock.cli.serve import serve
 from paddock.cli.status import status
 from paddock.cli.tune import tune
+from paddock.cli.worker import worker
 from paddock.errors import PaddockError
 
 # Libraries read these once, when they are imported.
@@ -30,7 +31,7 @@ _LIBRARY_SETTINGS = {
 
 
 @click.group(
-    commands=[serve, plan, pull, chat, status, drain, restart, batch, bench, tune],
+    commands=[serve, worker, plan, pull, chat, status, drain, restart, batch, bench, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="paddock")

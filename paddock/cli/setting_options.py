@@ -1,7 +1,7 @@
 """The server's settings as a command's options."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from paddock.cli.options import warn
 from paddock.controller import setting_sources as sources
 from paddock.controller import setting_types as types
 from paddock.controller.setting_sources import Given
-from paddock.controller.settings import DEFINITIONS, Settings
+from paddock.controller.settings import DEFINITIONS, JOINING_ONLY, Settings
 
 
-def takes_settings(command: click.Command) -> click.Command:
+def takes_settings(command: click.Command, names: Iterable[str] | None = None) -> click.Command:
     """The command hands their values to `gather`."""
     meaning = "Settings in YAML. PADDOCK_* variables override it, and flags override those."
     command.params.append(click.Option(["--config"], type=Path, metavar="FILE", help=meaning))
-    command.params += map(_option, DEFINITIONS)
+    command.params += map(_option, names or (one for one in DEFINITIONS if one not in JOINING_ONLY))
     return command
 
 
@@ -27,7 +27,7 @@ def gather(flags: Mapping[str, Any], model: str | None = None) -> dict[str, Give
     given = sources.from_file(Path(config)) if config else {}
     given |= sources.from_environment(os.environ, warn)
     for name in DEFINITIONS:
-        if (value := flags[name]) not in (None, ()):
+        if (value := flags.get(name)) not in (None, ()):
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             given[name] = Given(text, f"--{name.replace('_', '-')}")
     if model and flags["model"] not in (None, model):

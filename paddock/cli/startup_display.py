@@ -68,12 +68,13 @@ class StartupDisplay:
             f"{deployment.settings.kv_format} KV cache, "
             f"a context of {deployment.max_model_len} tokens"
         )
-        self.say("Plan")
+        self.say("Plan" if workers else "It has no workers of its own, and waits for hosts to join")
         for worker in workers:
             self.say(f"  {_describe(worker)}")
         for reason in deployment.plan.reasons:
             self._console.print(f"  - {reason}", style="dim")
-        self.say(f"Instruction set: {workers[0].instruction_set}")
+        if kernels := sorted({worker.instruction_set for worker in workers}):
+            self.say(f"Instruction set: {', '.join(kernels)}")
         self._console.print(
             f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, HTTP on {url}",
             style="bold green",
@@ -87,8 +88,9 @@ class StartupDisplay:
 
 def _describe(worker: Worker) -> str:
     placement, load = worker.placement, worker.load
+    where = f" on {worker.host_name}" if worker.host_name else ""
     return (
-        f"worker {worker.id}: {describe_placement(placement)}, "
+        f"worker {worker.id}{where}: {describe_placement(placement)}, "
         f"KV cache {format_size(placement.kv_bytes)} ({load.blocks * load.block_size} tokens)"
     )
 

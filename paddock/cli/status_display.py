@@ -14,7 +14,7 @@ def snapshot(state: api.StatusResponse) -> RenderableType:
     kernels = Table("worker", "really on CPUs", "resident memory", box=None, pad_edge=False)
     for worker in state.workers:
         cells = (
-            worker.id,
+            _name(worker),
             worker.pid or "-",
             _state(worker),
             format_list(worker.cpus),
@@ -51,7 +51,7 @@ def live_view(
             )
             speeds = [f"{max(0, gain) / seconds:.1f}" for gain in gains]
         table.add_row(
-            *map(str, (worker.id, _state(worker), worker.running, worker.waiting)),
+            *map(str, (_name(worker), _state(worker), worker.running, worker.waiting)),
             _share(cache.used_blocks, cache.total_blocks),
             _share(cache.cached_blocks, cache.total_blocks),
             _share(worker.cached_tokens, worker.prompt_tokens),
@@ -66,6 +66,10 @@ def _headline(state: api.StatusResponse) -> Text:
     queue = f", {state.queued} queued" if state.queued else ""
     kernels = isa or state.backend
     return Text(f"{state.model}: {condition}, {state.weights} weights, {kernels} kernels{queue}")
+
+
+def _name(worker: api.WorkerStatus) -> str:
+    return f"{worker.id} on {worker.host}" if worker.host else str(worker.id)
 
 
 def _state(worker: api.WorkerStatus) -> str:

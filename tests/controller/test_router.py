@@ -195,3 +195,15 @@ def test_a_job_that_advances_survives_any_number_of_losses():
         step(router, worker)
         router.worker_lost(worker)
     assert (one.error, one.worker) == (None, worker)
+
+
+def test_a_replay_prefers_the_instruction_set_that_began_it():
+    router, workers = make_router(1, 8, 1)
+    for worker, kernels in zip(workers, ["avx2", "sve256", "avx2"], strict=True):
+        worker.instruction_set = kernels
+    workers[0].start(begun := Job())
+    step(router, workers[0])
+    for lost, heir in [(0, 2), (2, 1)]:
+        workers[lost].state = "restarting"
+        router.worker_lost(workers[lost])
+        assert begun.worker is workers[heir]

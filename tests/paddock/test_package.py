@@ -10,7 +10,16 @@ import pytest
 from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
-LEAVES = {"block_hash", "checkpoint", "errors", "inserts", "pictures", "status_json", "text"}
+LEAVES = {
+    "block_hash",
+    "checkpoint",
+    "errors",
+    "inserts",
+    "lifeline",
+    "pictures",
+    "status_json",
+    "text",
+}
 MAY_IMPORT = {
     "proto": set(),
     "affinity": set(),

@@ -74,6 +74,9 @@ class BlockPool:
         self._gained.pop(name, None)
         self._lost.append(name)
 
+    def repeat_events(self) -> None:
+        self._lost, self._gained = [], dict.fromkeys(self._block_named)
+
     def take_events(self) -> tuple[list[bytes], list[bytes]]:
         """The names lost, and the names gained, since the last call."""
         events = self._lost, list(self._gained)

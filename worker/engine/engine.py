@@ -94,6 +94,13 @@ class Engine:
             if self.speculator:
                 self.speculator.forget(sequence)
 
+    def start_over(self) -> None:
+        """For a new controller: drops every sequence. The next step reports the whole cache."""
+        for request_id in list(self._sequences):
+            self.abort(request_id)
+        self._report = pb.Step()
+        self._cache.pool.repeat_events()
+
     def is_idle(self) -> bool:
         return not self._sequences
 

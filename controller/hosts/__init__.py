@@ -1,0 +1,1 @@
+"""Workers on other hosts: both sides of joining, and Ray as a way to start them."""

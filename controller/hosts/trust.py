@@ -1,0 +1,106 @@
+"""How a host and a controller reach and recognise each other."""
+
+import hmac
+import re
+import ssl
+from dataclasses import dataclass, field
+
+import grpc
+
+from paddock.controller.keys import read_keys
+from paddock.controller.settings import Settings
+from paddock.errors import PaddockError
+from paddock.proto import worker_pb2 as pb
+
+VERSION = max(pb.ProtocolVersion.values())
+# Whoever overhears a proof can try secrets at leisure.
+_SHORTEST_SECRET = 16
+
+# A peer that has vanished sends nothing, so each side pings. They give up after 8 s at most.
+OPTIONS = [
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.dns_enable_srv_queries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    # A new channel must try at once, and not share an old one's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+@dataclass(frozen=True)
+class Secret:
+    text: str = field(repr=False)
+
+    def prove(self, role: str, *nonces: bytes) -> bytes:
+        message = " ".join(["paddock", role, *(nonce.hex() for nonce in nonces)])
+        return hmac.digest(self.text.encode(), message.encode(), "sha256")
+
+    def accepts(self, proof: bytes, role: str, *nonces: bytes) -> bool:
+        return hmac.compare_digest(proof, self.prove(role, *nonces))
+
+    def countersign(self, token: str) -> str:
+        """What shows a worker that it has reached the controller that its host did."""
+        return self.prove("countersign", token.encode()).hex()
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a host needs in order to join."""
+
+    address: str
+    secret: Secret
+    authorities: str | None  # in PEM; without any, there is no TLS
+
+    @property
+    def target(self) -> str:
+        return f"dns:///{self.address}"
+
+    def open_channel(self) -> grpc.aio.Channel:
+        if self.authorities is None:
+            return grpc.aio.insecure_channel(self.target, OPTIONS)
+        credentials = grpc.ssl_channel_credentials(self.authorities.encode())
+        return grpc.aio.secure_channel(self.target, credentials, OPTIONS)
+
+
+def read_secret(settings: Settings) -> Secret:
+    text, file = settings.join_secret, settings.join_secret_file
+    if text is not None and file:
+        raise PaddockError("there is both a --join-secret and a --join-secret-file; give one")
+    if file:
+        if len(lines := read_keys(file)) != 1:
+            raise PaddockError(f"{file} must hold one line, the secret, and has {len(lines)}")
+        text = lines[0]
+    if text is None:
+        raise PaddockError(
+            "joining needs a secret that both sides share: "
+            "set PADDOCK_JOIN_SECRET or --join-secret-file"
+        )
+    if len(text := text.strip()) < _SHORTEST_SECRET:
+        raise PaddockError(
+            f"the join secret must have at least {_SHORTEST_SECRET} characters; "
+            "`openssl rand -hex 16` makes one"
+        )
+    return Secret(text.encode(errors="backslashreplace").decode())
+
+
+def read_authorities(settings: Settings) -> str | None:
+    if not (file := settings.join_ca_file):
+        return None
+    found = re.findall(
+        rb"(?s)-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", file.read_bytes()
+    )
+    try:
+        authorities = "".join(f"{one.decode('ascii')}\n" for one in found)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=authorities)
+    except (ssl.SSLError, ValueError):
+        raise PaddockError(f"{file} holds no PEM certificate") from None
+    return authorities
+
+
+def printable(text: str, most: int = 200) -> str:
+    """Another machine's words, made fit for one line of a log."""
+    return "".join(one if one.isprintable() else "?" for one in text[:most])

@@ -1,0 +1,34 @@
+"""`paddock worker`"""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import click
+
+from paddock.cli.setting_options import checked_settings, gather, takes_settings
+from paddock.controller.settings import JOINING_ONLY, JOINING_SHARED
+
+
+@partial(takes_settings, names=(*JOINING_ONLY, *JOINING_SHARED))
+@click.command()
+@click.argument("name", metavar="[MODEL]", required=False)
+def worker(name: str | None, **flags: Any) -> None:
+    """Bring this host's cores to the controller at --join.
+
+    It fetches the controller's model, unless MODEL names this host's copy.
+    """
+    from paddock.cli.logs import JsonOnlooker, TextFormat, start_logging
+    from paddock.controller.hosts import joiner
+    from paddock.controller.hosts.trust import Invitation, read_authorities, read_secret
+
+    settings = checked_settings(gather(flags, name))
+    if not settings.join:
+        raise click.UsageError("Missing option '--join'.")
+    with contextlib.ExitStack() as stack:
+        if settings.log_format == "json":
+            stack.enter_context(JsonOnlooker())
+        else:
+            start_logging(TextFormat())
+        secret, authorities = read_secret(settings), read_authorities(settings)
+        joiner.run(settings, Invitation(settings.join, secret, authorities))

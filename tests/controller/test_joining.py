@@ -1,0 +1,236 @@
+"""Real hosts that join a real controller, on loopback."""
+
+import contextlib
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import trustme
+from hosts import LONG_ANSWER, SECRET, Host, free_port, serving_hosts, tokens_of
+from safetensors.torch import load_file, save_file
+from servers import ANY_PORTS, Server, assert_one_line_error, is_gone, run_paddock, wait_until
+from tiny_models import copy_model, save_tiny_model
+
+import paddock
+from paddock.affinity.notation import format_list
+from paddock.checkpoint import Checkpoint
+from paddock.controller.hosts.identity import identify
+from paddock.controller.hosts.trust import VERSION, read_secret
+from paddock.controller.settings import Settings
+from paddock.proto import join_pb2 as join
+from paddock.proto import join_pb2_grpc
+
+
+def controller(model, port, *flags):
+    return Server(model, "--workers", 0, "--join-port", port, *flags, env=SECRET)
+
+
+@pytest.fixture(scope="module")
+def port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def lonely(tiny_model, port):
+    """A controller that no host has managed to join."""
+    with controller(tiny_model, port) as running:
+        yield running
+
+
+def try_to_join(port, *flags, env=SECRET):
+    result = run_paddock("worker", "--join", f"127.0.0.1:{port}", *flags, env=env)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def start_streams(server, count=4):
+    streams = [server.client.stream(f"stream {n}", **LONG_ANSWER) for n in range(count)]
+    return [(next(stream), stream) for stream in streams]
+
+
+def finish(streams):
+    return [tokens_of([head, *rest]) for head, rest in streams]
+
+
+def test_hosts_die_freeze_and_leave_without_changing_an_answer(tiny_model, server, two_cores):
+    expected, port = finish(start_streams(server)), free_port()
+    one, other = (["--cpuset", format_list(core)] for core in two_cores)
+    with contextlib.ExitStack() as stack:
+        hosts = {"a": stack.enter_context(Host(port, "a", *one))}  # before there is a controller
+        main = stack.enter_context(controller(tiny_model, port, "--routing", "round-robin"))
+        for name, blow in [("b", signal.SIGKILL), ("c", signal.SIGSTOP), ("d", signal.SIGTERM)]:
+            host = hosts[name] = stack.enter_context(Host(port, name, *other))
+            host.wait_until(lambda: serving_hosts(main) == ["a", name])  # noqa: B023
+            workers = {worker.host: worker for worker in main.workers}
+            assert workers[name].cpus == workers[name].actual_cpus == list(two_cores[1])
+            assert workers[name].resident_memory
+
+            replayed, streams = main.metric("paddock_failovers_total"), start_streams(main)
+            if blow == signal.SIGSTOP:  # as a host that loses its power, it closes nothing
+                os.kill(workers[name].pid, blow)
+            host.process.send_signal(blow)
+            assert finish(streams) == expected
+            wait_until(lambda: [worker.host for worker in main.workers] == ["a"])
+            if blow == signal.SIGTERM:
+                assert host.process.wait(30) == 0
+                assert main.metric("paddock_failovers_total") == replayed
+            else:
+                assert main.metric("paddock_failovers_total") > replayed
+                host.process.kill()
+            wait_until(lambda: is_gone(workers[name].pid))  # noqa: B023
+        metrics = main.request("/metrics")[1]
+        assert 'paddock_worker_info{host="a"' in metrics
+        assert f'worker="{workers["d"].id}"' not in metrics
+
+        # With nowhere to move them to, the last host finishes its streams before it goes.
+        streams = start_streams(main)
+        hosts["a"].process.terminate()
+        assert finish(streams) == expected
+        assert hosts["a"].process.wait(30) == 0
+        assert main.request("/health")[0] == 503
+
+
+def test_workers_outlive_their_controllers_with_warm_caches(tiny_model, tmp_path):
+    port, prompt = free_port(), [3 + n % 400 for n in range(330)]
+    with Host(port, "a", "--workers", 1) as host:
+        with controller(tiny_model, port) as first:
+            host.wait_until(lambda: serving_hosts(first))
+            [worker], cold = first.workers, first.client.generate(prompt, seed=1, max_tokens=9)
+            streams = start_streams(first, 1)
+            first.process.kill()
+            with pytest.raises(paddock.RequestError):
+                finish(streams)
+
+        for _ in ("after a crash", "after an orderly stop"):
+            with controller(tiny_model, port) as later:
+                host.wait_until(lambda: serving_hosts(later))
+                [same] = later.workers
+                assert (same.pid, same.running, same.kv_cache.used_blocks) == (worker.pid, 0, 0)
+                warm = later.client.generate(prompt, seed=1, max_tokens=9)
+                assert (warm.choices, warm.usage.cached_tokens) == (cold.choices, 320)
+
+        other = save_tiny_model(tmp_path, num_hidden_layers=1)
+        with controller(other, port) as last:
+            host.wait_until(lambda: serving_hosts(last))
+            assert is_gone(worker.pid)
+            assert last.client.generate(prompt, seed=1, max_tokens=9).choices != cold.choices
+
+            [before] = last.workers
+            last.client.restart()
+            os.kill(last.workers[0].pid, signal.SIGKILL)
+            wait_until(lambda: last.workers[0].restarts == 2 and serving_hosts(last))
+            assert is_gone(before.pid)
+            assert "was ended by signal 9" in last.log
+
+
+def test_a_host_joins_over_tls_beside_the_controllers_own_worker(tiny_model, tmp_path):
+    authority, port = trustme.CA(), free_port()
+    chain, trusted, stranger = (tmp_path / name for name in ("chain", "trusted", "stranger"))
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(chain)
+    authority.cert_pem.write_to_path(trusted)
+    trustme.CA().cert_pem.write_to_path(stranger)
+    own_copy = copy_model(tiny_model, tmp_path / "copy")
+    flags = ["--workers", 1, "--join-port", port, "--join-certfile", chain]
+    with (
+        Server(tiny_model, *flags, env=SECRET) as main,
+        Host(port, "a", own_copy, "--join-ca-file", trusted, address="localhost") as host,
+    ):
+        attempts = {
+            "does not vouch": ["--join-ca-file", stranger],
+            "for another name": ["--join-ca-file", trusted],
+            "set --join-ca-file": [],
+        }
+        for cause, more in attempts.items():
+            assert cause in try_to_join(port, "--join-timeout", "1ms", *more)
+        host.wait_until(lambda: serving_hosts(main) == ["", "a"])
+        expected = main.client.generate("a", seed=1, max_tokens=20).choices
+        main.client.drain(0)
+        assert main.client.generate("a", seed=1, max_tokens=20).choices == expected
+        assert main.workers[1].generated_tokens
+
+
+def test_without_a_host_it_is_alive_but_not_ready(lonely):
+    assert [lonely.request(path)[0] for path in ("/health", "/health/live")] == [503, 200]
+    with pytest.raises(paddock.RequestError, match="no worker has joined yet"):
+        lonely.client.generate("a")
+
+
+def test_a_host_is_refused_by_name(lonely, port, tiny_model, tmp_path):
+    tuned = copy_model(tiny_model, tmp_path / "tuned")
+    tensors = load_file(tuned / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 1.01
+    save_file(tensors, tuned / "model.safetensors")
+    for flags, env, phrases in [
+        ([], {"PADDOCK_JOIN_SECRET": "x" * 16}, ["the join secrets differ"]),
+        ([tuned], SECRET, [f"the host has {tuned} (", f"the controller serves {tiny_model} ("]),
+        (["--kv-cache-size", "1MiB"], SECRET, ["the context is 8192"]),
+        (["--instruction-set", "mmx"], SECRET, ["mmx"]),
+    ]:
+        line = try_to_join(port, *flags, env=env)
+        assert all(phrase in line and phrase in lonely.log for phrase in phrases), line
+    assert not lonely.workers
+    assert "is not a controller's --join-port" in try_to_join(lonely.grpc_port)
+    assert "the connection is refused" in try_to_join(free_port(), "--join-timeout", "1ms")
+
+
+def test_another_protocol_version_is_refused(lonely, port):
+    greeting = join.JoinRequest(greeting=join.Greeting(version=VERSION - 1))
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        answers = join_pb2_grpc.HostServiceStub(channel).Join(iter([greeting]))
+        with pytest.raises(grpc.RpcError, match=f"version {VERSION - 1}, and the controller"):
+            next(answers)
+
+
+def test_a_controller_must_prove_the_secret_too():
+    class Echo(join_pb2_grpc.HostServiceServicer):
+        def Join(self, requests, context):
+            yield join.JoinResponse(challenge=next(requests).greeting.nonce)
+            yield join.JoinResponse(terms=join.Terms(proof=next(requests).proof))
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    join_pb2_grpc.add_HostServiceServicer_to_server(Echo(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        assert "lacks the join secret" in try_to_join(port)
+    finally:
+        server.stop(None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "phrase"),
+    [
+        (["worker"], SECRET, "--join"),
+        (["worker", "--join", "head"], SECRET, "not a host and a port"),
+        (["worker", "--join", "127.0.0.1:1"], {}, "PADDOCK_JOIN_SECRET"),
+        (["serve", "m", "--join-port", 0], {"PADDOCK_JOIN_SECRET": "short"}, "16 characters"),
+        (["serve", "m", "--workers", 0], {}, "needs --join-port"),
+        (["serve", "m", "--ray-cpus", 2], {}, "need --ray"),
+        (["serve", "m", "--ray", "ray://head:10001"], {}, "on a node of the cluster"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, env, phrase):
+    ports = ANY_PORTS if arguments[0] == "serve" else []
+    assert_one_line_error(run_paddock(*arguments, *ports, env=env), phrase)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_secret_file_may_be_saved_in_any_way(tmp_path, encoding):
+    (file := tmp_path / "secret").write_text("# ours\r\n 0123456789abcdef \r\n\r\n", encoding)
+    assert read_secret(Settings(join_secret_file=file)).text == "0123456789abcdef"
+
+
+def test_a_model_is_known_by_its_contents_and_on_the_hub_by_its_commit(
+    tiny_model, real_model, tmp_path
+):
+    def fingerprint(folder):
+        return identify(str(folder), None, Checkpoint.open(folder)).fingerprint
+
+    sharded = save_tiny_model(tmp_path / "sharded", shard_size="100KB")
+    assert fingerprint(sharded) == fingerprint(tiny_model)
+    changed = copy_model(tiny_model, tmp_path / "changed", rms_norm_eps=1e-3)
+    assert fingerprint(changed) != fingerprint(tiny_model)
+    assert identify("owner/name", None, Checkpoint.open(real_model)).revision == real_model.name

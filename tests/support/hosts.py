@@ -1,0 +1,77 @@
+"""Real `paddock worker` processes, and other programs that a test starts."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+
+from servers import PADDOCK, wait_until
+
+SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
+LONG_ANSWER = {"seed": 1, "max_tokens": 800, "ignore_eos": True}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Program:
+    """Runs in a process group of its own, which ends with the `with` block."""
+
+    def __init__(self, *command, env=None, **options):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+            **options,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        if failure:
+            print(self.process.args, self.log[-6000:], sep="\n")
+        self._log.close()
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def wait_until(self, condition, seconds=120):
+        """Fails at once if the program ends."""
+
+        def check():
+            assert self.process.poll() is None, self.log[-6000:]
+            return condition()
+
+        return wait_until(check, seconds)
+
+
+class Host(Program):
+    def __init__(self, port, name, *arguments, address="127.0.0.1", env=SECRET, prefix=()):
+        flags = ["--join", f"{address}:{port}", "--host-name", name, "--kv-cache-size", "16MiB"]
+        super().__init__(*prefix, PADDOCK, "worker", *flags, *arguments, env=env)
+
+    def __exit__(self, failure, *rest):
+        log = self.log
+        super().__exit__(failure, *rest)
+        assert failure or "Traceback" not in log, log
+
+
+def serving_hosts(server):
+    return sorted(worker.host for worker in server.workers if worker.state == "ready")
+
+
+def tokens_of(stream):
+    return [token for piece in stream for choice in piece.choices for token in choice.token_ids]
