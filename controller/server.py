@@ -42,7 +42,7 @@ class Onlooker(Protocol):
     def loading(self, workers: list[Worker]) -> None: ...
 
     def ready(
-        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, chats: bool
+        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, purpose: str
     ) -> None: ...
 
 
@@ -120,7 +120,8 @@ async def _run(
         for warning in (*deployment.notes, *fleet.warnings):
             onlooker.warn(warning)
         is_serving.set()
-        onlooker.ready(deployment, fleet.workers, *addresses, service.tokenizer.has_chat_template)
+        usual = "chat" if service.tokenizer.has_chat_template else "complete"
+        onlooker.ready(deployment, fleet.workers, *addresses, service.vectors.purpose or usual)
         chores = [_drain(drain, service, reporter, deployment.settings.shutdown_timeout)]
         if opening and opening.ray:
             chores.append(opening.ray.run())

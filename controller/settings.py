@@ -133,6 +133,11 @@ class Settings:
         deepseek_r1="qwen3",
         openai_gptoss="auto",
     )
+    pooling: str = _choice(
+        ["auto", "last", "mean", "yes-no"],
+        "How to embed, or with yes-no rerank; auto is the checkpoint's own.",
+    )
+    allow_embedding_token_ids: bool = _flag(False, "Let /v1/embeddings take token ids as input.")
     stream_keep_alive: float = _setting(
         15, types.duration, "TIME", "Send an empty chunk to a stream that is this quiet; 0 is off."
     )

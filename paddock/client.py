@@ -10,11 +10,15 @@ import grpc
 
 from paddock.client_requests import (
     ChatOptions,
+    EmbedOptions,
     Messages,
     Options,
     Prompt,
+    RerankOptions,
+    embed_request,
     generate_request,
     prompt_field,
+    rerank_request,
 )
 from paddock.errors import PaddockError, RequestError
 from paddock.proto import inference_pb2 as api
@@ -97,6 +101,28 @@ class Client(_Connection):
         finally:
             call.cancel()
 
+    def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> api.EmbedResponse:
+        with self._translating_errors():
+            return self._stub.Embed(embed_request(inputs, options), **self._call(timeout))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        with self._translating_errors():
+            request = rerank_request(query, documents, options)
+            return self._stub.Rerank(request, **self._call(timeout))
+
     def tokenize(
         self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]
     ) -> list[int]:
@@ -166,6 +192,28 @@ class AsyncClient(_Connection):
                         yield response
         finally:
             call.cancel()
+
+    async def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> api.EmbedResponse:
+        with self._translating_errors():
+            return await self._stub.Embed(embed_request(inputs, options), **self._call(timeout))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        with self._translating_errors():
+            request = rerank_request(query, documents, options)
+            return await self._stub.Rerank(request, **self._call(timeout))
 
     async def tokenize(
         self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]

@@ -1,7 +1,8 @@
 """What the Python clients take, and how it becomes `paddock.v1` messages."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from paddock.errors import RequestError
@@ -55,6 +56,28 @@ class Options(ChatOptions, total=False):
     grammar: str | None
 
 
+class EmbedOptions(TypedDict, total=False):
+    """The fields of EmbedRequest."""
+
+    model: str | None
+    dimensions: int | None
+    prompt_name: str | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
+    priority: int | None
+
+
+class RerankOptions(TypedDict, total=False):
+    """The fields of RerankRequest."""
+
+    model: str | None
+    top_n: int | None
+    instruction: str | None
+    max_tokens_per_doc: int | None
+    cache_salt: str | None
+    priority: int | None
+
+
 _CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 
@@ -69,10 +92,31 @@ def generate_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
         fields["json_schema"] = _as_json(fields["json_schema"])
     if "choice" in fields:
         fields["choice"] = {"texts": fields["choice"]}
-    try:
+    with _sendable():
         if "logit_bias" in fields:
             fields["logit_bias"] = {int(token): one for token, one in fields["logit_bias"].items()}
         return api.GenerateRequest(**prompt_field(prompt, chat), **fields)
+
+
+def embed_request(inputs: str | Sequence[str], options: EmbedOptions) -> api.EmbedRequest:
+    fields: dict[str, Any] = dict(options)
+    with _sendable():
+        return api.EmbedRequest(inputs=[inputs] if isinstance(inputs, str) else inputs, **fields)
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], options: RerankOptions
+) -> api.RerankRequest:
+    fields: dict[str, Any] = dict(options)
+    documents = [documents] if isinstance(documents, str) else documents
+    with _sendable():
+        return api.RerankRequest(query=query, documents=documents, **fields)
+
+
+@contextlib.contextmanager
+def _sendable() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise RequestError(f"cannot send this request: {error}") from None
 

@@ -3,6 +3,7 @@
 import ipaddress
 from urllib.parse import unquote
 
+from paddock.controller.api import grpc_vectors
 from paddock.controller.api.grpc_calls import Context, guarded
 from paddock.controller.api.grpc_messages import to_choice, to_prompt, to_request
 from paddock.controller.fleet.fleet import Fleet
@@ -45,6 +46,14 @@ class Inference(api_grpc.InferenceServiceServicer):
                         if not is_scored or piece.index in begun:
                             generation.count(piece)
                             await context.write(self._response(generation, [piece]))
+
+    async def Embed(self, request: api.EmbedRequest, context: Context) -> api.EmbedResponse:
+        async with guarded(context, self._keys) as name:
+            return await grpc_vectors.embed(self._service, request, name)
+
+    async def Rerank(self, request: api.RerankRequest, context: Context) -> api.RerankResponse:
+        async with guarded(context, self._keys) as name:
+            return await grpc_vectors.rerank(self._service, request, name)
 
     async def Tokenize(
         self, request: api.TokenizeRequest, context: Context

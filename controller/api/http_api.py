@@ -22,6 +22,7 @@ from paddock.controller.api.openai_requests import ChatBody, CompletionBody
 from paddock.controller.api.responses_replies import ResponsesReply
 from paddock.controller.api.responses_requests import ResponsesBody
 from paddock.controller.api.tokenizer_routes import tokenizer_routes
+from paddock.controller.api.vector_routes import vector_routes
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.status import StatusReporter
@@ -83,6 +84,7 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         generating("/v1/responses", ResponsesBody, ResponsesReply),
         generating("/v1/messages", MessagesBody, MessagesReply),
         *tokenizer_routes(service),
+        *vector_routes(service),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),

@@ -51,6 +51,12 @@ class Reply(ABC):
     def failure(self, error: RequestError) -> str: ...
 
 
+async def watch_client(receive: Receive, generation: Generation) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.deliver(RequestError("the client went away", "CANCELLED"))
+
+
 class GenerationResponse(Response):
     """Runs the generation for as long as its client stays connected."""
 
@@ -61,7 +67,7 @@ class GenerationResponse(Response):
         self._is_streamed = is_streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(watch_client(receive, self._generation))
         try:
             with self._generation:
                 if self._is_streamed:
@@ -73,11 +79,6 @@ class GenerationResponse(Response):
             await error_response(error, scope["path"])(scope, receive, send)
         finally:
             watcher.cancel()
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.deliver(RequestError("the client went away", "CANCELLED"))
 
     async def _stream(self, send: Send, wire: Wire) -> None:
         generation, reply = self._generation, self._reply

@@ -44,7 +44,7 @@ class Choice(Job):
 
         piece = Piece(self._index)
         if self.cached_tokens is None:
-            self.cached_tokens = update.cached_tokens
+            self.cached_tokens, piece.vector = update.cached_tokens, update.vector[:]
             if self.request.HasField("prompt_logprobs"):
                 piece.prompt_logprobs = self._score_prompt(update.prompt_scores)
                 self.request.ClearField("prompt_logprobs")  # a replay need not score it again

@@ -17,11 +17,16 @@ class Orders:
         self._context = deployment.max_model_len
         self._vocab_size = deployment.checkpoint.config.vocab_size
         self._cap = deployment.settings.max_output_tokens
+        self._generates = deployment.checkpoint.generates
         self._defaults = defaults
         self._end_tokens = end_tokens
 
     def make(self, request: Request, prompt: list[int], seed: int) -> pb.Request:
         """For the first choice of one prompt, and without an id."""
+        if request.summary is None and not self._generates:
+            raise RequestError(
+                "this model embeds or reranks texts, and cannot generate", "FAILED_PRECONDITION"
+            )
         if len(prompt) > self._context:
             raise self.too_long(f"the prompt has {len(prompt)} tokens")
         if not prompt:
@@ -40,6 +45,7 @@ class Orders:
             prompt_logprobs=request.prompt_logprobs,
             cache_salt=request.cache_salt.encode(),
             priority=request.priority,
+            summary=request.summary,
         )
 
     def check_tokens(self, tokens: Iterable[int], field: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from paddock.errors import RequestError
+from paddock.proto import worker_pb2 as pb
 from paddock.text.answers.constraint import Constraint
 from paddock.text.answers.parts import Parts
 from paddock.text.conversation import Conversation
@@ -80,6 +81,8 @@ class Request:
     cache_salt: str = ""
     priority: int = 0
     timeout: float | None = None
+    # Asks for a vector about each prompt, in place of an answer.
+    summary: pb.Summary | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -129,6 +132,7 @@ class Piece(Parts):
     token_ids: Sequence[int] = ()
     logprobs: Sequence[ScoredToken] = ()
     prompt_logprobs: Sequence[ScoredToken] = ()
+    vector: Sequence[float] = ()
     reasoning_tokens = 0
     finish: Finish | None = None
     stop_reason: str | int | None = None  # the request's stop string or token that ended it
@@ -145,6 +149,7 @@ class Piece(Parts):
         whole.token_ids = [token for piece in pieces for token in piece.token_ids]
         whole.logprobs = [token for piece in pieces for token in piece.logprobs]
         whole.prompt_logprobs = pieces[0].prompt_logprobs
+        whole.vector = pieces[-1].vector
         whole.finish, whole.stop_reason = pieces[-1].finish, pieces[-1].stop_reason
         for piece in pieces:
             for call in piece.calls:

@@ -17,6 +17,7 @@ from paddock.controller.generation.ledger import Ledger
 from paddock.controller.generation.orders import Orders
 from paddock.controller.generation.request import Prompt, Request, request_id
 from paddock.controller.generation.transcriber import Transcriber
+from paddock.controller.generation.vectors import Vectors
 from paddock.controller.metrics import Metrics
 from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
@@ -54,6 +55,7 @@ class GenerationService:
         ends = {*defaults.end_tokens, self.tokenizer.end_token}
         self.end_tokens = sorted(end for end in ends if end is not None and end < self.vocab_size)
         self._orders = Orders(deployment, defaults, self.end_tokens)
+        self.vectors = Vectors(deployment, self.tokenizer, self._orders)
         self._router = router
         self._compiler = CompilerThreads()
         self._ids = itertools.count(1)

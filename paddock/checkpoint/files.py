@@ -55,6 +55,9 @@ class Fields:
     def error(self, complaint: str) -> PaddockError:
         return PaddockError(f"{self.source}: {complaint}")
 
+    def section(self, key: str) -> "Fields":
+        return Fields(self.values.get(key, {}), self.source)
+
     def number(self, key: str, default: float | None = None, zero_ok: bool = False) -> float:
         value = self.values.get(key, default)
         if value is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paddock.checkpoint.config import read_config
 from paddock.checkpoint.gguf.names import check_architecture, choose, models_among
-from paddock.checkpoint.pooling import MODULES_FILE, PROMPTS_FILE
+from paddock.checkpoint.pooling import INPUTS_FILE, MODULES_FILE, PROMPTS_FILE
 from paddock.checkpoint.tensors import INDEX_FILE, weight_files
 from paddock.errors import PaddockError, one_line
 
@@ -25,6 +25,7 @@ SMALL_FILES = [
     INDEX_FILE,
     MODULES_FILE,
     PROMPTS_FILE,
+    INPUTS_FILE,
     "[0-9]_*/config.json",  # of each module
 ]
 

@@ -1,14 +1,16 @@
 """How a text becomes a vector or a score, as sentence-transformers' files describe it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from paddock.checkpoint.files import Fields, read_json, read_json_value
 from paddock.errors import PaddockError
 
 MODULES_FILE = "modules.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
+INPUTS_FILE = "sentence_bert_config.json"
 _OLD_MODES = {"pooling_mode_lasttoken": "lasttoken", "pooling_mode_mean_tokens": "mean"}
 
 
@@ -78,3 +80,35 @@ def _read_mode(settings: Fields) -> Pooling:
     if not settings.flag("include_prompt", True):
         raise settings.error("a mean without the prompt (include_prompt) is not supported")
     return Pooling("mean")
+
+
+@dataclass(frozen=True)
+class Framing:
+    """What goes around a text before the model sees it."""
+
+    prompts: Mapping[str, str]  # by name
+    default_prompt: str
+    # If texts go through the chat template, its variables; and whether content is a list of parts.
+    template_kwargs: Mapping[str, Any] | None
+    wants_parts: bool
+    lower_case: bool
+
+
+def read_framing(folder: Path) -> Framing:
+    named = Fields(read_json(folder / PROMPTS_FILE, optional=True), folder / PROMPTS_FILE)
+    prompts = named.section("prompts").values
+    default = named.values.get("default_prompt_name")
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise named.error("each of the prompts must be a text")
+    if default is not None and str(default) not in prompts:
+        raise named.error(f"default_prompt_name is {default!r}, which is not among the prompts")
+    inputs = Fields(read_json(folder / INPUTS_FILE, optional=True), folder / INPUTS_FILE)
+    modalities = inputs.section("modality_config")
+    kwargs = inputs.section("processing_kwargs").section("chat_template").values
+    return Framing(
+        prompts=prompts,
+        default_prompt=prompts.get(str(default), ""),
+        template_kwargs=kwargs if "message" in modalities.values else None,
+        wants_parts=modalities.section("message").values.get("format") == "structured",
+        lower_case=inputs.flag("do_lower_case"),
+    )

@@ -69,7 +69,7 @@ class JsonOnlooker:
         """Progress is for a person to watch, so it is not logged."""
 
     def ready(
-        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, chats: bool
+        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, purpose: str
     ) -> None:
         details = {
             "model": deployment.model_name,

@@ -20,6 +20,11 @@ from paddock.controller.settings import Settings
 
 _LOG_EVERY_SECONDS = 2
 _QUESTION = "Why is the sky blue?"
+_EXAMPLES = {
+    "complete": ("completions", {"prompt": "The sky is blue because"}),
+    "embed": ("embeddings", {"input": _QUESTION}),
+    "rerank": ("rerank", {"query": _QUESTION, "documents": ["Bees hum.", "Air scatters light."]}),
+}
 
 
 class StartupDisplay:
@@ -58,7 +63,7 @@ class StartupDisplay:
             self.say(f"Loading: {fraction:.0%}")
 
     def ready(
-        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, chats: bool
+        self, deployment: Deployment, workers: list[Worker], grpc: str, http: str, purpose: str
     ) -> None:
         self._is_ready, settings = True, deployment.settings
         url = f"{settings.http_scheme}://{http}"
@@ -79,7 +84,10 @@ class StartupDisplay:
             f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, HTTP on {url}",
             style="bold green",
         )
-        self.say(f"Try it:\n  {_chat_line(grpc, settings) if chats else _curl_line(url, settings)}")
+        line = (
+            _chat_line(grpc, settings) if purpose == "chat" else _curl_line(url, purpose, settings)
+        )
+        self.say(f"Try it:\n  {line}")
 
     def _hide_bar(self) -> None:
         if self._bar.live.is_started:
@@ -110,7 +118,7 @@ def _chat_line(address: str, settings: Settings) -> str:
     return shlex.join([*words, _QUESTION])
 
 
-def _curl_line(url: str, settings: Settings) -> str:
-    body = json.dumps({"prompt": "The sky is blue because"})
+def _curl_line(url: str, purpose: str, settings: Settings) -> str:
+    route, body = _EXAMPLES[purpose]
     key = ["-H", "Authorization: Bearer KEY"] if settings.api_key or settings.api_key_file else []
-    return shlex.join(["curl", f"{url}/v1/completions", *key, "-d", body])
+    return shlex.join(["curl", f"{url}/v1/{route}", *key, "-d", json.dumps(body)])

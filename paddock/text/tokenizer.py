@@ -81,13 +81,29 @@ class Tokenizer:
             raise RequestError(
                 "this model has no chat template; send a plain prompt instead", field="messages"
             )
+        return self._encode_rendered(lambda protect, mark: self._render(chat, protect, mark))
+
+    def encode_filled(self, template: ChatTemplate, variables: Mapping[str, Any]) -> list[int]:
+        """The same, for a template that is not a chat's."""
+        return self._encode_rendered(
+            lambda protect, _: template.render(_map_strings(protect, variables))
+        )
+
+    def encode_plainly(self, text: str, second: str | None = None) -> tokenizers.Encoding:
+        """With the model's own special tokens around it, and none parsed within."""
+        spells_one = any(self._special_pattern.search(one) for one in (text, second or ""))
+        tokenizer = self._plain_tokenizer if spells_one else self._tokenizer
+        [encoding] = tokenizer.encode_batch([text if second is None else (text, second)])
+        return encoding
+
+    def _encode_rendered(self, render: Callable[[Callable[[str], str], str], str]) -> list[int]:
         mark, hidden = secrets.token_hex(16), list[str]()
 
         def hide(match: re.Match[str]) -> str:
             hidden.append(match[0])
             return f"{mark}{len(hidden) - 1}{mark}"
 
-        text = self._render(chat, lambda given: self._special_pattern.sub(hide, given), mark)
+        text = render(lambda given: self._special_pattern.sub(hide, given), mark)
         if not hidden:
             return _encode(self._tokenizer, text)
 

@@ -35,6 +35,7 @@ class Outcome:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     prompt_scores: list = field(default_factory=list)
+    vector: list = field(default_factory=list)
     finish: int = 0
     error: str = ""
     cached_tokens: int = field(default=0, compare=False)
@@ -60,6 +61,7 @@ def run(engine, requests, arrivals=None, contents=None):
             outcome.steps += 1
             outcome.scores += update.scores
             outcome.prompt_scores += update.prompt_scores
+            outcome.vector += update.vector
             outcome.cached_tokens += update.cached_tokens
             outcome.finish, outcome.error = update.finish, update.error
     assert engine.room().used_blocks == 0

@@ -13,6 +13,7 @@ from tiny_families import FAMILIES, WINDOW, random_model, save_family
 from tiny_models import VOCAB_SIZE, copy_model
 
 from paddock.checkpoint import Checkpoint, sizes
+from paddock.proto import worker_pb2 as pb
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=300).tolist()
 EXACT = {"weights": "f32", "kv_format": "f32", "max_model_len": 512}
@@ -65,6 +66,17 @@ def test_its_answer_does_not_depend_on_its_company(saved, family, weights, isa):
     # In one step, each restores what the one before it is still computing.
     at_once = make_engine(saved(family), threads=3, token_budget=1024, **arithmetic)
     assert run(at_once, CROWD)[0] == alone
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("kind", [pb.SUMMARY_KIND_LAST, pb.SUMMARY_KIND_MEAN])
+def test_an_embedding_does_not_depend_on_its_company(saved, family, kind):
+    wanted = pb.Request(id=9, prompt=TOKENS[:290], summary=pb.Summary(kind=kind), priority=1)
+    alone, _ = run(make_engine(saved(family), max_model_len=512), [wanted])
+    crowded = make_engine(saved(family), max_model_len=512, **TIGHT)
+    outcomes, preemptions = run(crowded, [wanted, CROWD[0]], arrivals=[0, 3])
+    assert preemptions > 0
+    assert len(alone[9].vector) == 72 and outcomes[9] == alone[9]
 
 
 @each_family

@@ -39,7 +39,7 @@ class Decoder(ABC, Generic[Rows]):
             )
         elif config.tied_embeddings:
             self.output = self.embedding
-        elif checkpoint.generates or checkpoint.pooling is None:
+        elif checkpoint.generates:
             self.output = ops.vocabulary(root.matrix("lm_head", *table_shape))
         self.layers: list[Layer[Rows]] = []
         for index, shape in enumerate(config.layer_shapes):
