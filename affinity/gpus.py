@@ -14,6 +14,7 @@ class Gpu:
     uuid: str
     name: str
     node: int | None
+    free_memory: int = 0  # 0 is unknown
 
 
 def read_gpus(root: Path = Path("/")) -> tuple[Gpu, ...]:
@@ -35,10 +36,19 @@ def _from_nvml(root: Path) -> list[Gpu]:
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                     node = _node_of(root, pynvml.nvmlDeviceGetPciInfo(handle).busId)
                     name = pynvml.nvmlDeviceGetName(handle)
-                    gpus.append(Gpu(pynvml.nvmlDeviceGetUUID(handle), name, node))
+                    gpus.append(Gpu(pynvml.nvmlDeviceGetUUID(handle), name, node, _free(handle)))
         finally:
             pynvml.nvmlShutdown()
     return gpus
+
+
+def _free(handle: object) -> int:
+    import pynvml
+
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+    except pynvml.NVMLError:  # a GPU that shares the host's memory does not say
+        return 0
 
 
 def _from_files(root: Path) -> list[Gpu]:

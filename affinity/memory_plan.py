@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from paddock.affinity.errors import PlacementError
+from paddock.affinity.gpus import Gpu
 from paddock.affinity.limits import Limits
 from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.placement import Extent, ModelSize, Wishes
@@ -17,6 +18,10 @@ Tier = tuple[int, ...]
 
 # A node's last pages are below the kernel's watermarks, and cannot be had.
 _USABLE_SHARE = 0.95
+# On a GPU, the rest is for attention's copies and the allocator's slack.
+_GPU_SHARE = 0.9
+# Its batches are larger, and its memory is of no use to the host.
+_GPU_PLENTY = 16
 
 
 class DoesNotFit(PlacementError):
@@ -30,6 +35,20 @@ class WorkerMemory:
     weights: tuple[Extent, ...]
     cache: tuple[Extent, ...]
     needs_policy: bool
+
+
+def gpu_cache(gpu: Gpu, model: ModelSize, wanted: int | None) -> int:
+    """The bytes of KV cache beside the weights. Where its memory is unknown, those asked for."""
+    if not gpu.free_memory:
+        return wanted or model.kv_one_context
+    room = int(gpu.free_memory * _GPU_SHARE) - model.weights - model.overhead
+    if room < (needed := wanted or model.kv_minimum):
+        raise DoesNotFit(
+            f"not enough memory on {gpu.name} ({gpu.uuid}): {format_size(gpu.free_memory)} is "
+            f"free, and a worker needs {format_size(model.weights + model.overhead + needed)} "
+            "and a tenth to spare"
+        )
+    return wanted or min(room, model.kv_plenty * _GPU_PLENTY)
 
 
 class MemoryPlanner:

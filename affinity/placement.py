@@ -54,6 +54,7 @@ class Placement:
     # The memory asked for is out of first touch's reach, so a denied policy call is an error.
     needs_policy: bool = False
     gpu: str | None = None  # its UUID
+    gpu_cache: int = 0  # with a GPU, the KV cache is there and has this many bytes
 
     @property
     def threads(self) -> int:
@@ -61,7 +62,7 @@ class Placement:
 
     @property
     def kv_bytes(self) -> int:
-        return sum(extent.size for extent in self.cache)
+        return self.gpu_cache + sum(extent.size for extent in self.cache)
 
     @property
     def leaves_home(self) -> bool:
@@ -86,6 +87,7 @@ class Placement:
             cache=extents("cache"),
             needs_policy=fields["needs_policy"],
             gpu=fields["gpu"],
+            gpu_cache=fields.get("gpu_cache", 0),
         )
 
 

@@ -10,7 +10,7 @@ from paddock.affinity import splitting
 from paddock.affinity.cores import Core
 from paddock.affinity.errors import PlacementError
 from paddock.affinity.limits import Limits
-from paddock.affinity.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory
+from paddock.affinity.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory, gpu_cache
 from paddock.affinity.notation import counted, format_list
 from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
 from paddock.affinity.splitting import Group
@@ -42,6 +42,9 @@ class _Planner:
         self._reasons: list[str] = []
         self._cores = usable_cores(topology, limits, wishes, self._reasons)
         self._thread_limit = self._find_thread_limit()
+        self._gpu_caches = [gpu_cache(gpu, model, wishes.kv_bytes) for gpu in wishes.gpus]
+        if wishes.gpus:  # the host holds only the processes
+            wishes, model = replace(wishes, kv_bytes=None), ModelSize(overhead=model.overhead)
         self._memory = MemoryPlanner(topology, limits, wishes, model)
         self._check_counts()
 
@@ -51,7 +54,10 @@ class _Planner:
         groups, memories = self._fit(domains)
         workers = tuple(map(self._place, groups, self._share_threads(groups), memories))
         if gpus := self._wishes.gpus:
-            workers = tuple(replace(w, gpu=gpu.uuid) for w, gpu in zip(workers, gpus, strict=True))
+            workers = tuple(
+                replace(worker, gpu=gpu.uuid, gpu_cache=cache)
+                for worker, gpu, cache in zip(workers, gpus, self._gpu_caches, strict=True)
+            )
 
         allowed, used = _cpus_of(self._cores), set(chain(*(worker.cpus for worker in workers)))
         idle = set(allowed) - used

@@ -1,5 +1,6 @@
 """Fits a model to the machine: the plan, each worker's engine settings, and the context length."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -19,6 +20,7 @@ _LEAST_USEFUL_CONTEXT = 1024
 _PLENTY_OF_CONTEXTS = 16
 # A longer one needs so large a cache that the tables of its ropes no longer matter.
 _LONGEST_LIKELY_CONTEXT = 1 << 18
+_GPU_BUDGET = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Deployment:
     plan: Plan
     max_model_len: int
     notes: tuple[str, ...]
+    draft: Checkpoint | None = None
+
+    @property
+    def configs(self) -> list[ModelConfig]:
+        """Of the models that a worker holds."""
+        return [one.config for one in (self.checkpoint, self.draft) if one]
 
     @property
     def model_name(self) -> str:
@@ -45,19 +53,27 @@ class Deployment:
     @property
     def size_with_context(self) -> ModelSize:
         """Any later worker must hold the context that clients were promised."""
-        least = _kv_bytes(self.settings, self.checkpoint.config, self.max_model_len)
+        least = _kv_bytes(self.settings, self.configs, self.max_model_len)
         return replace(self.size, kv_minimum=least)
 
     def load_for(self, placement: Placement) -> pb.Load:
         settings = self.settings
+        speculation = pb.Speculation(
+            prompt_lookup=settings.prompt_lookup, max_tokens=settings.max_draft_tokens
+        )
+        if self.draft:
+            speculation.draft_model_path = str(self.draft.folder)
+            speculation.draft_weights = _draft_weights(settings, self.weights, self.draft.config)
         return pb.Load(
             model_path=str(self.checkpoint.folder),
-            backend=settings.backend,
+            backend="torch" if placement.gpu else settings.backend,
+            device="cuda" if placement.gpu else "",
+            speculation=speculation,
             weights=self.weights,
             kv_format=settings.kv_format,
             instruction_set=settings.instruction_set,
             block_size=settings.block_size,
-            blocks=_blocks(settings, self.checkpoint.config, placement),
+            blocks=_blocks(settings, self.configs, placement),
             max_model_len=self.max_model_len,
             token_budget=token_budget(settings, placement.threads),
             max_sequences=settings.max_num_seqs,
@@ -67,22 +83,33 @@ class Deployment:
 
 
 def fit(
-    settings: Settings, checkpoint: Checkpoint, topology: Topology, limits: Limits, claims: Claims
+    settings: Settings,
+    checkpoint: Checkpoint,
+    topology: Topology,
+    limits: Limits,
+    claims: Claims,
+    draft: Checkpoint | None = None,
+    wishes: Wishes | None = None,
 ) -> Deployment:
-    if settings.backend == "torch" and find_spec("torch") is None:
-        raise PaddockError("--backend torch needs PyTorch, which is not installed")
+    """`wishes` take the place of those in the settings."""
+    if settings.uses_torch and find_spec("torch") is None:
+        flag = "--device cuda" if settings.device == "cuda" else "--backend torch"
+        raise PaddockError(f"{flag} needs PyTorch, which is not installed")
     config = checkpoint.config
-    size = model_size(settings, config, checkpoint.tensors.main_format)
+    configs = [config, draft.config] if draft else [config]
+    size = model_size(settings, config, checkpoint.tensors.main_format, *configs[1:])
     context = settings.max_model_len or config.context_length
     notes = checkpoint.notes(settings.weights_for(checkpoint.tensors.main_format))
     if not settings.has_own_workers:
         empty = Plan((), tuple(sorted(limits.allowed(topology.cpus))), (), ())
-        return Deployment(settings, checkpoint, topology, limits, size, empty, context, notes)
-    chosen = plan_and_claim(topology, limits, settings.wishes, size, claims)
+        return Deployment(
+            settings, checkpoint, topology, limits, size, empty, context, notes, draft
+        )
+    chosen = plan_and_claim(topology, limits, wishes or settings.wishes, size, claims)
 
     # Any worker must be able to take over any request.
     smallest = min(chosen.workers, key=lambda placement: placement.kv_bytes)
-    capacity = _blocks(settings, config, smallest) * settings.block_size
+    capacity = _blocks(settings, configs, smallest) * settings.block_size
     notes += chosen.warnings
     if capacity < context:
         holds = f"a KV cache of {format_size(smallest.kv_bytes)} holds {capacity} tokens"
@@ -90,11 +117,11 @@ def fit(
             needed = settings.max_model_len or settings.block_size
             raise PaddockError(
                 f"not enough memory for the cache: {holds}, and {needed} tokens need "
-                f"{format_size(_kv_bytes(settings, config, needed))}; raise --kv-cache-size"
+                f"{format_size(_kv_bytes(settings, configs, needed))}; raise --kv-cache-size"
             )
         notes += (f"{holds}, so the context is {capacity} and not the model's {context}",)
     context = min(context, capacity)
-    return Deployment(settings, checkpoint, topology, limits, size, chosen, context, notes)
+    return Deployment(settings, checkpoint, topology, limits, size, chosen, context, notes, draft)
 
 
 def plan_and_claim(
@@ -110,36 +137,62 @@ def plan_and_claim(
     return chosen
 
 
-def model_size(settings: Settings, config: ModelConfig, stored_format: str) -> ModelSize:
+def model_size(
+    settings: Settings, config: ModelConfig, stored_format: str, draft: ModelConfig | None = None
+) -> ModelSize:
     context = settings.max_model_len or config.context_length
     if context > config.context_length:
         raise PaddockError(
             f"--max-model-len {context} is more than the model's context of "
             f"{config.context_length} tokens"
         )
-    held_as = "f32" if settings.backend == "torch" else settings.weights_for(stored_format)
-    step_tokens = settings.max_num_batched_tokens or 512
+    weights = settings.weights_for(stored_format)
+    formats = [(config, weights)]
+    if draft:
+        formats.append((draft, _draft_weights(settings, weights, draft)))
+    configs = [one for one, _ in formats]
+    step_tokens = settings.max_num_batched_tokens or (
+        _GPU_BUDGET if settings.device == "cuda" else 512
+    )
     least = settings.max_model_len or min(context, _LEAST_USEFUL_CONTEXT)
     return ModelSize(
-        weights=sizes.weight_bytes(config, held_as),
-        overhead=_PROCESS_BYTES[settings.backend]
-        + sizes.fixed_bytes(config, min(context, _LONGEST_LIKELY_CONTEXT))
-        + step_tokens * sizes.activation_bytes_per_token(config),
-        kv_minimum=_kv_bytes(settings, config, least),
-        kv_one_context=_kv_bytes(settings, config, context),
-        kv_plenty=_kv_bytes(settings, config, config.context_length) * _PLENTY_OF_CONTEXTS,
+        weights=sum(sizes.weight_bytes(one, _held_as(settings, form)) for one, form in formats),
+        overhead=_PROCESS_BYTES["torch" if settings.uses_torch else "native"]
+        + step_tokens * sum(map(sizes.activation_bytes_per_token, configs))
+        + sum(sizes.fixed_bytes(one, min(context, _LONGEST_LIKELY_CONTEXT)) for one in configs),
+        kv_minimum=_kv_bytes(settings, configs, least),
+        kv_one_context=_kv_bytes(settings, configs, context),
+        kv_plenty=_kv_bytes(settings, configs, config.context_length) * _PLENTY_OF_CONTEXTS,
     )
 
 
+def _held_as(settings: Settings, weights: str) -> str:
+    """PyTorch computes on floats, whatever the weights were rounded to."""
+    if settings.device == "cuda":
+        return "f32" if weights == "f32" else "bf16"
+    return "f32" if settings.backend == "torch" else weights
+
+
+def _draft_weights(settings: Settings, served: str, draft: ModelConfig) -> str:
+    """Guesses change no token, so a draft model is rounded even where the served one is not."""
+    if settings.uses_torch or draft.stored_format.startswith("int"):
+        return draft.stored_format
+    return "int4" if served == "int4" else "int8"
+
+
 def token_budget(settings: Settings, threads: int) -> int:
+    if settings.device == "cuda":
+        return settings.max_num_batched_tokens or _GPU_BUDGET
     # Enough for the kernels to reach their peak; more only makes streams wait behind a prefill.
     return settings.max_num_batched_tokens or min(2048, max(256, 64 * threads))
 
 
-def _blocks(settings: Settings, config: ModelConfig, placement: Placement) -> int:
-    return placement.kv_bytes // _kv_bytes(settings, config, settings.block_size)
+def _blocks(settings: Settings, configs: Sequence[ModelConfig], placement: Placement) -> int:
+    return placement.kv_bytes // _kv_bytes(settings, configs, settings.block_size)
 
 
-def _kv_bytes(settings: Settings, config: ModelConfig, tokens: int) -> int:
+def _kv_bytes(settings: Settings, configs: Sequence[ModelConfig], tokens: int) -> int:
     in_whole_blocks = -(-tokens // settings.block_size) * settings.block_size
-    return in_whole_blocks * sizes.kv_bytes_per_token(config, settings.kv_format)
+    return in_whole_blocks * sum(
+        sizes.kv_bytes_per_token(one, settings.kv_format) for one in configs
+    )

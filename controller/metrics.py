@@ -73,6 +73,8 @@ class Metrics:
         self.preemptions = counter(
             "preemptions", "Sequences that gave up their KV blocks, to be recomputed.", "worker"
         )
+        self.drafted = counter("draft_tokens", "Guessed tokens that were checked.", "worker")
+        self.accepted = counter("accepted_draft_tokens", "Of those, the right ones.", "worker")
         self.worker_ready = gauge("worker_ready", "1 if the worker can serve.", "worker")
         self.worker_info = gauge("worker_info", "Always 1.", "worker", "host", "instruction_set")
         self.sequences = gauge("sequences", "Sequences in a worker's engine.", "worker", "state")

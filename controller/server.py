@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+import warnings
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -19,6 +20,7 @@ from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
 from paddock.controller.deployment import Deployment, fit
+from paddock.controller.drafting import open_draft
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.generation.service import GenerationService
@@ -48,6 +50,8 @@ class Onlooker(Protocol):
 
 def serve(settings: Settings, onlooker: Onlooker) -> None:
     """Serves until SIGINT or SIGTERM."""
+    # What Pillow has to say about a client's file, the client is told.
+    warnings.filterwarnings("ignore", module="PIL")
     # A bad flag or a busy port should not cost a download.
     if settings.has_own_workers:
         plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
@@ -57,9 +61,10 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
+        draft = open_draft(settings, checkpoint, onlooker.say)
         # Read again, since a download takes long enough for the free memory to change.
         claims = Claims()
-        deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims)
+        deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims, draft)
         onlooker.say(f"Loading {deployment.model_name}")
         confine(deployment.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):

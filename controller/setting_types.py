@@ -112,6 +112,16 @@ def words(text: str) -> tuple[str, ...]:
     return found
 
 
+def hosts(text: str) -> tuple[str, ...]:
+    from paddock.controller.generation.fetching import parse_host
+
+    # An IPv6 address starts like a JSON list.
+    entries = words(text) if re.match(r'\s*\[\s*"', text) else words(f",{text}")
+    for entry in entries:
+        parse_host(entry)
+    return entries
+
+
 def file(text: str) -> Path:
     path = Path(text).expanduser()
     try:

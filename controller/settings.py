@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from paddock.affinity import Wishes
+from paddock.affinity.gpus import Gpu, read_gpus
 from paddock.controller import setting_types as types
+from paddock.errors import PaddockError
 from paddock.text.answers.dialect import THINKING_FORMS, TOOL_FORMS
 from paddock.text.conversation import ChatOptions
 
@@ -69,6 +72,7 @@ class Settings:
         None, types.memory_nodes, "hbm|ddr|LIST", "Use only this memory."
     )
 
+    device: str = _choice(["cpu", "cuda"], "cuda runs a PyTorch worker on each visible GPU.")
     backend: str = _choice(["native", "torch"], "Our kernels, or their reference in PyTorch.")
     weights: str = _choice(
         ["auto", "bf16", "f16", "f32", "int8", "int4"],
@@ -100,6 +104,24 @@ class Settings:
     enable_prefix_caching: bool = _flag(True, "Reuse the KV blocks of prompts that start alike.")
     target_token_gap: float = _setting(
         0.5, types.duration, "TIME", "Cut prompts so that streams get a token this often; 0 is off."
+    )
+
+    prompt_lookup: bool = _flag(False, "Guess tokens ahead from the text so far.")
+    draft_model: str | None = _setting(
+        None, str, "MODEL", "Guess them with this smaller model, which has the same tokens."
+    )
+    max_draft_tokens: int = _setting(
+        16,
+        types.whole_number(1, 63),
+        "N",
+        "The most guesses for a sequence in one step.",
+        "num-speculative-tokens",
+    )
+    max_image_edge: int | None = _count(
+        None, "Scale a picture's longer side to no more pixels. [default: the model's]"
+    )
+    allowed_media_domains: tuple[str, ...] = _setting(
+        (), types.hosts, "HOST", "Fetch pictures from this host, *.domain or host:port. Repeatable."
     )
 
     routing: str = _choice(["cost", "least-loaded", "round-robin"], "How to choose a worker.")
@@ -205,8 +227,19 @@ class Settings:
         return "https" if self.ssl_certfile else "http"
 
     @property
+    def uses_torch(self) -> bool:
+        return self.backend == "torch" or self.device == "cuda"
+
+    @cached_property
     def wishes(self) -> Wishes:
+        """Read once, so that a later plan counts the GPUs' memory as it stood at the start."""
+        return self.wishes_among(read_gpus() if self.device == "cuda" else ())
+
+    def wishes_among(self, gpus: tuple[Gpu, ...]) -> Wishes:
+        if self.device == "cuda" and not gpus:
+            raise PaddockError("--device cuda: no GPU is visible")
         return Wishes(
+            gpus=gpus if self.device == "cuda" else (),
             workers=self.workers,
             cores_per_worker=self.cores_per_worker,
             cores=self.cores,

@@ -31,7 +31,7 @@ class StatusReporter:
         self._constants = api.StatusResponse(
             model=deployment.model_name,
             version=paddock.__version__,
-            backend=deployment.settings.backend,
+            backend="torch" if deployment.settings.uses_torch else "native",
             weights=deployment.weights,
             kv_cache_dtype=deployment.settings.kv_format,
             max_model_len=deployment.max_model_len,

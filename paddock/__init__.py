@@ -7,14 +7,17 @@ from paddock.errors import PaddockError, RequestError
 
 if TYPE_CHECKING:
     from paddock.client import AsyncClient, Client
+    from paddock.engine import Engine
 
-__all__ = ["AsyncClient", "Client", "PaddockError", "RequestError"]
+__all__ = ["AsyncClient", "Client", "Engine", "PaddockError", "RequestError"]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, because importing gRPC starts threads, and a worker must be pinned before that.
     if name in ("AsyncClient", "Client"):
         return getattr(importlib.import_module("paddock.client"), name)
+    if name == "Engine":
+        return importlib.import_module("paddock.engine").Engine
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("paddock")
     raise AttributeError(f"module 'paddock' has no attribute {name!r}")

@@ -74,7 +74,7 @@ class _Connection:
 
 
 class Client(_Connection):
-    """A prompt is text, a list of {"role", "content"} messages, or token ids.
+    """A prompt is text, a list of {"role", "content"} messages, token ids, or embeddings.
 
     Failures raise RequestError. `timeout` is a deadline in seconds for the whole call.
     """

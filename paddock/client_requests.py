@@ -3,13 +3,22 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict, cast
+from typing import Any, Protocol, TypedDict, cast
 
+from paddock.client_media import embedding_fields, image_fields, part_fields
 from paddock.errors import RequestError
 from paddock.proto import inference_pb2 as api
 
+
+class Array(Protocol):
+    """Of numpy or torch: token ids, or a row of embeddings for each token."""
+
+    @property
+    def ndim(self) -> int: ...
+
+
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Messages | Sequence[int]
+Prompt = str | Messages | Sequence[int] | Array
 
 
 class ChatOptions(TypedDict, total=False):
@@ -28,6 +37,8 @@ class Options(ChatOptions, total=False):
     """The fields of GenerateRequest. None is the same as leaving one out."""
 
     model: str | None
+    # One or a list: bytes, paths, URLs or Pillow images. In a chat, they open the last user turn.
+    images: Any
     n: int | None
     max_tokens: int | None
     min_tokens: int | None
@@ -86,6 +97,13 @@ def generate_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
     chat = {name: fields.pop(name) for name in ChatOptions.__annotations__ if name in fields}
     if len(asked := [name for name in _CONSTRAINTS if name in fields]) > 1:
         raise RequestError(f"{' and '.join(asked)} cannot be used together", field=asked[0])
+    if "images" in fields:
+        images = fields.pop("images")
+        images = list(images) if isinstance(images, list | tuple) else [images]
+        if _is_chat(prompt):
+            prompt = _with_images(cast(Messages, prompt), images)
+        else:
+            fields["images"] = list(map(image_fields, images))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     if "json_schema" in fields:
@@ -122,11 +140,31 @@ def _sendable() -> Iterator[None]:
 
 
 def prompt_field(prompt: Prompt, chat: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], Mapping):
+    if _is_chat(prompt):
         return {"chat": _chat(cast(Messages, prompt), chat)}
     if chat:
         raise RequestError(f"{next(iter(chat))} needs a list of messages as the prompt")
-    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": list(prompt)}}
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if getattr(prompt, "ndim", 1) > 1 and "float" in str(getattr(prompt, "dtype", "")):
+        return {"prompt_embeds": embedding_fields(prompt)}
+    return {"token_ids": {"ids": list(cast(Sequence[int], prompt))}}
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _with_images(messages: Messages, images: list[Any]) -> Messages:
+    asked = [index for index, message in enumerate(messages) if message.get("role") == "user"]
+    if not asked:
+        raise RequestError("images need a turn of the user's to go into", field="images")
+    changed, content = list(messages), messages[asked[-1]].get("content") or []
+    parts = [{"image": image} for image in images] + (
+        [content] if isinstance(content, str) else content
+    )
+    changed[asked[-1]] = {**changed[asked[-1]], "content": parts}
+    return changed
 
 
 def _chat(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,6 +182,8 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
         call if isinstance(call, api.ToolCall) else _flat(call, "arguments")
         for call in message.get("tool_calls") or ()
     ]
+    if isinstance(content := message.get("content"), list):
+        message = {**message, "content": "", "parts": list(map(part_fields, content))}
     return {**message, "tool_calls": calls}
 
 

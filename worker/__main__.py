@@ -14,6 +14,8 @@ def main() -> int:
     die_with(orders["parent"])
 
     placement = Placement.from_json(orders["placement"])
+    if placement.gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpu
     failure, warnings = None, []
     try:
         warnings = apply_placement(placement)

@@ -42,8 +42,13 @@ def load_engine(
         runtime.place(weights, cache)
 
     model = _Loader(runtime, placement.threads, checkpoint, load, report)
-    backend, sight, sampler = model.backend(), model.sight(), Sampler(runtime)
-    draft_model = model.draft_model(sampler) if load.speculation.draft_model_path else None
+    try:
+        backend, sight, sampler = model.backend(), model.sight(), Sampler(runtime)
+        draft_model = model.draft_model(sampler) if load.speculation.draft_model_path else None
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which may not be installed
+            raise
+        raise MemoryError from None
     return Engine(backend, sampler, load, checkpoint, sight, draft_model)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from paddock.controller.api.bodies import Fields, GenerationBody
-from paddock.controller.api.chat_parts import TemplateFields, skip_tool, text_of
+from paddock.controller.api.chat_parts import TemplateFields, parts_of, skip_tool, text_of
 from paddock.controller.generation.request import Request
 from paddock.text.conversation import (
     Conversation,
@@ -46,7 +46,12 @@ class _Turn(Fields):
         said, thoughts, calls, has_results = [], [], [], False
         for block in self.content:
             if block.type == "tool_result":
-                result = ("Error: " if block.is_error else "") + text_of(block.content)
+                result = parts_of(block.content) or [""]
+                if block.is_error:
+                    first = result[0]
+                    result[:1] = (
+                        [f"Error: {first}"] if isinstance(first, str) else ["Error: ", first]
+                    )
                 yield make_message("tool", result, tool_call_id=block.tool_use_id)
                 has_results = True
             elif block.type == "tool_use":
@@ -56,7 +61,7 @@ class _Turn(Fields):
             else:
                 said.append({"type": block.type, **(block.model_extra or {})})
         if said or calls or not has_results:
-            yield make_message(self.role, text_of(said), reasoning="".join(thoughts), calls=calls)
+            yield make_message(self.role, parts_of(said), reasoning="".join(thoughts), calls=calls)
 
 
 class _ToolChoice(Fields):

@@ -5,9 +5,11 @@ from typing import Any, cast
 
 from paddock.controller.api.bodies import Fields, report_once
 from paddock.errors import RequestError
+from paddock.pictures.picture import Picture
 from paddock.text.conversation import Conversation, Message, Mode, Tool, ToolChoice
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+_PICTURE_TYPES = ("image_url", "input_image", "image")
 
 
 class TemplateFields(Fields):
@@ -37,6 +39,30 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 def text_of(content: Any, field: str = "messages") -> str:
     parts = content if isinstance(content, list) else [content]
     return "\n".join(_text_of_part(part, field) for part in parts)
+
+
+def parts_of(content: Any, field: str = "messages") -> list[str | Picture]:
+    """For a turn that may have pictures."""
+    return [
+        _picture(part, field)
+        if isinstance(part, dict) and part.get("type") in _PICTURE_TYPES
+        else _text_of_part(part, field)
+        for part in (content if isinstance(content, list) else [content])
+    ]
+
+
+def _picture(part: dict[str, Any], field: str) -> Picture:
+    """OpenAI has it in `image_url`, bare or wrapped, and Anthropic in `source`."""
+    inner = part.get("image_url") or part.get("source") or part
+    inner = inner if isinstance(inner, dict) else {"url": inner}
+    url, data = inner.get("url"), inner.get("data")
+    if isinstance(data, str):
+        url = data if data.startswith("data:") else f"data:;base64,{data}"
+    if not isinstance(url, str):
+        raise RequestError(
+            "a picture needs a URL or its data; stored files are not supported", field=field
+        )
+    return Picture(url, str(inner.get("detail") or part.get("detail") or ""))
 
 
 def _text_of_part(part: Any, field: str) -> str:

@@ -2,8 +2,10 @@
 
 from typing import Any, cast
 
+from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
 from paddock.controller.generation.request import Piece, Prompt, Request, ScoredToken
 from paddock.errors import RequestError
+from paddock.pictures.picture import Picture, PicturedText
 from paddock.proto import inference_pb2 as api
 from paddock.text.answers.constraint import Constraint
 from paddock.text.conversation import (
@@ -27,12 +29,21 @@ _SAME_NAMES = Request.__dataclass_fields__.keys()
 
 
 def to_prompt(request: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
+    if isinstance(request, api.GenerateRequest) and request.images:
+        if not request.HasField("text"):
+            raise RequestError(
+                "images go with a text prompt; a chat has them in its messages", field="images"
+            )
+        return PicturedText(request.text, list(map(_picture, request.images)))
     if request.HasField("text"):
         return request.text
     if request.HasField("chat"):
         return _conversation(request.chat)
     if isinstance(request, api.GenerateRequest) and request.HasField("token_ids"):
         return list(request.token_ids.ids)
+    if isinstance(request, api.GenerateRequest) and request.HasField("prompt_embeds"):
+        given = request.prompt_embeds
+        return PromptEmbeddings(given.dtype or "float32", given.shape, given.data)
     raise RequestError("the request has no prompt", field="prompt")
 
 
@@ -77,9 +88,13 @@ def _conversation(chat: api.Chat) -> Conversation:
 
 def _message(turn: api.ChatMessage) -> Message:
     calls = [PastCall(call.id, call.name, call.arguments) for call in turn.tool_calls]
-    return make_message(
-        turn.role, turn.content, turn.name, turn.reasoning, calls, turn.tool_call_id
-    )
+    parts: list[str | Picture] = [turn.content] if turn.content else []
+    parts += [_picture(one.image) if one.HasField("image") else one.text for one in turn.parts]
+    return make_message(turn.role, parts, turn.name, turn.reasoning, calls, turn.tool_call_id)
+
+
+def _picture(image: api.Image) -> Picture:
+    return Picture(image.url if image.HasField("url") else image.data, image.detail)
 
 
 def _tool(tool: api.Tool) -> Tool:

@@ -10,10 +10,12 @@ from paddock.controller.api.chat_parts import (
     effort_variables,
     openai_tool_choice,
     openai_tools,
-    text_of,
+    parts_of,
 )
+from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
 from paddock.controller.generation.request import Prompt, Request
 from paddock.errors import RequestError
+from paddock.pictures.picture import from_base64
 from paddock.text.conversation import Conversation, Message, PastCall, make_message
 
 
@@ -41,6 +43,16 @@ class OpenAiBody(GenerationBody):
         )
 
 
+class _Array(Fields):
+    dtype: str = "float32"
+    shape: list[int]
+    data: str
+
+    def to_prompt(self) -> PromptEmbeddings:
+        data = from_base64(self.data.encode(), "prompt_embeds.data")
+        return PromptEmbeddings(self.dtype, self.shape, data)
+
+
 class CompletionBody(OpenAiBody):
     unsupported = {
         **OpenAiBody.unsupported,
@@ -48,7 +60,8 @@ class CompletionBody(OpenAiBody):
         "tool_choice": ("none", "auto"),
     }
 
-    prompt: Any
+    prompt: Any = None
+    prompt_embeds: list[_Array] = []
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -57,11 +70,26 @@ class CompletionBody(OpenAiBody):
     def _false_is_off(cls, logprobs: Any) -> Any:
         return None if logprobs is False else logprobs
 
-    def to_request(self) -> Request:
+    @field_validator("prompt_embeds", mode="before")
+    @classmethod
+    def _one_or_many_arrays(cls, given: Any) -> Any:
+        arrays = given if isinstance(given, list) else [given]
+        if not all(isinstance(array, dict) for array in arrays):
+            raise ValueError("it takes dtype, shape and base64 data; a saved tensor is not read")
+        return arrays
+
+    def _prompts(self) -> list[Prompt]:
         prompt = self.prompt
-        many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if not self.prompt_embeds:
+            many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+            return [_text_or_ids(one) for one in (prompt if many else [prompt])]
+        if prompt or self.echo:
+            raise RequestError("prompt_embeds goes with neither prompt nor echo", field="prompt")
+        return [array.to_prompt() for array in self.prompt_embeds]
+
+    def to_request(self) -> Request:
         return self._completions(
-            [_text_or_ids(one) for one in (prompt if many else [prompt])],
+            self._prompts(),
             default_max_tokens=16,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.logprobs,
@@ -89,7 +117,7 @@ class _ChatMessage(Fields):
 
     def to_message(self) -> Message:
         calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        content = text_of(self.content)
+        content = parts_of(self.content)
         return make_message(self.role, content, self.name, self.reasoning, calls, self.tool_call_id)
 
 

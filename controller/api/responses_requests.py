@@ -11,6 +11,7 @@ from paddock.controller.api.chat_parts import (
     effort_variables,
     openai_tool_choice,
     openai_tools,
+    parts_of,
     text_of,
 )
 from paddock.controller.generation.request import Request
@@ -119,7 +120,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
 
 def _message(item: _Item) -> Message:
     if item.type == "message":
-        return make_message(item.role, text_of(item.content, "input"))
+        return make_message(item.role, parts_of(item.content, "input"))
     if item.type == "function_call_output":
-        return make_message("tool", text_of(item.output, "input"), tool_call_id=item.call_id)
+        return make_message("tool", parts_of(item.output, "input"), tool_call_id=item.call_id)
     raise RequestError(f"input of type {item.type[:40]!r} is not supported", field="input")

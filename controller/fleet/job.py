@@ -3,6 +3,7 @@
 import itertools
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from paddock.errors import RequestError
@@ -21,6 +22,9 @@ class Job(ABC):
         self.request = request
         self.hashes = hashes  # of the prompt's full blocks
         self.vocabulary: pb.Vocabulary | None = None  # if it has a grammar
+        self.contents: Sequence[pb.Content] = ()  # that its inserts name
+        # By each picture's digest and salt: encoding it takes as long as so many tokens.
+        self.encoder_costs: Mapping[bytes, int] = {}
         self.priority = request.priority
         self.rank = request.priority, next(_arrivals)
         self.arrived = time.monotonic()

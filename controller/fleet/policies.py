@@ -62,8 +62,8 @@ class Cheapest(Policy):
             if not worker.paced_at or now - worker.paced_at >= _STALE_SECONDS:
                 fastest = fastest or _fastest_for_one_thread([*with_room, *full])
                 least, per_token = _presumed_pace(worker, fastest)
-            tokens, blocks = need = worker.need(job, length)
-            company, backlog = len(worker.jobs), worker.backlog
+            tokens, blocks, _ = need = worker.need(job, length)
+            company, backlog = len(worker.jobs), worker.backlog + worker.picture_backlog
             if awaiting := worker.awaiting:
                 company, backlog = company + len(awaiting), backlog + sum(awaiting.values())
             step, wait = least + per_token * (company + 1), backlog * per_token

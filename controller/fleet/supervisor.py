@@ -39,6 +39,8 @@ class Supervisor:
         self._changed = changed
         self._restarts = metrics.restarts.labels(worker.id)
         self._preemptions = metrics.preemptions.labels(worker.id)
+        self._drafted = metrics.drafted.labels(worker.id)
+        self._accepted = metrics.accepted.labels(worker.id)
         self._failure: str | None = None
         self._last_heartbeat = 0
         self._was_ready = self._is_asked_to_restart = False
@@ -149,6 +151,9 @@ class Supervisor:
                 self._router.take_step(worker, message.step)
                 if message.step.preemptions:
                     self._preemptions.inc(message.step.preemptions)
+                if message.step.drafted_tokens:
+                    self._drafted.inc(message.step.drafted_tokens)
+                    self._accepted.inc(message.step.accepted_tokens)
             case "heartbeat":
                 worker.signs_of_life += message.heartbeat.progress != self._last_heartbeat
                 self._last_heartbeat = message.heartbeat.progress

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeVar
 
@@ -17,13 +17,16 @@ _Key = TypeVar("_Key")
 
 # A worker reports one step while it runs the next, and what we send then joins the one after.
 _STEPS_AHEAD = 2
+# With this much content unsent, a worker gets no more jobs, so that one message stays bounded.
+_MOST_UNSENT_BYTES = 64 << 20
 
 
 class Need(NamedTuple):
     """What a job would take on one worker before it generates."""
 
-    tokens: int
+    tokens: int  # with the encoder's work, in as many tokens as would take that long
     blocks: int
+    has_pictures: bool = False
 
 
 class Worker:
@@ -49,6 +52,8 @@ class Worker:
         # Jobs that have been sent and are not in the batch yet.
         self._unstarted: dict[int, Need] = {}
         self._unstarted_tokens = self._unstarted_blocks = 0
+        # The tokens of those with pictures. They hold nobody up, since the encoder takes turns.
+        self.picture_backlog = 0
         # The blocks of its jobs' prompts: it has them, or is about to.
         self._held_blocks = Counter[bytes]()
         self._priorities = Counter[int]()
@@ -60,6 +65,11 @@ class Worker:
         self.progress = 0
         self.cached_blocks: set[bytes] = set()
         self._has_vocabulary = False
+        # The pictures that its encoder's cache should hold, oldest first, with their tokens.
+        self._pictures = OrderedDict[bytes, int]()
+        self._picture_tokens = 0
+        self._unsent_contents: set[bytes] = set()
+        self._unsent_bytes = 0
         self._outbox = pb.Work()
         self._has_mail = asyncio.Event()
 
@@ -92,6 +102,8 @@ class Worker:
         """Whether to send a job now. If not, it stays free to go to any worker."""
         if not self.jobs:
             return True
+        if self._unsent_bytes > _MOST_UNSENT_BYTES:
+            return False
         if self.backlog < self._most_backlog and self.spare_places > 0 and self.spare_blocks > 0:
             return True
         if max(self._priorities) <= priority:
@@ -110,12 +122,14 @@ class Worker:
             restored = bisect_left(hashes, True, shared, key=lambda name: name not in cached)
             if job.request.HasField("prompt_logprobs"):
                 shared = restored = 0
-        return Need(length - restored * size or 1, -(-length // size) - shared or 1)
+        tokens, costs = length - restored * size or 1, job.encoder_costs
+        if costs:
+            tokens += sum(cost for name, cost in costs.items() if name not in self._pictures)
+        return Need(tokens, -(-length // size) - shared or 1, bool(costs))
 
     def start(self, job: Job) -> None:
         need = self._unstarted[job.request.id] = self.need(job, job.length)
-        self._unstarted_tokens += need.tokens
-        self._unstarted_blocks += need.blocks
+        self._count_unstarted(need, 1)
         self._held_blocks.update(job.hashes)
         self._priorities[job.priority] += 1
         self.jobs[job.request.id], job.worker = job, self
@@ -124,7 +138,31 @@ class Worker:
             self._has_vocabulary = True
             self._outbox.vocabulary.CopyFrom(job.vocabulary)
         self._outbox.requests.append(job.request)
+        if job.contents:
+            self._send_contents(job)
         self._has_mail.set()
+
+    def _send_contents(self, job: Job) -> None:
+        for content in job.contents:
+            if content.digest not in self._unsent_contents:
+                self._unsent_contents.add(content.digest)
+                self._unsent_bytes += content.ByteSize()
+                self._outbox.contents.append(content)
+        tokens = Counter[bytes]()
+        for insert in job.request.inserts if job.encoder_costs else ():
+            tokens[insert.digest + job.request.cache_salt] += insert.tokens
+        for name, count in tokens.items():
+            self._picture_tokens += count - self._pictures.pop(name, 0)
+            self._pictures[name] = count
+        while self._picture_tokens > self.load.blocks * self._block_size:
+            self._picture_tokens -= self._pictures.popitem(last=False)[1]
+
+    def _count_unstarted(self, need: Need, sign: int) -> None:
+        self._unstarted_blocks += sign * need.blocks
+        if need.has_pictures:
+            self.picture_backlog += sign * need.tokens
+        else:
+            self._unstarted_tokens += sign * need.tokens
 
     def abort(self, job: Job) -> None:
         """Takes a job away. Whatever this worker still sends for it will be dropped."""
@@ -146,8 +184,7 @@ class Worker:
 
     def count_as_started(self, request_id: int) -> None:
         if need := self._unstarted.pop(request_id, None):
-            self._unstarted_tokens -= need.tokens
-            self._unstarted_blocks -= need.blocks
+            self._count_unstarted(need, -1)
 
     def report_room(self, room: pb.Room) -> None:
         load, self.room = self.load, room
@@ -186,6 +223,7 @@ class Worker:
         await self._has_mail.wait()
         self._has_mail.clear()
         work, self._outbox = self._outbox, pb.Work()
+        self._unsent_contents, self._unsent_bytes = set(), 0
         return work
 
 

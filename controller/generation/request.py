@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
 from paddock.errors import RequestError
+from paddock.pictures.picture import Picture, PicturedText
 from paddock.proto import worker_pb2 as pb
 from paddock.text.answers.constraint import Constraint
 from paddock.text.answers.parts import Parts
@@ -38,7 +40,11 @@ _RANGES = {
     "timeout": (1e-3, 1e9),
 }
 
-Prompt = str | list[int] | Conversation
+Prompt = str | list[int] | Conversation | PicturedText | PromptEmbeddings
+
+
+def pictures_of(prompt: Prompt) -> Sequence[Picture]:
+    return prompt.pictures if isinstance(prompt, Conversation | PicturedText) else ()
 
 
 def request_id(offered: str | None = None) -> str:
@@ -106,6 +112,17 @@ class Request:
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters",
                 field="stop",
             )
+        if self.prompt_logprobs is not None and isinstance(self.prompts[0], PromptEmbeddings):
+            raise RequestError("embeddings have no tokens to score", field="prompt_logprobs")
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for prompt in self.prompts for picture in pictures_of(prompt)]
+
+    @property
+    def has_grammar(self) -> bool:
+        first = self.prompts[0]
+        return bool(self.constraint or (isinstance(first, Conversation) and first.needs_grammar))
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:

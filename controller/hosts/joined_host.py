@@ -58,6 +58,8 @@ class JoinedHost:
     def load_for(self, placement: Placement) -> pb.Load:
         load = self._deployment.load_for(placement)
         load.model_path = self._offer.folders[0]
+        if self._deployment.draft:
+            load.speculation.draft_model_path = self._offer.folders[1]
         if self._offer.instruction_set != "auto":
             load.instruction_set = self._offer.instruction_set
         return load

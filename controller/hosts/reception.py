@@ -52,6 +52,8 @@ class Reception(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerService
         self._deployment = deployment
         self._fleet = fleet
         self._models = [identify(settings.model, settings.revision, deployment.checkpoint)]
+        if settings.draft_model and deployment.draft:
+            self._models.append(identify(settings.draft_model, None, deployment.draft))
         self._warned = set(fleet.warnings)
         self._deserted: asyncio.TimerHandle | None = None
         self._is_closing = False

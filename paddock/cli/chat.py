@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,14 @@ import click
 
 from paddock.cli import options
 from paddock.cli.connection import Connection, connects
+from paddock.client_media import image_fields
 from paddock.errors import RequestError
 
 if TYPE_CHECKING:
     from paddock.proto.inference_pb2 import GenerateResponse
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
+Part = dict[str, Any]
 Ask = Callable[[Messages], Generator["GenerateResponse", None, None]]
 
 # A model's text must not be able to steer the terminal.
@@ -26,31 +28,49 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @click.command()
 @click.argument("prompt", nargs=-1)
 @click.option("--system", metavar="TEXT", help="A system message.")
+@click.option(
+    "--image", "images", metavar="FILE", multiple=True, help="A picture to ask about. Repeatable."
+)
+@click.option("--detail", type=click.Choice(["low", "high"]), help="low is coarser and faster.")
 @click.option("--max-tokens", type=options.COUNT, metavar="N", help="The longest answer.")
 @click.option("--temperature", type=float, help="0 is greedy. [default: the model's]")
 @click.option("--seed", type=int, help="Makes the answer repeatable.")
 @connects
 def chat(
-    prompt: tuple[str, ...], system: str | None, connection: Connection, **sampling: Any
+    prompt: tuple[str, ...],
+    system: str | None,
+    images: tuple[str, ...],
+    detail: str | None,
+    connection: Connection,
+    **sampling: Any,
 ) -> None:
     """Stream the answer to PROMPT. Without one, hold a conversation; `-` reads standard input."""
     history = [_message("system", system)] if system else []
+    read = partial(_picture, detail=detail)
+    pictures = list(map(read, images))
     with connection.client() as client:
         ask = partial(client.stream, **sampling)
         if prompt:
             text = _read_standard_input() if prompt == ("-",) else " ".join(prompt)
-            _answer(ask, [*history, _message("user", text)])
+            _answer(ask, [*history, _message("user", text, pictures)])
         else:
-            _converse(ask, history, client.models(timeout=10)[0].id)
+            _converse(ask, history, client.models(timeout=10)[0].id, pictures, read)
 
 
 def _read_standard_input() -> str:
     return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
 
 
-def _message(role: str, text: str) -> dict[str, str]:
+def _picture(name: str, detail: str | None) -> Part:
+    """Read once, so that later turns send what the first one did."""
+    fields = image_fields(name)
+    return {"image": fields.get("data", name), "detail": detail}
+
+
+def _message(role: str, text: str, pictures: Sequence[Part] = ()) -> dict[str, Any]:
     # Bytes that were not UTF-8 arrive as lone surrogates, which cannot be sent.
-    return {"role": role, "content": re.sub("[\ud800-\udfff]", "\ufffd", text)}
+    text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return {"role": role, "content": [*pictures, text] if pictures else text}
 
 
 def _answer(ask: Ask, messages: Messages) -> str:
@@ -71,12 +91,18 @@ def _answer(ask: Ask, messages: Messages) -> str:
     return text
 
 
-def _converse(ask: Ask, opening: Messages, model: str) -> None:
+def _converse(
+    ask: Ask, opening: Messages, model: str, pictures: list[Part], read: Callable[[str], Part]
+) -> None:
+    """`pictures` go with the next question."""
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() its line editing)
-        print(f"Talking to {model}. /clear starts again; /exit or Ctrl-D leaves.")
+        print(
+            f"Talking to {model}. /image FILE shows it a picture; /clear starts again; "
+            "/exit or Ctrl-D leaves."
+        )
     history = list(opening)
     while True:
         try:
@@ -86,10 +112,13 @@ def _converse(ask: Ask, opening: Messages, model: str) -> None:
         if line in ("/exit", "/quit"):
             return None
         if line == "/clear":
-            history = list(opening)
+            history, pictures = list(opening), []
         elif line:
             try:
-                asked = [*history, _message("user", line)]
+                if line.startswith("/image "):
+                    pictures.append(read(line.removeprefix("/image ").strip(" '\"")))
+                    continue
+                asked, pictures = [*history, _message("user", line, pictures)], []
                 history = [*asked, _message("assistant", _answer(ask, asked))]
             except (KeyboardInterrupt, RequestError) as error:
                 if not interactive:

@@ -19,18 +19,11 @@ from paddock.errors import PaddockError
 @click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--sysroot", type=Path, metavar="DIR", help="Plan for the machine saved there.")
 @click.option("--capture", type=Path, metavar="FILE", help="Save this machine, as a tar file.")
-@click.option(
-    "--device",
-    type=click.Choice(["cpu", "cuda"]),
-    default="cpu",
-    help="cuda plans a worker for each GPU.",
-)
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(
     name: str | None,
     sysroot: Path | None,
     capture: Path | None,
-    device: str,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -48,9 +41,7 @@ def plan(
     topology, limits, gpus = read_topology(root), read_limits(root), read_gpus(root)
     if not sysroot:
         limits = replace(limits, claimed=Claims(create=False).holders(topology.cpus))
-    if device == "cuda" and not gpus:
-        raise PaddockError("--device cuda: no GPU is visible")
-    wishes = replace(settings.wishes, gpus=gpus if device == "cuda" else ())
+    wishes = settings.wishes_among(gpus)
     chosen = make_plan(topology, limits, wishes, _size(settings) if settings.model else None)
     if as_json:
         click.echo(json.dumps(plan_json(chosen, topology, gpus), indent=2))
@@ -66,12 +57,15 @@ def _size(settings: Settings) -> ModelSize:
     from paddock.checkpoint.tensors import has_weights
     from paddock.controller.deployment import model_size
 
+    draft = None
+    if settings.draft_model:
+        draft = read_config(locate(settings.draft_model, config_only=True))
     folder = locate(settings.model, settings.revision, config_only=True)
     if not has_weights(folder):
         config = read_config(folder)
-        return model_size(settings, config, config.stored_format)
+        return model_size(settings, config, config.stored_format, draft)
     checkpoint = Checkpoint.open(folder)
-    return model_size(settings, checkpoint.config, checkpoint.tensors.main_format)
+    return model_size(settings, checkpoint.config, checkpoint.tensors.main_format, draft)
 
 
 def _save(root: Path, archive: Path) -> None:

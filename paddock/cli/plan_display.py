@@ -100,7 +100,8 @@ def _workers(plan: Plan) -> Tree:
     for index, worker in enumerate(plan.workers):
         branch = tree.add(f"worker {index}: {describe_placement(worker)}")
         if worker.gpu:
-            branch.add(f"GPU: {worker.gpu}")
+            cache = f", with {format_size(worker.kv_bytes)} of KV cache" * bool(worker.kv_bytes)
+            branch.add(f"GPU: {worker.gpu}{cache}")
         for name, extents in (("weights", worker.weights), ("KV cache", worker.cache)):
             if extents:
                 branch.add(f"{name}: {', '.join(map(_extent, extents))}")

@@ -52,5 +52,5 @@ def _option(name: str) -> click.Option:
         meaning += f" [default: {default}{'s' if parse is types.duration else ''}]"
     flags = [f"--{one}" for one in (flag, *aliases)]
     return click.Option(
-        [*flags, name], metavar=metavar, multiple=parse is types.words, help=meaning
+        [*flags, name], metavar=metavar, multiple=parse in (types.words, types.hosts), help=meaning
     )

@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paddock.checkpoint.files import read_text
+from paddock.checkpoint.files import read_json, read_text
 from paddock.errors import PaddockError, RequestError, one_line
 
 _EXTRA_FOLDER = "additional_chat_templates"
@@ -63,7 +63,9 @@ class ChatTemplate:
 
 def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     """By name. Most models have only "default"; some have a "tool_use" too."""
-    stored = tokenizer_config.get("chat_template")
+    # A model that sees pictures may keep its template with its processor.
+    stored = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    stored = stored or tokenizer_config.get("chat_template")
     named = {"default": stored}
     if isinstance(stored, list):
         named = {str(o.get("name")): o.get("template") for o in stored if isinstance(o, dict)}

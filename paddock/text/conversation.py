@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from paddock.errors import RequestError
+from paddock.pictures.picture import Picture
 from paddock.text.json_text import parse_json_object
 
 MAX_MESSAGES = 10_000
@@ -19,7 +20,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r'[^\s<>\[\]"\\\x00-\x1f]{1,256}')
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
-# In the shape that transformers gives to templates.
+# As transformers gives it to templates, but for "pictures", whose marks are in its text.
 Message = Mapping[str, Any]
 Mode = Literal["auto", "none", "required"]
 
@@ -42,20 +43,26 @@ class PastCall(NamedTuple):
 
 def make_message(
     role: str,
-    content: str,
+    content: str | Sequence[str | Picture],
     name: str | None = None,
     reasoning: str | None = None,
     calls: Sequence[PastCall] = (),
     tool_call_id: str | None = None,
 ) -> Message:
     """What is empty is left out, since templates ask whether a key is there."""
+    parts, text, follows_text = [content] if isinstance(content, str) else content, [], False
+    for part in parts:
+        text.append("\n" * follows_text + part if isinstance(part, str) else part.mark)
+        follows_text = isinstance(part, str)
     optional = {
+        "pictures": [part for part in parts if isinstance(part, Picture)],
         "name": name,
         "reasoning_content": reasoning,
         "tool_calls": list(map(_past_call, calls)),
         "tool_call_id": tool_call_id,
     }
-    return {"role": role, "content": content} | {key: one for key, one in optional.items() if one}
+    given = {key: one for key, one in optional.items() if one}
+    return {"role": role, "content": "".join(text)} | given
 
 
 def _past_call(call: PastCall) -> dict[str, Any]:
@@ -132,6 +139,10 @@ class Conversation:
         self._check_tools()
 
     @cached_property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.get("pictures", ())]
+
+    @cached_property
     def callable_tools(self) -> dict[str, Tool]:
         choice = self.tool_choice
         tools = {} if choice.mode == "none" else {tool.name: tool for tool in self.tools}
@@ -146,7 +157,7 @@ class Conversation:
     def characters(self) -> int:
         """Roughly, before the template."""
         count = sum(len(message["content"]) + 1 for message in self.messages)
-        others = [{**one, "content": ""} for one in self.messages if len(one) > 2]
+        others = [{**one, "content": "", "pictures": ""} for one in self.messages if len(one) > 2]
         if self.tools or self.template_kwargs or others:
             functions = [tool.function for tool in self.tools]
             count += len(json.dumps([others, functions, self.template_kwargs], ensure_ascii=False))

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,11 @@ from paddock.text.vocabulary import Vocabulary
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, options: ChatOptions | None = None) -> None:
+    def __init__(
+        self, folder: Path, options: ChatOptions | None = None, placeholder: str | None = None
+    ) -> None:
+        """A model that sees pictures has a `placeholder`, which its template writes for each."""
+        self._placeholder = placeholder
         options = options or ChatOptions()
         source = read_text(folder / "tokenizer.json")
         try:
@@ -75,13 +79,28 @@ class Tokenizer:
         is_doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1]
         return ids[1:] if is_doubled and _encode(self._tokenizer, "", True)[:1] == ids[:1] else ids
 
-    def encode_chat(self, chat: Conversation) -> list[int]:
+    def spell_out_pictures(self, text: str, spellings: Sequence[str], whose: str) -> str:
+        first, *rest = text.split(self._placeholder) if spellings else [text]
+        if len(rest) != len(spellings):
+            raise RequestError(
+                f"{whose} must have {self._placeholder} once for each picture, but has "
+                f"{len(rest)} for {len(spellings)}",
+                field="messages",
+            )
+        return first + "".join(map(str.__add__, spellings, rest))
+
+    def encode_chat(self, chat: Conversation, picture_spellings: Sequence[str] = ()) -> list[int]:
         """Only the template can write a special token; one spelt out in a message stays text."""
         if self.chat_template is None:
             raise RequestError(
                 "this model has no chat template; send a plain prompt instead", field="messages"
             )
-        return self._encode_rendered(lambda protect, mark: self._render(chat, protect, mark))
+
+        def render(protect: Callable[[str], str], mark: str) -> str:
+            text = self._render(chat, protect, mark)
+            return self.spell_out_pictures(text, picture_spellings, "what the chat template writes")
+
+        return self._encode_rendered(render)
 
     def encode_filled(self, template: ChatTemplate, variables: Mapping[str, Any]) -> list[int]:
         """The same, for a template that is not a chat's."""
@@ -118,16 +137,21 @@ class Tokenizer:
 
     def _render(self, chat: Conversation, protect: Callable[[str], str], mark: str) -> str:
         messages, tools = self.dialect.adapt(chat)
+        messages = [{key: one[key] for key in one if key != "pictures"} for one in messages]
         variables = _map_strings(
             protect, {**chat.template_kwargs, "messages": messages, "tools": tools}
         )
         template = self._templates.get("tool_use" if tools else "", self._templates["default"])
+        end = f"end{mark}end"
+        if chat.continue_final_message:
+            variables["messages"][-1]["content"] += end
+        if self._placeholder:
+            for message in variables["messages"]:
+                message["content"] = self._show_pictures(message["content"], chat)
         if not chat.continue_final_message:
             return template.render(
                 variables | {"add_generation_prompt": chat.add_generation_prompt}
             )
-        end = f"end{mark}end"
-        variables["messages"][-1]["content"] += end
         text, found, _ = template.render(variables | {"add_generation_prompt": False}).partition(
             end
         )
@@ -137,6 +161,18 @@ class Tokenizer:
                 field="continue_final_message",
             )
         return text
+
+    def _show_pictures(self, content: str, chat: Conversation) -> str | list[dict[str, str]]:
+        """A template that knows of pictures wants a list of parts, even for text alone."""
+        marks = "|".join(picture.mark for picture in chat.pictures)
+        texts = re.split(marks, content) if marks else [content]
+        if not re.search("""['"]image['"]""", self.chat_template or ""):
+            return (self._placeholder or "").join(texts)
+        parts = []
+        for index, text in enumerate(texts):
+            parts += [{"type": "image"}] if index else []
+            parts += [{"type": "text", "text": text}] if text or len(texts) == 1 else []
+        return parts
 
     @cached_property
     def _plain_tokenizer(self) -> tokenizers.Tokenizer:

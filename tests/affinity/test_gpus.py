@@ -6,8 +6,12 @@ import pynvml
 import pytest
 from machines import write, write_machine
 
-from paddock.affinity import Limits, Wishes, gpus, plan, read_topology
+from paddock.affinity import Limits, ModelSize, PlacementError, Wishes, gpus, plan, read_topology
+from paddock.affinity.claims import Claims
 from paddock.affinity.gpus import Gpu, read_gpus
+from paddock.checkpoint import Checkpoint
+from paddock.controller.deployment import fit
+from paddock.controller.settings import Settings
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 
@@ -21,6 +25,7 @@ def driver(monkeypatch):
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetUUID": UUIDS.__getitem__,
         "nvmlDeviceGetName": lambda _: "A GPU",
+        "nvmlDeviceGetMemoryInfo": lambda i: SimpleNamespace(free=(i + 1) << 30),
         "nvmlDeviceGetPciInfo": lambda i: SimpleNamespace(busId=f"00000000:{i}B:00.0"),
     }.items():
         monkeypatch.setattr(pynvml, name, function)
@@ -72,3 +77,27 @@ def test_each_gpu_gets_disjoint_cores_near_it(tmp_path, nodes, cpus):
     assert [(w.gpu, w.cpus) for w in workers] == [
         (g.uuid, c) for g, c in zip(cards, cpus, strict=True)
     ]
+
+
+def test_weights_and_cache_are_on_each_gpu_and_not_on_the_host(tmp_path):
+    topology, gib = read_topology(write_machine(tmp_path)), 1 << 30
+    size = ModelSize(800 * gib, gib, kv_minimum=gib, kv_one_context=gib, kv_plenty=10 * gib)
+    cards = Gpu("GPU-0", "A GPU", 0, 1000 * gib), Gpu("GPU-1", "A GPU", 1, 2000 * gib)
+    workers = plan(topology, Limits(), Wishes(gpus=cards), size).workers
+    assert [(one.kv_bytes, one.weights, one.cache) for one in workers] == [
+        (99 * gib, (), ()),
+        (160 * gib, (), ()),
+    ]
+    with pytest.raises(PlacementError, match=r"not enough memory on A GPU \(GPU-0\)"):
+        plan(topology, Limits(), Wishes(gpus=cards, kv_bytes=100 * gib), size)
+
+
+def test_a_server_loads_each_gpu_with_torch(driver, monkeypatch, tmp_path, tiny_model):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
+    monkeypatch.setenv("PADDOCK_CLAIMS_FILE", str(tmp_path / "claims"))
+    settings = Settings(device="cuda", kv_cache_size=1 << 20, max_model_len=64)
+    topology = read_topology(write_machine(tmp_path))
+    deployment = fit(settings, Checkpoint.open(tiny_model), topology, Limits(), Claims())
+    assert [one.gpu for one in deployment.plan.workers] == [UUIDS[2], UUIDS[1]]
+    for load in map(deployment.load_for, deployment.plan.workers):
+        assert (load.backend, load.device, load.blocks) == ("torch", "cuda", 128)

@@ -134,6 +134,7 @@ def test_a_host_joins_over_tls_beside_the_controllers_own_worker(tiny_model, tmp
     trustme.CA().cert_pem.write_to_path(stranger)
     own_copy = copy_model(tiny_model, tmp_path / "copy")
     flags = ["--workers", 1, "--join-port", port, "--join-certfile", chain]
+    flags += ["--draft-model", tiny_model]  # which the host must load too
     with (
         Server(tiny_model, *flags, env=SECRET) as main,
         Host(port, "a", own_copy, "--join-ca-file", trusted, address="localhost") as host,

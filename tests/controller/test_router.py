@@ -207,3 +207,26 @@ def test_a_replay_prefers_the_instruction_set_that_began_it():
         workers[lost].state = "restarting"
         router.worker_lost(workers[lost])
         assert begun.worker is workers[heir]
+
+
+def picture_job(digest, first_token):
+    """Its text differs from the first token on, so no block of it is shared."""
+    insert = pb.Insert(position=1, tokens=3000, digest=digest)
+    one = Job([first_token] * 3010, inserts=[insert])
+    one.contents, one.encoder_costs = [pb.Content(digest=digest)], {digest: 50_000}
+    return one
+
+
+def test_a_picture_goes_where_it_has_been_encoded():
+    router, workers = make_router(1, 1)
+    first = [picture_job(b"cat", 1), picture_job(b"dog", 2)]
+    assert send(router, *first) == [0, 1]
+    for worker in workers:
+        step(router, worker, finishing=first)
+    assert send(router, picture_job(b"dog", 3), picture_job(b"dog", 4)) == [1, 1]
+    assert [content.digest for content in workers[1]._outbox.contents] == [b"dog"]
+
+
+def test_text_does_not_queue_behind_a_picture():
+    router, _ = make_router(1)
+    assert send(router, picture_job(b"cat", 1), Job()) == [0, 0]

@@ -1,4 +1,4 @@
-"""On a server's PYTHONPATH, gives its workers two faults that cannot be caused from outside."""
+"""On a server's PYTHONPATH, gives its workers faults that cannot be caused from outside."""
 
 import os
 import signal
@@ -15,16 +15,29 @@ def cut_the_link(*_):
 
 
 def dying_of_poison(add):
-    def add_or_die(engine, request):
+    def add_or_die(engine, request, contents):
         if request.cache_salt == b"poison":
             os.kill(os.getpid(), signal.SIGKILL)
-        add(engine, request)
+        add(engine, request, contents)
 
     return add_or_die
+
+
+def dying_half_way(step):
+    def step_or_die(engine):
+        for sequence in engine.scheduler.running:
+            request, output = sequence.request, len(sequence.tokens) - sequence.prompt_length
+            is_fatal = request.cache_salt == b"half-way" and not request.attempt
+            if is_fatal and 2 * output >= request.max_tokens:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return step(engine)
+
+    return step_or_die
 
 
 if "paddock.worker" in sys.orig_argv:
     from paddock.worker.engine.engine import Engine
 
     Engine.add = dying_of_poison(Engine.add)
+    Engine.step = dying_half_way(Engine.step)
     signal.signal(signal.SIGUSR1, cut_the_link)

@@ -1,0 +1,90 @@
+"""paddock.Engine answers as a server does."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from tiny_models import PROSE
+from tiny_vision import noise
+
+import paddock
+
+CHAT = [{"role": "user", "content": "Say something."}]
+SAMPLED = {"max_tokens": 24, "seed": 7, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    options = {"prompt_lookup": True, "draft_model": tiny_model, "kv_cache_size": "16MiB"}
+    with paddock.Engine(tiny_model, **options) as made:
+        yield made
+
+
+@pytest.mark.parametrize("more", [{}, {"n": 2, "stop": "e"}, {"regex": "[a-f]{9}"}])
+def test_it_gives_a_servers_answers(engine, server, more):
+    prompts = [PROSE[:200], CHAT, [5, 6, 7], np.ones((3, 72), np.float32)]
+    for prompt, response in zip(prompts, engine.generate(prompts, **SAMPLED, **more), strict=True):
+        expected = server.client.generate(prompt, **SAMPLED, **more)
+        assert (
+            response.choices
+            == expected.choices
+            == engine.generate(prompt, **SAMPLED, **more)[0].choices
+        )
+        assert response.usage.completion_tokens == expected.usage.completion_tokens
+
+
+def test_steps_add_up_to_the_whole_answer(engine):
+    first, dropped = engine.add_request(CHAT, **SAMPLED), engine.add_request("a", ignore_eos=True)
+    responses = engine.step()
+    engine.abort(dropped)
+    [whole] = engine.generate(CHAT, **SAMPLED)  # it takes nothing away from the first
+    while engine.has_unfinished_requests():
+        responses += engine.step()
+    *earlier, last = own = [response for response in responses if response.id == first]
+    assert "".join(piece.text for one in own for piece in one.choices) == whole.choices[0].text
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
+    assert not any(one.HasField("usage") for one in earlier)
+    assert (len(responses), engine.step()) == (len(own) + 1, [])
+
+
+def test_a_bad_prompt_or_ctrl_c_leaves_it_as_it_was(engine, monkeypatch):
+    mask, [expected] = os.sched_getaffinity(0), engine.generate(PROSE, cache_salt="a", **SAMPLED)
+    with pytest.raises(paddock.RequestError, match="outside the vocabulary"):
+        engine.generate(["fine", [10**6]])
+
+    def interrupted(*step, forward=engine._core.backend.forward):
+        monkeypatch.undo()
+        os.kill(os.getpid(), signal.SIGINT)
+        forward(*step)
+
+    monkeypatch.setattr(engine._core.backend, "forward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROSE, **SAMPLED)
+    assert engine._core.is_idle()
+    assert engine.generate(PROSE, **SAMPLED)[0].choices == expected.choices
+    assert os.sched_getaffinity(0) == mask
+
+
+def test_each_prompt_gets_its_own_pictures(tiny_vision_model):
+    images = [noise(1), None, [noise(2), noise(1)]]
+    with paddock.Engine(tiny_vision_model, max_image_edge=84) as engine:
+        together = engine.generate([CHAT] * 3, images=images, **SAMPLED)
+        alone = [engine.generate(CHAT, images=own, **SAMPLED)[0] for own in images]
+        assert [one.choices for one in together] == [one.choices for one in alone]
+        one, none, two = (response.usage.prompt_tokens for response in together)
+        assert two - one == one - none == 5 * (9 + 2) + 4
+        with pytest.raises(paddock.RequestError, match="an entry for each prompt"):
+            engine.generate([CHAT] * 2, images=images)
+    with pytest.raises(paddock.PaddockError, match="closed"):
+        engine.generate("a")
+
+
+def test_a_bad_setting_is_named(tiny_model, monkeypatch):
+    with pytest.raises(TypeError, match="http_port"):
+        paddock.Engine(tiny_model, http_port=1)
+    with pytest.raises(paddock.PaddockError, match="weights: 'int3' is not one of"):
+        paddock.Engine(tiny_model, weights="int3")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(paddock.PaddockError, match="no GPU is visible"):
+        paddock.Engine(tiny_model, device="cuda")
