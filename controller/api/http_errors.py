@@ -38,7 +38,9 @@ def openai_error(error: RequestError) -> dict[str, Any]:
     status, code, _ = _meaning(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+    # LangChain looks for this code in the message, which is all that OpenAI's client shows it.
+    message = f"{error} ({code})" if error.code == "OUT_OF_RANGE" else str(error)
+    return {"error": {"message": message, "type": kind, "param": error.field, "code": code}}
 
 
 def anthropic_error(error: RequestError) -> dict[str, Any]:

@@ -146,6 +146,7 @@ def test_errors_have_openais_shape(server, path, body, status, cause):
 def test_an_overlong_prompt_is_refused_before_a_stream_starts(server):
     error = server.json(COMPLETIONS, {"prompt": [1] * 9000, "stream": True}, expect=400)["error"]
     assert error["code"] == "context_length_exceeded"
+    assert error["code"] in error["message"]
 
 
 def send_raw(server, body, length=None):
