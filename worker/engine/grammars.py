@@ -46,7 +46,8 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        # The usual limit is passed by an object with 500 optional properties.
+        limits = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
     @functools.cached_property
