@@ -38,9 +38,9 @@ class NoProcess:
     world: subprocess.Popen[str]
     pid = 0
 
-    def __init__(self, placement: object, address: str, token: str, *_: object) -> None:
+    def __init__(self, placement: object, call: dict[str, str]) -> None:
         self.exited = asyncio.Event()
-        print(json.dumps([address, token]), file=self.world.stdin, flush=True)
+        print(json.dumps([call["address"], call["token"]]), file=self.world.stdin, flush=True)
 
     def kill(self) -> None:
         self.exited.set()
@@ -107,7 +107,7 @@ def main() -> None:
     NoProcess.world = subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, text=True)
     os.sched_setaffinity(0, [ours])
     try:
-        with patch("paddock.controller.fleet.supervisor.WorkerProcess", NoProcess):
+        with patch("paddock.controller.fleet.host.WorkerProcess", NoProcess):
             uvloop.run(measure(arguments))
     finally:
         NoProcess.world.kill()
