@@ -12,6 +12,9 @@ _log = logging.getLogger("paddock")
 
 # Workers that a job may see die without gaining a token: before it is a suspect, and then alone.
 _LOSSES_IN_COMPANY, _LOSSES_ALONE = 2, 3
+# Workers may be dying of something else. So for each trial that a suspect has lost, the next
+# worker must first have lived this long without it.
+_CALM_SECONDS = 1.5
 # A worker that is restarting will come back empty. After this long, a busy one is emptied.
 _PATIENCE_SECONDS = 30.0
 
@@ -52,16 +55,22 @@ class Quarantine:
                 del self.trials[worker]
                 if job.worker is worker and self.suspects:
                     requeue(job)
-        while self.suspects and (free := self._empty_worker(workers, requeue)):
-            job = self.trials[free] = next(iter(self.suspects))
-            del self.suspects[job]
-            free.start(job)
-            self._waiting_since = time.monotonic()
+        for job in list(self.suspects):
+            if free := self._empty_worker(workers, job, requeue):
+                del self.suspects[job]
+                self.trials[free] = job
+                free.start(job)
+                self._waiting_since = time.monotonic()
 
     def _empty_worker(
-        self, workers: Sequence[Worker], requeue: Callable[[Job], None]
+        self, workers: Sequence[Worker], suspect: Job, requeue: Callable[[Job], None]
     ) -> Worker | None:
-        usable = [worker for worker in workers if worker.serves and worker not in self.trials]
+        least_age = _CALM_SECONDS * suspect.losses_alone
+        usable = [
+            one
+            for one in workers
+            if one.serves and one not in self.trials and one.age_at_last_step >= least_age
+        ]
         worker = min(usable, key=lambda one: len(one.jobs), default=None)
         if worker is None or not worker.jobs:
             return worker

@@ -166,7 +166,7 @@ class Supervisor:
                 worker.state, worker.loaded_fraction = "ready", 1.0
                 worker.instruction_set = message.ready.instruction_set
                 worker.report_room(message.ready.room)
-                self._was_ready = True
+                self._was_ready, worker.ready_at = True, time.monotonic()
                 self._settle(None)
                 self.warnings = list(message.ready.warnings)
                 self._router.worker_ready()

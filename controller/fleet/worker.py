@@ -62,6 +62,8 @@ class Worker:
     def forget_engine(self) -> None:
         self.report_room(pb.Room(free_blocks=self.load.blocks))
         self.signs_of_life = 0
+        self.ready_at = time.monotonic()
+        self.age_at_last_step = 0.0
         self.progress = 0
         self.cached_blocks: set[bytes] = set()
         self._has_vocabulary = False
@@ -197,6 +199,7 @@ class Worker:
 
     def report_step(self, step: pb.Step) -> None:
         self.report_room(step.room)
+        self.age_at_last_step = time.monotonic() - self.ready_at
         self.cached_blocks.difference_update(step.lost_blocks)
         self.cached_blocks.update(step.gained_blocks)
         if step.progress != self.progress:

@@ -183,9 +183,20 @@ def test_only_the_job_that_kills_workers_fails(count, place):
             worker.state = "ready"
             router.worker_ready()
         else:
+            worker.ready_at -= 10
             step(router, worker, [one for one in jobs if len(one.request.output) >= 5])
     assert "kills the worker" in str(jobs.pop(place).error)
     assert [(one.error, len(one.request.output)) for one in jobs] == [(None, 6)] * 6
+
+
+def test_nobody_is_blamed_while_workers_die_young_by_themselves():
+    router, [worker] = make_router(1)
+    send(router, one := Job())
+    for _ in range(20):
+        router.worker_lost(worker)
+    worker.ready_at -= 10
+    step(router, worker)
+    assert (one.error, one.worker) == (None, worker)
 
 
 def test_a_job_that_advances_survives_any_number_of_losses():
