@@ -5,31 +5,73 @@ CPUs 0-3 are node 0 and CPUs 4-7 are node 1; neighbours are siblings.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import re
-import subprocess
+import signal
 import sys
 import threading
 import time
+import traceback
 import urllib.request
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
-PADDOCK = str(Path(sys.executable).with_name("paddock"))
+import paddock.cli
+
+# Emulated, the controller's imports take half a minute. They are done once, and servers are forked.
+os.environ |= paddock.cli._LIBRARY_SETTINGS
+import paddock.cli.startup_display
+import paddock.controller.api.grpc_server
+import paddock.controller.api.http_server
+import paddock.controller.hosts.joiner
+import paddock.controller.server
+
 MODEL, *SCENARIOS = sys.argv[1:]
-NODE_0 = ["taskset", "-c", "0-3"]
 
 
 @contextlib.contextmanager
-def serving(*flags, prefix=()):
-    ports = ["--grpc-port", "0", "--http-port", "0"]
-    command = [*prefix, PADDOCK, "serve", MODEL, "--kv-cache-size", "8MiB", *ports, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def running(*arguments, given=()):
+    """`given` are what confines the command, called in its process."""
+    output, input_ = os.pipe()
+    if not (pid := os.fork()):
         try:
-            yield process
+            os.dup2(input_, 1)
+            for confine in given:
+                confine()
+            sys.argv = ["paddock", arguments[0], MODEL, "--kv-cache-size", "8MiB", *arguments[1:]]
+            paddock.cli.main()
+        except BaseException:
+            traceback.print_exc()
         finally:
-            process.kill()
+            os._exit(1)
+    os.close(input_)
+    try:
+        with os.fdopen(output) as stdout:
+            yield SimpleNamespace(pid=pid, stdout=stdout)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def serving(*flags, given=()):
+    return running("serve", "--grpc-port", "0", "--http-port", "0", *flags, given=given)
+
+
+def taskset(cpus):
+    return lambda: os.sched_setaffinity(0, cpus)
+
+
+def bind_to_node_1():
+    """The call that `numactl --membind=1` makes."""
+    libnuma = ctypes.CDLL("libnuma.so.1")
+    libnuma.numa_parse_nodestring.restype = ctypes.c_void_p
+    libnuma.numa_set_membind(ctypes.c_void_p(libnuma.numa_parse_nodestring(b"1")))
+
+
+NODE_0, NODE_1 = taskset(range(4)), taskset(range(4, 8))
 
 
 def wait_for(server):
@@ -80,18 +122,18 @@ def look(server):
     return {"workers": workers, "controller_masks": masks(server.pid)}
 
 
-def look_at_one(*flags, prefix=()):
-    with serving(*flags, prefix=prefix) as server:
+def look_at_one(*flags, given=()):
+    with serving(*flags, given=given) as server:
         return look(wait_for(server))
 
 
 def cgroup(name, **settings):
-    """Returns a command prefix that enters the group."""
+    """Returns a function that enters the group."""
     folder = Path("/sys/fs/cgroup", name)
     folder.mkdir(exist_ok=True)
     for key, value in settings.items():
         (folder / key.replace("_", ".")).write_text(value)
-    return ["sh", "-c", f'echo $$ >{folder}/cgroup.procs && exec "$@"', "sh"]
+    return lambda: (folder / "cgroup.procs").write_text(str(os.getpid()))
 
 
 def plain():
@@ -99,23 +141,23 @@ def plain():
 
 
 def second_socket():
-    return look_at_one(prefix=["taskset", "-c", "4-7"])
+    return look_at_one(given=[NODE_1])
 
 
 def membind():
-    return look_at_one(prefix=["numactl", "--membind=1", *NODE_0])
+    return look_at_one(given=[bind_to_node_1, NODE_0])
 
 
 def only_hbm():
-    return look_at_one(prefix=cgroup("hbm", cpuset_cpus="0-3", cpuset_mems="2"))
+    return look_at_one(given=[cgroup("hbm", cpuset_cpus="0-3", cpuset_mems="2")])
 
 
 def spilling():
-    return look_at_one("--kv-cache-size", "1200MiB", prefix=NODE_0)
+    return look_at_one("--kv-cache-size", "1200MiB", given=[NODE_0])
 
 
 def beside_cxl():
-    return look_at_one(prefix=NODE_0)
+    return look_at_one(given=[NODE_1])
 
 
 def side_by_side():
@@ -123,8 +165,33 @@ def side_by_side():
         return [look(wait_for(server)) for server in (one, other)]
 
 
+def settle(server, cpus, threads):
+    deadline = time.monotonic() + 400
+    while time.monotonic() < deadline:
+        workers = call(server, "/status")["workers"]
+        seen = [(w["state"], w["cpus"], w["actual_cpus"], w["threads"]) for w in workers]
+        if seen == [("ready", cpus, cpus, threads)]:
+            return
+        time.sleep(2)
+
+
+def joined():
+    os.environ["PADDOCK_JOIN_SECRET"] = "a secret of the tests"
+    stages, confined = [], [cgroup("host", cpuset_cpus="4-5")]
+    with (
+        serving("--workers", "0", "--join-port", "50052") as server,
+        running("worker", "--join", "127.0.0.1:50052", given=confined) as host,
+    ):
+        wait_for(server)
+        for cpus in ([4, 5], [4, 5, 6, 7]):
+            cgroup("host", cpuset_cpus=",".join(map(str, cpus)))
+            settle(server, cpus, len(cpus) // 2)
+            stages.append(look(server) | {"controller_masks": masks(host.pid)})
+    return stages
+
+
 def rewritten():
-    with serving(prefix=cgroup("live", cpuset_cpus="0-1")) as server:
+    with serving(given=[cgroup("live", cpuset_cpus="0-1")]) as server:
         expected, answers, stages = generate(wait_for(server), 12), [], [look(server)]
         done = threading.Event()
 
@@ -135,11 +202,6 @@ def rewritten():
                 except OSError:
                     answers.append(False)
 
-        def settled(cpus, threads):
-            workers = call(server, "/status")["workers"]
-            seen = [(w["state"], w["cpus"], w["actual_cpus"], w["threads"]) for w in workers]
-            return seen == [("ready", cpus, cpus, threads)]
-
         loader = threading.Thread(target=load, daemon=True)
         loader.start()
         for change, cpus, threads in [
@@ -148,9 +210,7 @@ def rewritten():
             ({"cpu_max": "150000 100000"}, [4, 5, 6, 7], 1),
         ]:
             cgroup("live", **change)
-            deadline = time.monotonic() + 400
-            while not settled(cpus, threads) and time.monotonic() < deadline:
-                time.sleep(1)
+            settle(server, cpus, threads)
             stages.append(look(server))
         done.set()
         loader.join()

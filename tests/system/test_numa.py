@@ -10,10 +10,8 @@ import pytest
 
 HERE = Path(__file__).parent
 BOOTS = [
-    ("two", ["rewritten", "second_socket", "membind"]),
-    ("two", ["plain", "side_by_side"]),
-    ("hbm", ["only_hbm", "spilling"]),
-    ("cxl", ["beside_cxl"]),
+    ("two", ["rewritten", "plain", "side_by_side", "second_socket"]),
+    ("mixed", ["only_hbm", "spilling", "beside_cxl", "membind", "joined"]),
 ]
 NODE_0, NODE_1 = [0, 1, 2, 3], [4, 5, 6, 7]
 
@@ -38,6 +36,9 @@ def seen(tiny_model):
         return [(line[1], json.loads(line[2])) for line in lines if line[0] == "RESULT"]
 
     subprocess.run([HERE / "numa-vm", "prepare"], check=True)
+    # Compiled here, so that the guests need not.
+    script = "import sys; sys.argv[1:] = ['']; import paddock.worker.serve, scenarios"
+    subprocess.run([sys.executable, "-E", "-c", script], cwd=HERE, check=True)
     with ThreadPoolExecutor(2) as pool:
         return dict(pair for pairs in pool.map(lambda job: boot(*job), BOOTS) for pair in pairs)
 
@@ -81,7 +82,7 @@ def test_a_small_hbm_is_filled_and_spills_to_its_own_ddr(seen):
 
 
 def test_slow_memory_is_left_alone(seen):
-    check(seen["beside_cxl"], (NODE_0, {0}))
+    check(seen["beside_cxl"], (NODE_1, {1}))
 
 
 def test_two_instances_that_start_together_take_a_socket_each(seen):
@@ -102,3 +103,10 @@ def test_a_cpuset_and_a_quota_rewritten_under_load(seen):
     assert all(mask == NODE_1 for mask in workers[3]["masks"])
     assert workers[0]["pid"] == workers[1]["pid"] != workers[2]["pid"] == workers[3]["pid"]
     assert set(seen["rewritten"]["answers"]) == {True}
+
+
+def test_a_joined_host_follows_its_own_cpuset(seen):
+    start, widened = seen["joined"]
+    check(start, ([4, 5], {1}))
+    check(widened, (NODE_1, {1}))
+    assert start["workers"][0]["pid"] == widened["workers"][0]["pid"]
