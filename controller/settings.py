@@ -261,6 +261,6 @@ DEFINITIONS: dict[str, Definition] = {
 JOINING_ONLY = ("join", "join_timeout", "host_name", "health_port")
 JOINING_SHARED = (
     *("model", "revision", "workers", "cores_per_worker", "cores", "cpuset", "memory_nodes"),
-    *("instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
+    *("device", "instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
     *("join_secret", "join_secret_file", "join_ca_file"),
 )

@@ -125,6 +125,9 @@ class Reception(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerService
         for served, offered, _ in pairs:
             if difference := find_difference(served, offered):
                 raise PaddockError(difference)
+        device = self._deployment.settings.device  # which decides what a worker needs
+        if any(bool(one.gpu) != (device == "cuda") for one in placements):
+            raise PaddockError(f"the controller has --device {device}, and the host must too")
         for load in map(host.load_for, placements):
             if (capacity := load.blocks * load.block_size) < load.max_model_len:
                 raise PaddockError(

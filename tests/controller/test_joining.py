@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -17,6 +19,7 @@ import paddock
 from paddock.affinity.notation import format_list
 from paddock.checkpoint import Checkpoint
 from paddock.controller.hosts.identity import identify
+from paddock.controller.hosts.ray_node import cores_for
 from paddock.controller.hosts.trust import VERSION, read_secret
 from paddock.controller.settings import Settings
 from paddock.proto import join_pb2 as join
@@ -177,6 +180,11 @@ def test_a_host_is_refused_by_name(lonely, port, tiny_model, tmp_path):
     assert "the connection is refused" in try_to_join(free_port(), "--join-timeout", "1ms")
 
 
+def test_a_controller_for_gpus_refuses_a_host_without_one(tiny_model):
+    with controller(tiny_model, port := free_port(), "--device", "cuda"):
+        assert "the controller has --device cuda" in try_to_join(port)
+
+
 def test_another_protocol_version_is_refused(lonely, port):
     greeting = join.JoinRequest(greeting=join.Greeting(version=VERSION - 1))
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
@@ -216,6 +224,27 @@ def test_a_controller_must_prove_the_secret_too():
 def test_a_mistake_gets_one_line(arguments, env, phrase):
     ports = ANY_PORTS if arguments[0] == "serve" else []
     assert_one_line_error(run_paddock(*arguments, *ports, env=env), phrase)
+
+
+def test_without_ray_it_says_what_to_install():
+    script = "import sys, paddock.cli; sys.modules['ray'] = None; paddock.cli.main()"
+    command = [sys.executable, "-c", script, "serve", "m", "--ray", "auto", *ANY_PORTS]
+    assert_one_line_error(subprocess.run(command, capture_output=True, text=True), "`ray` extra")
+
+
+@pytest.mark.parametrize(
+    ("cpus", "all_cpus", "cores", "expected"),
+    [
+        (96, 96, 48, 48),
+        (48, 96, 48, 24),
+        (24, 48, 48, 24),
+        (96, 96, 4, 4),
+        (8, 8, 64, 8),
+        (1, 96, 48, 1),
+    ],
+)
+def test_rays_cpus_become_a_share_of_the_cores(cpus, all_cpus, cores, expected):
+    assert cores_for(cpus, all_cpus, cores) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
