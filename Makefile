@@ -16,9 +16,10 @@ run: install
 test: dev
 	$(BIN)/pytest $(ARGS)
 
-# Boots emulated NUMA machines. The first run installs QEMU and a kernel, so it needs Debian and root.
-test-system: dev
-	$(BIN)/pytest tests/system/test_*.py $(ARGS)
+# Emulated NUMA machines, Ray, Kubernetes and more. It installs them, so it needs Debian and root.
+test-system: dev .venv/.system-tools
+	tests/system/install-tools
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -n 3 --dist loadfile tests/system/test_*.py $(ARGS)
 
 # mypy does not follow the table in pyproject.toml that puts our folders under `paddock.`,
 # so it checks a tree of links with the installed layout.
@@ -64,5 +65,9 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev-tools: requirements-dev.txt | .venv/.paddock
+	@$(PIP) --requirement $<
+	@touch $@
+
+.venv/.system-tools: tests/system/requirements.txt | .venv/.dev-tools
 	@$(PIP) --requirement $<
 	@touch $@

@@ -1,0 +1,18 @@
+{{- $owned := dict
+  "model" "model" "host" "host" "shutdown-timeout" "drainSeconds"
+  "port" "service.httpPort" "http-port" "service.httpPort" "grpc-port" "service.grpcPort"
+  "api-key" "apiKey" "join-secret" "joinSecret" "join-port" "shape" "ray" "shape"
+  "ssl-certfile" "tls.existingSecret" "join-certfile" "tls.joinSecret" -}}
+{{- range $key, $_ := .Values.settings }}
+{{- with get $owned ($key | lower | replace "_" "-" | trimAll "-") }}
+{{- fail (printf "settings.%s is the chart's to set; use the value %s" $key .) }}
+{{- end }}
+{{- end -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "paddock.name" . }}
+  labels: {{- include "paddock.labels" . | nindent 4 }}
+data:
+  paddock.yaml: |
+    {{- merge (dict "version" 1 "model" .Values.model) .Values.settings | toYaml | nindent 4 }}
