@@ -65,8 +65,14 @@ def test_random_blows_cost_no_request_token_block_or_process(pair):
     def standing():
         return [one for one in pair.workers if one.state == "ready" and one.pid not in struck]
 
+    def generated():
+        return sum(worker.generated_tokens for worker in pair.workers)
+
     with Crowd(pair) as crowd:
         for blow in blows:
+            # Some blows come in a storm, and the others let answers move on first.
+            due = generated() + chance.choice([0, 500])
+            wait_until(lambda due=due: generated() >= due)
             time.sleep(chance.random())
             victim = chance.choice(wait_until(standing))
             struck.add(victim.pid)
