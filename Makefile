@@ -14,7 +14,7 @@ run: install
 	@exec $(BIN)/paddock serve $(MODEL) $(ARGS)
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Emulated NUMA machines, Ray, Kubernetes and more. It installs them, so it needs Debian and root.
 test-system: dev .venv/.system-tools
