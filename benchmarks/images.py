@@ -44,6 +44,8 @@ def longest_gap(engine: paddock.Engine, messages: list[dict[str, Any]]) -> tuple
     stream = engine.add_request("Once upon a time", ignore_eos=True)
     engine.step()
     pictured, gaps = engine.add_request(messages, cache_salt="beside a stream"), list[float]()
+    engine.step()
+    time.sleep(1)  # the file is scaled on another thread, and then the encoder starts
     while len(gaps) < 15:
         started = time.perf_counter()
         engine.step()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import paddock
 
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.02
 CODE = '''\
 def summarize(orders):
     """Returns the number of orders, their total value, and the best customer."""
@@ -45,15 +45,16 @@ WORKLOADS = {
 
 
 class Runner:
-    def __init__(self, engine: paddock.Engine, workload: Workload) -> None:
+    def __init__(self, engine: paddock.Engine, workload: Workload, number: int) -> None:
         self.engine, self.seconds, self.steps = engine, 0.0, 0
         self.tokens = defaultdict[str, list[int]](list)
-        for seed, question in enumerate(workload.questions):
+        for seed, question in enumerate(workload.questions, number):
             name = engine.add_request(
                 [{"role": "user", "content": question}],
                 max_tokens=workload.max_tokens,
                 temperature=workload.temperature,
                 seed=seed,
+                cache_salt=str(number),
             )
             self.tokens[name] = []
 
@@ -73,30 +74,46 @@ class Runner:
         self.seconds += time.perf_counter() - started
 
 
+def race(engines: list[paddock.Engine], workload: Workload, number: int) -> list[Runner]:
+    plain, *others = runners = [Runner(engine, workload, number) for engine in engines]
+    while going := [one for one in runners if one.engine.has_unfinished_requests()]:
+        min(going, key=lambda one: one.made).take_turn()
+    if any(list(one.tokens.values()) != list(plain.tokens.values()) for one in others):
+        raise SystemExit("speculation changed an answer")
+    return runners
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--control", action="store_true", help="a second plain engine shows the noise"
+    )
     arguments = parser.parse_args()
     shared = {"weights": arguments.weights, "max_model_len": 2048, "kv_cache_size": "600MiB"}
     drafters = [{}, {"prompt_lookup": True}, {"draft_model": arguments.draft_model}]
+    drafters += [{}] if arguments.control else []
     engines = [paddock.Engine(arguments.model, **shared, **drafter) for drafter in drafters]
     for engine in engines:
         engine.generate("Warm the caches up. " * 8, max_tokens=4)
 
-    print("| workload | plain, tokens/s | prompt lookup | its steps | draft model | its steps |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("Plain tokens a second; then each one's speed over that, and its share of the steps.")
+    print(
+        "| workload | plain | prompt lookup | draft model |" + " plain again |" * arguments.control
+    )
     for name in arguments.workloads:
-        plain, *others = runners = [Runner(engine, WORKLOADS[name]) for engine in engines]
-        while going := [one for one in runners if one.engine.has_unfinished_requests()]:
-            min(going, key=lambda one: one.made).take_turn()
-        cells = [name, f"{plain.made / plain.seconds:.1f}"]
-        for runner in others:
-            if list(runner.tokens.values()) != list(plain.tokens.values()):
-                raise SystemExit(f"speculation changed an answer in {name}")
-            cells += f"{plain.seconds / runner.seconds:.2f}", f"{runner.steps / plain.steps:.0%}"
+        rounds = [race(engines, WORKLOADS[name], number) for number in range(arguments.rounds)]
+        seconds = [sum(runner.seconds for runner in own) for own in zip(*rounds, strict=True)]
+        steps = [sum(runner.steps for runner in own) for own in zip(*rounds, strict=True)]
+        cells = [name, f"{sum(plain.made for plain, *_ in rounds) / seconds[0]:.1f}"]
+        cells += [
+            f"{seconds[0] / seconds[n]:.2f} ({steps[n] / steps[0]:.0%})"
+            for n in range(1, len(engines))
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -92,7 +92,7 @@ def fit(
     wishes: Wishes | None = None,
 ) -> Deployment:
     """`wishes` take the place of those in the settings."""
-    if settings.uses_torch and find_spec("torch") is None:
+    if settings.uses_torch and settings.has_own_workers and find_spec("torch") is None:
         flag = "--device cuda" if settings.device == "cuda" else "--backend torch"
         raise PaddockError(f"{flag} needs PyTorch, which is not installed")
     config = checkpoint.config

@@ -1,6 +1,9 @@
 """Builds an engine from a checkpoint."""
 
+import statistics
+import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from paddock.worker.engine.sampler import Sampler
 from paddock.worker.engine.speculation.draft_model import DraftModel
 from paddock.worker.models import FAMILIES
 from paddock.worker.models.vision import ENCODERS
-from paddock.worker.ops.interface import Backend, Ops
+from paddock.worker.ops.interface import Backend, Ops, Segment
 from paddock.worker.ops.native import NativeBackend, NativeOps
 from paddock.worker.ops.stored import WeightReader
 
@@ -44,7 +47,9 @@ def load_engine(
     model = _Loader(runtime, placement.threads, checkpoint, load, report)
     try:
         backend, sight, sampler = model.backend(), model.sight(), Sampler(runtime)
-        draft_model = model.draft_model(sampler) if load.speculation.draft_model_path else None
+        draft_model = (
+            model.draft_model(backend, sampler) if load.speculation.draft_model_path else None
+        )
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # torch's, which may not be installed
             raise
@@ -88,7 +93,7 @@ class _Loader:
         ops = self._ops(_changed(load, weights=sizes.vocabulary_format(load.weights)))
         return Sight(tiler, ENCODERS[shape.family](checkpoint, ops), load.blocks * load.block_size)
 
-    def draft_model(self, sampler: Sampler) -> DraftModel:
+    def draft_model(self, served: Backend, sampler: Sampler) -> DraftModel:
         wishes = self._load.speculation
         checkpoint = Checkpoint.open(Path(wishes.draft_model_path))
         config = checkpoint.config
@@ -96,17 +101,33 @@ class _Loader:
         load = _changed(self._load, weights=wishes.draft_weights, max_model_len=context)
         draft = _Loader(self._runtime, self._threads, checkpoint, load)
         cache = PagedCache(load.blocks, load.block_size, load.prefix_caching, draft._states)
-        # Until it has been timed, a model is taken to be as slow as it is large.
-        size = sizes.weight_bytes(config, load.weights)
-        share = size / sizes.weight_bytes(self._checkpoint.config, self._load.weights)
-        return DraftModel(draft.backend(), sampler, cache, load, config.vocab_size, share)
+        backend = draft.backend()
+        relative_time = statistics.median(
+            _time_step(backend) / _time_step(served) for _ in range(3)
+        )
+        relative_size = sizes.layer_parameters(config) / sizes.layer_parameters(
+            self._checkpoint.config
+        )
+        return DraftModel(
+            backend, sampler, cache, load, config.vocab_size, relative_time, relative_size
+        )
 
     def _ops(self, load: pb.Load) -> Ops[Any]:
         if load.backend == "native":
             return NativeOps(self._runtime, self._reader, load, self._states)
+        if find_spec("torch") is None:
+            raise PaddockError("this worker needs PyTorch, which is not installed")
         from paddock.worker.ops.reference import TorchOps
 
         return TorchOps(self._reader, load, self._threads)
+
+
+def _time_step(backend: Backend) -> float:
+    """Before any sequence has the first block, or the first slot of state."""
+    started = time.perf_counter()
+    backend.forward([0], [Segment(0, 1, [0], state=0)])
+    backend.logits([0])
+    return time.perf_counter() - started
 
 
 def _changed(load: pb.Load, **changes: Any) -> pb.Load:

@@ -43,8 +43,7 @@ class PictureReader:
         self._tile_tokens = config.vision.tile_tokens if config.vision else 0
         # How many of a prompt's tokens take as long as the encoder does for one tile.
         products = vision.products_per_token(config.vision) if config.vision else 0
-        in_layers = sizes.parameter_count(config, True) - sizes.vocabulary_parameters(config)
-        self.tile_cost = self._tile_tokens * products // in_layers
+        self.tile_cost = self._tile_tokens * products // sizes.layer_parameters(config)
         self._most_edge = settings.max_image_edge
         self._fetcher = Fetcher(settings.allowed_media_domains)
         self._threads = ThreadPoolExecutor(_THREADS, "pictures")

@@ -37,6 +37,8 @@ class Opening(NamedTuple):
 def opening_to_hosts(settings: Settings) -> Iterator[Opening | None]:
     if not settings.ray and (settings.ray_cpus or settings.ray_label or settings.ray_resource):
         raise PaddockError("--ray-cpus, --ray-label and --ray-resource need --ray")
+    if settings.ray and settings.device == "cuda":
+        raise PaddockError("--ray reserves no GPUs, so it cannot go with --device cuda")
     with RayJob(settings) if settings.ray else contextlib.nullcontext() as ray:
         port = claim_join_port(settings, ray.ip if ray else None)
         with port.socket if port else contextlib.nullcontext():

@@ -36,6 +36,11 @@ def parameter_count(config: ModelConfig, active_only: bool = False) -> int:
     return config.hidden_size * (in_layers + 1) + vocabulary_parameters(config)
 
 
+def layer_parameters(config: ModelConfig) -> int:
+    """Those that each token of a prompt is multiplied by."""
+    return parameter_count(config, active_only=True) - vocabulary_parameters(config)
+
+
 def _layer_width(config: ModelConfig, layer: LayerShape, active_only: bool) -> int:
     """A layer's parameters, over the hidden size."""
     if layer.is_recurrent and (delta := config.delta):

@@ -13,6 +13,8 @@ MAX_PIXELS = 64_000_000
 MAX_SIDE = 32_768
 # Pillow reads many more, but each decoder is more code that strangers can reach.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# A progressive JPEG has about ten scans. Each is a pass over all its pixels, however few its bytes.
+_MOST_SCANS, _SCAN_MARKER = 256, b"\xff\xda"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,6 +52,8 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         width, height = image.size
         if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
             raise RequestError(f"the picture is {width} by {height} pixels; {too_large}")
+        if image.info.get("progressive") and file.count(_SCAN_MARKER) > _MOST_SCANS:
+            raise RequestError(f"the picture is a JPEG of more than {_MOST_SCANS} scans")
         yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise RequestError(f"the picture is too large; {too_large}") from None

@@ -25,6 +25,15 @@ from paddock.controller.settings import Settings
 from paddock.proto import join_pb2 as join
 from paddock.proto import join_pb2_grpc
 
+ONE_GPU = """
+from types import SimpleNamespace
+NVMLError = LookupError
+ANSWERS = {"Count": 1, "UUID": "GPU-0", "Name": "A GPU", "PciInfo": SimpleNamespace(busId="0")}
+ANSWERS["MemoryInfo"] = SimpleNamespace(free=8 << 30)
+def __getattr__(name):
+    return lambda *_: ANSWERS.get(name.removeprefix("nvmlDeviceGet"))
+"""
+
 
 def controller(model, port, *flags):
     return Server(model, "--workers", 0, "--join-port", port, *flags, env=SECRET)
@@ -180,9 +189,13 @@ def test_a_host_is_refused_by_name(lonely, port, tiny_model, tmp_path):
     assert "the connection is refused" in try_to_join(free_port(), "--join-timeout", "1ms")
 
 
-def test_a_controller_for_gpus_refuses_a_host_without_one(tiny_model):
+def test_a_controller_for_gpus_takes_only_a_host_with_one(tiny_model, tmp_path):
+    """The driver is a stand-in, with a GPU that no PyTorch can find."""
+    (tmp_path / "pynvml.py").write_text(ONE_GPU)
+    env = SECRET | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
     with controller(tiny_model, port := free_port(), "--device", "cuda"):
         assert "the controller has --device cuda" in try_to_join(port)
+        assert "cannot use this GPU" in try_to_join(port, "--device", "cuda", env=env)
 
 
 def test_another_protocol_version_is_refused(lonely, port):

@@ -92,6 +92,11 @@ def png_that_claims(width, height):
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
+def with_last_scan_repeated(file):
+    start = file.rindex(b"\xff\xda")
+    return file[:start] + file[start:-2] * 300 + file[-2:]
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("file", "cause"),
@@ -101,6 +106,7 @@ def png_that_claims(width, height):
         (as_file(flat("RGB", ORANGE), "TIFF"), "not a sound PNG"),
         (noise(0)[:5000], "cut short"),
         (REAL_PICTURES[0].read_bytes()[:30000], "cut short"),
+        (with_last_scan_repeated(ORDINARY["progressive"][0]), "more than 256 scans"),
         (png_that_claims(9000, 9000), "9000 by 9000"),
         (png_that_claims(40000, 1), "40000 by 1"),
         (png_that_claims(10**6, 10**6), "too large"),

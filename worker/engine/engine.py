@@ -93,6 +93,8 @@ class Engine:
                 self.scheduler.remove(sequence)
             if self.speculator:
                 self.speculator.forget(sequence)
+                if not self._sequences:
+                    self.speculator.end_spell()
 
     def start_over(self) -> None:
         """For a new controller: drops every sequence. The next step reports the whole cache."""

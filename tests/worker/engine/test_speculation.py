@@ -61,7 +61,9 @@ def timed_engine(
 
     charge(engine.backend, 1)
     if draft:
-        charge(engine.speculator.model.backend, draft_share)
+        model = engine.speculator.model
+        model.relative_time = model.usual_time = model.relative_size = draft_share
+        charge(model.backend, draft_share)
     return engine
 
 
@@ -192,6 +194,13 @@ def test_lookup_resumes_after_an_edit():
     lookup = Lookup(tokens, Odds(FIRST_CHANCES))
     tokens += [77, 9]
     assert [guess.token for guess in lookup.guess(2)] == [6, 7]
+
+
+def test_the_stairs_in_the_time_of_a_step_are_learnt():
+    step_time, stairs = StepTime(), {1: 1.0, 2: 1.15, 6: 1.3, 7: 2.0, 100: 17.0}
+    for rows in [100, 1, 1, 2, 1, 6, 7] * 40:
+        step_time.observe(rows, stairs[rows])
+    assert {rows: step_time(rows) for rows in stairs} == pytest.approx(stairs, rel=0.05)
 
 
 def test_the_time_of_a_step_is_learnt_despite_a_cold_start_and_stalls():

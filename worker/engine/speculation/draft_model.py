@@ -19,8 +19,6 @@ _FIRST_CHANCES = (0.3, 0.45, 0.6, 0.8, 0.9, 0.97, 0.7)
 _ANY = -1
 # While it is not asked, the engine's opinion of it recovers by this share a step.
 _FORGIVENESS = 0.001
-# However large it is, it is thought no slower than this at first, or it would never be timed.
-_HOPED_TIME = 0.25
 
 
 @dataclass
@@ -43,11 +41,14 @@ class DraftModel:
         load: pb.Load,
         vocab_size: int,
         relative_time: float,
+        relative_size: float,
     ) -> None:
         self.backend = backend
         self.cache = cache
-        # Its time for a step, over that of the model that it guesses for.
-        self.relative_time = self._hoped_time = min(relative_time, _HOPED_TIME)
+        # Over those of the model that it guesses for: its time for a step with few rows, and its
+        # work for each row of a step with many.
+        self.relative_time = self.usual_time = relative_time
+        self.relative_size = relative_size
         self.token_budget = load.token_budget
         self.context = load.max_model_len
         self._sampler = sampler
@@ -74,7 +75,7 @@ class DraftModel:
         )
 
     def rest(self) -> None:
-        self.relative_time += _FORGIVENESS * (self._hoped_time - self.relative_time)
+        self.relative_time += _FORGIVENESS * (self.usual_time - self.relative_time)
         self._odds.chances[_ANY] += _FORGIVENESS * (_FIRST_CHANCES[_ANY] - self._odds.chances[_ANY])
 
     def guess(

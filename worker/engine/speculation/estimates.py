@@ -1,6 +1,7 @@
 """What speculation learns as it goes: the time of a step, and the chance that a guess is right."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ _STEPS_REMEMBERED = 12
 _ENGINE_GUESSES, _SEQUENCE_GUESSES, _PRIOR_GUESSES = 200, 30, 5
 # One step, however it was held up, counts as no more than this much off.
 _MOST_SURPRISE = 1.5
+# Steps of up to so many rows each get a correction. It starts at what a second row tends to cost.
+_CORRECTED_ROWS, _FIRST_CORRECTION = 32, 1.1
+_MOST_CORRECTION, _LEAK = 1.35, 0.15
 
 
 class Guess(NamedTuple):
@@ -20,27 +24,40 @@ class StepTime:
     """A step waits for memory if it has few rows, and for the cores if it has many.
 
     The two overlap, and the root of their squares' sum is close to what is measured in between.
+    What is left is a staircase, since the kernels work in tiles of rows.
     """
 
     def __init__(self) -> None:
         self._parts = [0.0, 0.0]  # seconds to read the weights, and to compute one row
         self._evidence = [0.0, 0.0]
+        self._corrections = {1: 1.0}
+        self._counts = Counter[int]()
 
     def __call__(self, rows: int) -> float:
-        return math.hypot(self._parts[0], self._parts[1] * rows)
+        smooth = math.hypot(self._parts[0], self._parts[1] * rows)
+        return smooth * self._corrections.get(rows, _FIRST_CORRECTION)
 
     def observe(self, rows: int, seconds: float) -> None:
         if not self._parts[0]:
             row = seconds / math.hypot(4, rows)
             self._parts = [4 * row, row]
-        expected = self(rows)
-        memory_share = (self._parts[0] / expected) ** 2
+        surprise = seconds / self(rows)
+        bounded = min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+        memory_share = 1 / (1 + (self._parts[1] * rows / self._parts[0]) ** 2)
         for part, share in enumerate((memory_share, 1 - memory_share)):
+            if surprise < bounded:  # nothing speeds a step up, so what was known is wrong
+                self._evidence[part] *= 1 - share
             evidence = self._evidence[part] = min(self._evidence[part] + share, _STEPS_REMEMBERED)
-            surprise = seconds / expected
-            if evidence > 2:
-                surprise = min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
-            self._parts[part] *= surprise ** (share / max(1, evidence))
+            self._parts[part] *= (bounded if evidence > 2 else surprise) ** (
+                share / max(1, evidence)
+            )
+        if 1 < rows <= _CORRECTED_ROWS and surprise == bounded and min(self._evidence) > 1:
+            count = self._counts[rows] = min(self._counts[rows] + 1, _STEPS_REMEMBERED)
+            known = self._corrections.get(rows, _FIRST_CORRECTION)
+            # Bounded and leaky, so that what holds for all steps ends up in the smooth part.
+            wanted = known * bounded * (_FIRST_CORRECTION / known) ** _LEAK
+            learnt = known * (wanted / known) ** (1 / (count + 3))
+            self._corrections[rows] = min(max(learnt, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
 
 
 class Odds:

@@ -5,6 +5,7 @@ from paddock.worker.engine.speculation.estimates import Guess, Odds
 # The kinds of guess are by the length of the match: 1 token, 2 or 3, 4 to 7, and so on.
 FIRST_CHANCES = (0.2, 0.4, 0.6, 0.8, 0.9, 0.95)
 _LONGEST_MATCH = 2 ** (len(FIRST_CHANCES) - 1)
+_HOPELESS = 0.03
 _CHARACTERS = 0x110000
 
 
@@ -26,10 +27,11 @@ class Lookup:
             return []
         tokens, chances = self._tokens, self._odds.chances
         period = len(tokens) - self._source  # a match that runs up to the end repeats itself
-        return [
-            Guess(tokens[self._source + ahead % period], chances[_kind(self._match + ahead)])
-            for ahead in range(most)
-        ]
+        guesses, reach = list[Guess](), 1.0
+        while (ahead := len(guesses)) < most and reach > _HOPELESS:
+            reach *= (chance := chances[_kind(self._match + ahead)])
+            guesses.append(Guess(tokens[self._source + ahead % period], chance))
+        return guesses
 
     def _catch_up(self) -> None:
         for character in _as_text(self._tokens[len(self._text) :]):

@@ -14,9 +14,11 @@ from paddock.worker.engine.speculation.lookup import FIRST_CHANCES, Lookup
 _MARGIN = 1.2
 # Where lookup is this sure, a draft model has nothing to add.
 _SURE = 0.75
-# A draft model may lose this share of the engine's time, and otherwise only what it has gained.
-_ALLOWANCE = 0.015
+# A draft model may lose this share of a busy spell, and beyond that only what it has gained.
+_ALLOWANCE = 0.02
 _MOST_SAVED_STEPS = 500
+# With more rows than this for each sequence, a pass was reading, and says little about guessing.
+_MOST_ROWS_UNREAD = 3
 # The most tokens that a sequence is expected to go on for, if a draft model must first read it.
 _HORIZON = 256
 
@@ -33,7 +35,7 @@ class Speculator:
         self._margin = _MARGIN * (1 if rewinds else 2)
         self._lookup_odds = Odds(FIRST_CHANCES) if settings.prompt_lookup else None
         self._lookups: dict[Sequence, Lookup] = {}
-        self._saved_seconds = 0.0
+        self._saved_seconds = self._allowed_seconds = 0.0
         self._modelled: set[Sequence] = set()
         self._streams = 0
 
@@ -41,6 +43,12 @@ class Speculator:
         self._lookups.pop(sequence, None)
         if self.model:
             self.model.forget(sequence)
+
+    def end_spell(self) -> None:
+        """The engine is idle. Its allowance pays off a loss, but is not kept for the next spell."""
+        if self._saved_seconds < 0:
+            self._saved_seconds = min(0, self._saved_seconds + self._allowed_seconds)
+        self._allowed_seconds = 0.0
 
     def propose(self, sequences: list[Sequence], rows: int, room: int) -> dict[Sequence, list[int]]:
         """Drafts for sequences that generate in a step with so many rows, and room for more."""
@@ -69,8 +77,13 @@ class Speculator:
             self._saved_seconds += accepted * self._token_time() - added
         self._modelled.clear()
         self.step_time.observe(rows, seconds)
-        saved = self._saved_seconds + _ALLOWANCE * seconds
-        self._saved_seconds = min(saved, _MOST_SAVED_STEPS * self.step_time(1))
+        most = _MOST_SAVED_STEPS * self.step_time(1)
+        allowed = _ALLOWANCE * seconds
+        if self._allowed_seconds < most:
+            self._allowed_seconds += allowed
+        else:
+            self._saved_seconds += allowed
+        self._saved_seconds = min(self._saved_seconds, most)
 
     def _token_time(self) -> float:
         return self.step_time(self._streams) / self._streams
@@ -85,7 +98,7 @@ class Speculator:
     def _choose(
         self, guesses: dict[Sequence, list[Guess]], rows: int, room: int
     ) -> dict[Sequence, list[int]]:
-        """The likeliest first, for as long as the next one makes tokens come faster."""
+        """The likeliest, and as many as make tokens come fastest."""
         candidates = [
             (reach, sequence, guess.token)
             for sequence, own in guesses.items()
@@ -93,14 +106,19 @@ class Speculator:
         ]
         candidates.sort(key=lambda candidate: -candidate[0])  # stable, so drafts stay in order
         drafts: dict[Sequence, list[int]] = {}
+        if not candidates:
+            return drafts
         step_time, tokens = self.step_time, float(self._streams)
-        for taken, (reach, sequence, token) in enumerate(candidates[:room]):
-            added = step_time(rows + taken + 1) - step_time(rows + taken)
-            if reach * step_time(self._streams + taken) / tokens < self._margin * added:
-                break
+        plain, unchanged = step_time(self._streams), step_time(rows)
+        best_count, best_rate = 0, tokens / plain
+        for count, (reach, _, _) in enumerate(candidates[:room], 1):
+            tokens += reach
+            rate = tokens / (plain + self._margin * max(0, step_time(rows + count) - unchanged))
+            if rate > best_rate:
+                best_count, best_rate = count, rate
+        for _, sequence, token in candidates[:best_count]:
             # Models that share a tokenizer may pad their vocabularies differently.
             drafts.setdefault(sequence, []).append(token if token < self._vocab_size else 0)
-            tokens += reach
         return drafts
 
     def _ask(
@@ -126,7 +144,7 @@ class Speculator:
         guesses, passes = model.guess(wanted, is_worth)
         spent = time.perf_counter() - started
         self._saved_seconds -= spent
-        if passes:
+        if passes and passes[0] <= _MOST_ROWS_UNREAD * count:
             model.observe_time(spent / sum(map(step_time, passes)))
         return {sequence: own for sequence, own in guesses.items() if own}
 
@@ -141,9 +159,10 @@ class Speculator:
         step_time, count, token_time = self.step_time, len(limits), self._token_time()
         added = step_time(rows + count) - step_time(rows) + model.relative_time * step_time(count)
         cost = self._margin * added / count
-        row_time = model.relative_time * step_time(model.token_budget) / model.token_budget
+        row_time = model.relative_size * step_time(model.token_budget) / model.token_budget
         left = {one: min(_HORIZON, one.max_length - len(one.tokens)) for one in limits}
-        funds = self._saved_seconds + _ALLOWANCE * token_time * sum(left.values())
+        to_come = _ALLOWANCE * token_time * sum(left.values())
+        funds = self._saved_seconds + self._allowed_seconds + to_come
         wanted = {}
         for sequence, most in limits.items():
             chance = model.chance(sequence)
