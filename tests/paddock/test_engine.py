@@ -48,7 +48,10 @@ def test_steps_add_up_to_the_whole_answer(engine):
     assert (len(responses), engine.step()) == (len(own) + 1, [])
 
 
-def test_a_bad_prompt_or_ctrl_c_leaves_it_as_it_was(engine, monkeypatch):
+def test_a_bad_prompt_or_ctrl_c_leaves_it_as_it_was(engine, monkeypatch, request):
+    # A shell's background job starts with this signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     mask, [expected] = os.sched_getaffinity(0), engine.generate(PROSE, cache_salt="a", **SAMPLED)
     with pytest.raises(paddock.RequestError, match="outside the vocabulary"):
         engine.generate(["fine", [10**6]])
