@@ -38,13 +38,34 @@ class Encoding(enum.Enum):
     q4_1 = 4
     q4_k = 5
     q5_0 = 6
-    q5_k = 7
-    q6_k = 8
-    q8_0 = 9
-    nibbles = 10
-    bytes = 11
-    signed_bytes = 12
-    fp4 = 13
+    q8_0 = 7
+    iq4_nl = 8
+    iq4_xs = 9
+    q2_k = 10
+    q3_k = 11
+    q5_1 = 12
+    q5_k = 13
+    q6_k = 14
+    nibbles = 15
+    bytes = 16
+    signed_bytes = 17
+    fp4 = 18
+
+class WordLayout(enum.Enum):
+    by_output = 0
+    gptq = 1
+    awq = 2
+
+def arrange_words(
+    runtime: Runtime,
+    bytes: NDArray[np.uint8],
+    layout: WordLayout,
+    outputs: int,
+    inputs: int,
+    bits: int,
+    order: NDArray[np.int32],
+    into: NDArray[np.uint8],
+) -> None: ...
 
 class ActivationKind(enum.Enum):
     none = 0
@@ -92,7 +113,6 @@ class Matrix:
                 Encoding,
                 int,
                 NDArray[np.int32],
-                bool,
                 int,
                 NDArray[np.float32],
                 NDArray[np.float32],
@@ -102,6 +122,7 @@ class Matrix:
         format: Format,
         gated: bool,
         biases: NDArray[np.float32],
+        order: NDArray[np.int32],
     ) -> None: ...
     def unpack(self, into: NDArray[np.float32]) -> None: ...
     @property

@@ -1,5 +1,7 @@
 """Quantized safetensors checkpoints: which kinds we read, and how their tensors belong together."""
 
+import functools
+import hashlib
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -75,8 +77,31 @@ def join_parts(tensors: dict[str, StoredTensor], scheme: Quantization) -> dict[s
         for suffix, new_suffix, join in _JOINS[scheme.method]:
             if name.endswith(suffix):
                 stem = name.removesuffix(suffix)
-                joined[stem + new_suffix] = join(_Parts(joined, stem), scheme)
+                parts = _Parts(joined, stem)
+                joined[stem + new_suffix] = _with_order(join(parts, scheme), parts)
+    # One kernel reads a gate and its partner, so they can be sorted only if they sort alike.
+    for name in [name for name in joined if name.endswith("gate_proj.weight")]:
+        pair = [one for one in (name, name.replace("gate_proj", "up_proj")) if one in joined]
+        if len({joined[one].order_key for one in pair}) > 1:
+            joined |= {one: replace(joined[one], order_key=b"") for one in pair}
     return joined
+
+
+def _with_order(matrix: StoredTensor, parts: "_Parts") -> StoredTensor:
+    """In activation order, each input names its group."""
+    suffix = next(filter(parts.has, (".g_idx", ".weight_g_idx")), None)
+    if suffix is None:
+        return matrix
+    groups = parts.take(suffix, ("i32",), matrix.shape[-1])
+    is_shuffled, key = _judge_groups(groups.read(), matrix.group_size)
+    return replace(matrix, groups=groups, order_key=key) if is_shuffled else matrix
+
+
+@functools.lru_cache(maxsize=8)
+def _judge_groups(stored: bytes, size: int) -> tuple[bool, bytes]:
+    groups = memoryview(stored).cast("i").tolist()
+    in_order = [place // size for place in range(len(groups))]
+    return groups != in_order, hashlib.sha256(stored).digest() * (sorted(groups) == in_order)
 
 
 class _Parts:
@@ -136,7 +161,6 @@ def _gptq(parts: _Parts, scheme: Quantization) -> StoredTensor:
     size = min(scheme.group_size or inputs, inputs)
     scales = parts.take(".scales", FLOAT_FORMATS, -(-inputs // size), outputs)
     zeros = parts.take(".qzeros", ("i32",), scales.shape[0], -(-outputs // per_word))
-    groups = parts.take(".g_idx", ("i32",), inputs) if parts.has(".g_idx") else None
     # Symmetric checkpoints store zero points too: all in the middle of the range.
     middle = 2 ** (scheme.bits - 1) - scheme.zero_shift
     is_symmetric = not zeros.read().strip(bytes([middle * (0x11 if scheme.bits == 4 else 1)]))
@@ -147,16 +171,8 @@ def _gptq(parts: _Parts, scheme: Quantization) -> StoredTensor:
         scales=scales,
         zeros=None if is_symmetric else zeros,
         zero_shift=scheme.zero_shift,
-        groups=_if_shuffled(groups, size),
         group_size=size,
     )
-
-
-def _if_shuffled(groups: StoredTensor | None, size: int) -> StoredTensor | None:
-    if groups is None:
-        return None
-    in_order = b"".join(struct.pack("<i", group) * size for group in range(-(-groups.size // size)))
-    return None if in_order.startswith(groups.read()) else groups
 
 
 def _packed(parts: _Parts, scheme: Quantization) -> StoredTensor:
@@ -166,20 +182,17 @@ def _packed(parts: _Parts, scheme: Quantization) -> StoredTensor:
     bits = next((bits for bits in (4, 8) if -(-inputs * bits // 32) == words.shape[1]), None)
     if bits is None:
         raise parts.error(words, f".weight_packed has {words.shape[1]} words for {inputs} inputs")
-    scales, zeros, groups = parts.take_scales(outputs), None, None
+    scales, zeros = parts.take_scales(outputs), None
     count = scales.shape[-1] if scales.size > 1 else 1
     size = parts.group_size(scales, inputs, count)
     if parts.has(".weight_zero_point"):
         zeros = parts.take(".weight_zero_point", ("i32",), -(-outputs * bits // 32), count)
-    if parts.has(".weight_g_idx"):
-        groups = _if_shuffled(parts.take(".weight_g_idx", ("i32",), inputs), size)
     return replace(
         words,
         format=f"packed{bits}",
         shape=(outputs, inputs),
         scales=scales,
         zeros=zeros,
-        groups=groups,
         group_size=size,
     )
 

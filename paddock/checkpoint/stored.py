@@ -32,6 +32,8 @@ class StoredTensor:
     zeros: "StoredTensor | None" = None
     zero_shift: int = 0  # the first GPTQ format stores each zero point less one
     groups: "StoredTensor | None" = None  # each input's group, if they are not in order
+    # Set if the inputs can be sorted into whole groups. Matrices with the same key sort alike.
+    order_key: bytes = b""
     group_size: int = 0
 
     # How a model wants a matrix: these of its rows, turned, or with a bias for each stored row.
@@ -53,9 +55,8 @@ class StoredTensor:
         if self.format not in INTEGER_BITS:
             return self.format in _KEPT_BLOCKS
         is_regular = self.group_size % GROUP == 0 and self.shape[-1] % self.group_size == 0
-        return (
-            is_regular and not self.groups and not (self.zeros and INTEGER_BITS[self.format] == 8)
-        )
+        is_regular &= self.groups is None or bool(self.order_key)
+        return is_regular and not (self.zeros and INTEGER_BITS[self.format] == 8)
 
     @property
     def own_format(self) -> str:

@@ -152,8 +152,8 @@ class TensorIndex:
 def _describe(tensor: StoredTensor) -> str:
     if tensor.format.startswith(GGUF):
         return tensor.format.removeprefix(GGUF).upper()
-    if tensor.groups:
-        return "groups in activation order"
+    if tensor.groups and not tensor.order_key:
+        return "groups in an irregular order"
     if tensor.zeros and tensor.format.endswith("8"):
         return "8 bits with zero points"
     return f"groups of {tensor.group_size}"

@@ -9,6 +9,7 @@
 
 #include "program.h"
 #include "sampler.h"
+#include "word_layouts.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,7 +24,7 @@ using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
 using PartFields =
-    std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, bool, int, Flat<float>, Flat<float>>;
+    std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, int, Flat<float>, Flat<float>>;
 using SegmentFields =
     std::tuple<int, int, std::vector<int32_t>, int, int, std::vector<std::pair<int, int>>>;
 using RequestFields =
@@ -36,14 +37,22 @@ std::span<const T> span_of(const Flat<T>& array) {
 }
 
 void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
-          Format format, bool gated, const Flat<float>& biases) {
+          Format format, bool gated, const Flat<float>& biases, const Flat<int32_t>& order) {
   std::vector<StoredMatrix> stored;
-  for (const auto& [bytes, encoding, outputs, rows, by_column, group, scales, offsets] : parts) {
-    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows), by_column,
-                      group, span_of(scales), span_of(offsets)});
+  for (const auto& [bytes, encoding, outputs, rows, group, scales, offsets] : parts) {
+    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows), group,
+                      span_of(scales), span_of(offsets)});
   }
   const nb::gil_scoped_release unlocked;
-  new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases));
+  new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases), span_of(order));
+}
+
+void arrange(Runtime& runtime, const Flat<uint8_t>& bytes, WordLayout layout, int outputs,
+             int inputs, int bits, const Flat<int32_t>& order,
+             nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>, nb::c_contig> into) {
+  const nb::gil_scoped_release unlocked;
+  arrange_words(runtime, {std::as_bytes(span_of(bytes)), layout, outputs, inputs, bits},
+                span_of(order), std::as_writable_bytes(std::span(into.data(), into.size())));
 }
 
 void unpack(const Matrix& matrix, Floats into) {
@@ -121,10 +130,18 @@ NB_MODULE(_kernels, module) {
 
   nb::enum_<Encoding> encodings(module, "Encoding");
   int code = 0;
-  for (const char* name : {"bf16", "f16", "f32", "q4_0", "q4_1", "q4_k", "q5_0", "q5_k", "q6_k",
-                           "q8_0", "nibbles", "bytes", "signed_bytes", "fp4"}) {
+  for (const char* name :
+       {"bf16", "f16", "f32", "q4_0", "q4_1", "q4_k", "q5_0", "q8_0", "iq4_nl", "iq4_xs", "q2_k",
+        "q3_k", "q5_1", "q5_k", "q6_k", "nibbles", "bytes", "signed_bytes", "fp4"}) {
     encodings.value(name, static_cast<Encoding>(code++));
   }
+
+  nb::enum_<WordLayout>(module, "WordLayout")
+      .value("by_output", WordLayout::by_output)
+      .value("gptq", WordLayout::gptq)
+      .value("awq", WordLayout::awq);
+  module.def("arrange_words", arrange, "runtime"_a, "bytes"_a, "layout"_a, "outputs"_a, "inputs"_a,
+             "bits"_a, "order"_a, "into"_a.noconvert());
 
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("none", Activation::Kind::none)
@@ -179,7 +196,7 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a, "biases"_a,
-           keeps_runtime)
+           "order"_a, keeps_runtime)
       .def("unpack", unpack, "into"_a.noconvert())
       .def_prop_ro(
           "bits",

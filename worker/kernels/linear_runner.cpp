@@ -13,6 +13,14 @@ size_t prepared_stride(const LinearKernel& kernel, int slabs) {
   return round_up(static_cast<size_t>(slabs) * kernel.input_slab_bytes, 64) | 64;
 }
 
+// Valid until this thread's next call.
+const float* reordered(const float* input, const Matrix& weights) {
+  thread_local std::vector<float> row;
+  row.assign(weights.slabs * kSlab, 0.0f);
+  for (int i = 0; i < weights.inputs; ++i) row[i] = input[weights.input_order[i]];
+  return row.data();
+}
+
 }  // namespace
 
 const LinearKernel& LinearRunner::kernel_for(const Matrix& weights) const {
@@ -45,7 +53,10 @@ void LinearRunner::run(const LinearOperands& operands, std::span<const WeightedR
     task.input = prepared_.data();
     task.input_stride = prepared_stride(kernel, weights.slabs);
     for_each_row(runtime_.pool, shares.back().end, [&](int row) {
-      kernel.prepare(operands.input.row(row), &prepared_[row * task.input_stride], weights.slabs);
+      const Matrix& own = *std::ranges::upper_bound(shares, row, {}, &WeightedRows::end)->weights;
+      const float* input = operands.input.row(row);
+      kernel.prepare(own.input_order ? reordered(input, own) : input,
+                     &prepared_[row * task.input_stride], weights.slabs);
     });
   }
 

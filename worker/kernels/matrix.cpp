@@ -5,6 +5,7 @@
 
 #include "number_formats.h"
 #include "require.h"
+#include "word_layouts.h"
 
 namespace paddock {
 namespace {
@@ -65,9 +66,8 @@ int count_outputs(const std::vector<StoredMatrix>& parts, int inputs, bool gated
 
 bool fits_unchanged(const std::vector<StoredMatrix>& parts, Format format) {
   return std::ranges::all_of(parts, [&](const StoredMatrix& part) {
-    if (part.holds_floats()) return static_cast<Format>(part.encoding) == format;
-    return part.exact_format() == format ||
-           (part.exact_format() == Format::int4 && format == Format::offset4);
+    return part.nearest_format() == format ||
+           (part.nearest_format() == Format::int4 && format == Format::offset4);
   });
 }
 
@@ -82,7 +82,7 @@ Format choose_format(const std::vector<StoredMatrix>& parts, Format wanted) {
 }  // namespace
 
 Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format wanted,
-               bool gated, std::span<const float> biases)
+               bool gated, std::span<const float> biases, std::span<const int32_t> order)
     : format(choose_format(parts, wanted)),
       gated(gated),
       inputs(inputs),
@@ -93,6 +93,7 @@ Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inp
   require(biases.empty() || std::ssize(biases) == outputs * (gated ? 2 : 1),
           "there must be one bias for each output");
   if (!biases.empty()) bias = runtime.weights.allocate<float>(size_t{1} * panels * kLanes);
+  if (!order.empty()) keep_order(runtime, order);
   const bool unchanged = fits_unchanged(parts, format);
   runtime.pool.run(panels, [&](int panel) {
     Rows rows;
@@ -105,6 +106,14 @@ Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inp
     if (!unchanged) return convert(runtime.kernels, panel, rows);
     is_float(format) ? copy_floats(panel, rows) : copy_integers(panel, rows);
   });
+}
+
+void Matrix::keep_order(Runtime& runtime, std::span<const int32_t> order) {
+  require(!is_float(format) && inputs % kGroup == 0, "only whole groups of integers have an order");
+  check_order(order, inputs);
+  int32_t* kept = runtime.weights.allocate<int32_t>(inputs);
+  std::ranges::copy(order, kept);
+  input_order = kept;
 }
 
 std::byte* Matrix::slab_of(int panel, int input) const {
@@ -212,7 +221,9 @@ void Matrix::copy_row(int output, float* to) const {
     }
     float weights[kGroup];
     unpack_group(packed, format, weights);
-    std::copy_n(weights, std::min(kGroup, inputs - group * kGroup), to + group * kGroup);
+    for (int i = 0, place = group * kGroup; i < kGroup && place < inputs; ++i, ++place) {
+      to[input_order ? input_order[place] : place] = weights[i];
+    }
   }
 }
 

@@ -11,8 +11,9 @@ class Matrix {
   // Stacks the parts' outputs. A gated matrix has two parts, gate and up, and interleaves them.
   // Asked for int4, it takes whichever format of four bits holds all the parts' integers unchanged.
   // `biases` are the parts', one after the other, or none.
+  // With an `order`, the parts' weights are those of these inputs in turn.
   Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
-         bool gated, std::span<const float> biases = {});
+         bool gated, std::span<const float> biases = {}, std::span<const int32_t> order = {});
 
   // Writes one output's weights as f32: an embedding shares the output layer's copy this way.
   void copy_row(int output, float* to) const;
@@ -22,6 +23,7 @@ class Matrix {
   const int inputs, outputs;
   const int slabs, panels;  // padded with zeros
   float* bias = nullptr;    // [panel][lane]
+  const int32_t* input_order = nullptr;
   std::byte* slab_of(int panel, int input) const;
 
  private:
@@ -32,6 +34,7 @@ class Matrix {
   };
   using Rows = Row[kLanes];
 
+  void keep_order(Runtime& runtime, std::span<const int32_t> order);
   void copy_floats(int panel, const Rows& rows);
   void copy_integers(int panel, const Rows& rows);
   void convert(const KernelSet& kernels, int panel, const Rows& rows);

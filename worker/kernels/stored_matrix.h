@@ -1,7 +1,6 @@
 // A weight matrix as a checkpoint stores it, and how to read each of its encodings.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,9 +18,15 @@ enum class Encoding {
   q4_1,
   q4_k,
   q5_0,
+  q8_0,
+  iq4_nl,
+  iq4_xs,
+  // The same, but no Format holds these exactly.
+  q2_k,
+  q3_k,
+  q5_1,
   q5_k,
   q6_k,
-  q8_0,
   // Integers in 32-bit words, the first in the lowest bits, with their scales apart.
   nibbles,       // each value plus 8
   bytes,         // each value plus 128
@@ -42,9 +47,8 @@ struct StoredMatrix {
   // The stored row of each output. If there are none, all rows are taken in order.
   std::span<const int32_t> rows = {};
 
-  // The rest is for integers in words. They lie as [row][word], or with this as [word][row]...
-  bool rows_are_columns = false;
-  // ...and their scales, and the offsets that nibbles may have, as [row][input / group_size].
+  // The rest is for integers in words. Their scales, and the offsets that nibbles may have, lie as
+  // [row][input / group_size].
   int group_size = 0;
   std::span<const float> scales = {}, offsets = {};
 
@@ -54,10 +58,11 @@ struct StoredMatrix {
   bool holds_floats() const { return encoding <= Encoding::f32; }
   int stored_row(int output) const { return rows.empty() ? output : rows[output]; }
   const std::byte* row_start(int output, int inputs) const;
-  // The format that holds the stored integers as they are, if there is one.
-  std::optional<Format> exact_format() const;
+  // The format that holds the stored numbers as they are, or else int8.
+  Format nearest_format() const;
 
-  // Both read groups [first, first + count) of an output. The first needs an exact format.
+  // Both read groups [first, first + count) of an output. The first is not for floats, and gives
+  // the nearest format.
   void read_packed(int output, int inputs, int first, int count, PackedGroup* groups) const;
   void read_floats(int output, int inputs, int first, int count, float* weights) const;
 };

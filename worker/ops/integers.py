@@ -48,26 +48,6 @@ def _unpack(words: NDArray[np.uint32], matrix: StoredTensor) -> Bytes:
     )
 
 
-def awq_to_gptq(raw: Bytes, inputs: int) -> NDArray[np.uint32]:
-    """From words of eight outputs to words of eight inputs, by transposing squares of nibbles."""
-    stored = raw.view("<u4").reshape(inputs // 8, 8, -1)
-    turned = np.empty((len(stored), stored.shape[2], 8), np.uint32)
-    at_once = max(1, (1 << 15) // stored.shape[2])  # so that the passes stay in the L2 cache
-    for first in range(0, len(stored), at_once):
-        rows = list(stored[first : first + at_once].transpose(1, 0, 2).copy())
-        for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-            for row in (row for row in range(8) if not row & step):
-                difference = rows[row] >> 4 * step
-                difference ^= rows[row + step]
-                difference &= mask
-                rows[row + step] ^= difference
-                difference <<= 4 * step
-                rows[row] ^= difference
-        for output, nibble in enumerate(_AWQ_NIBBLES):
-            turned[first : first + at_once, :, output] = rows[nibble]
-    return turned
-
-
 def dequantize(
     matrix: StoredTensor,
     raw: Bytes,

@@ -42,8 +42,9 @@ def pack(
 ) -> Matrix:
     has_biases = any(part.bias for part in parts)
     biases = np.concatenate(list(map(reader.biases, parts))) if has_biases else NO_FLOATS
-    stored = list(map(reader.part, parts))
-    return Matrix(runtime, stored, parts[0].shape[1], Format[form], gated, biases)
+    order = reader.order(parts, form)
+    stored = [reader.part(part, order, runtime) for part in parts]
+    return Matrix(runtime, stored, parts[0].shape[1], Format[form], gated, biases, order)
 
 
 def shared_format(reader: WeightReader, parts: Sequence[StoredTensor], weights: str) -> str:
@@ -103,10 +104,11 @@ class NativeOps:
         format_of = functools.partial(
             self._reader.format_for, weights=self._load.weights, role="exact" if exact else "layer"
         )
-        # A GGUF file may give values more bits than queries and keys. Each keeps its own.
+        # A GGUF file may give values more bits than queries and keys, and GPTQ another order of
+        # inputs. Each keeps its own.
         layers = [
             NativeLinear(self._pack(list(run), form), activation)
-            for form, run in groupby(parts, format_of)
+            for (form, _), run in groupby(parts, lambda part: (format_of(part), part.order_key))
         ]
         if len(layers) == 1:
             return layers[0]

@@ -1,7 +1,7 @@
 """Reads tensors from a checkpoint's files, in the forms that the kernels pack."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from paddock.checkpoint import sizes
 from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, INTEGER_BITS, StoredTensor
 from paddock.errors import PaddockError
-from paddock.worker._kernels import Encoding
+from paddock.worker._kernels import Encoding, Runtime, WordLayout, arrange_words
 from paddock.worker.ops import integers
 
 Floats = NDArray[np.float32]
+Order = NDArray[np.int32]
 NO_FLOATS: Floats = np.empty(0, np.float32)
+NO_ORDER: Order = np.empty(0, np.int32)
 
 
 class Part(NamedTuple):
@@ -25,7 +27,6 @@ class Part(NamedTuple):
     encoding: Encoding
     outputs: int
     rows: NDArray[np.int32]
-    rows_are_columns: bool = False
     group_size: int = 0
     scales: Floats = NO_FLOATS
     offsets: Floats = NO_FLOATS
@@ -79,12 +80,22 @@ class WeightReader:
             return np.zeros(matrix.outputs, np.float32)
         return self.floats(replace(matrix.bias, rows=matrix.rows))
 
-    def part(self, matrix: StoredTensor) -> Part:
+    def order(self, parts: Sequence[StoredTensor], form: str) -> Order:
+        """The inputs, sorted by their group, if that lets all the parts keep their integers."""
+        first = parts[0]
+        if first.groups is None or not all(
+            part.keeps_integers and part.own_format == form and part.order_key == first.order_key
+            for part in parts
+        ):
+            return NO_ORDER
+        return np.argsort(self.raw(first.groups).view("<i4"), kind="stable").astype(np.int32)
+
+    def part(self, matrix: StoredTensor, order: Order, runtime: Runtime) -> Part:
         self._count(matrix.outputs * matrix.shape[1])
         raw, name = self.raw(matrix), matrix.format.removeprefix(GGUF)
         part = Part(raw, Encoding.f32, matrix.outputs, np.array(matrix.rows, np.int32))
         if matrix.format in INTEGER_BITS:
-            return self._integers(matrix, part)
+            return self._integers(matrix, part, order, runtime)
         if matrix.is_transposed:
             stored = raw.view(f"u{matrix.length // matrix.size}").reshape(matrix.shape[::-1])
             part = part._replace(data=_as_bytes(stored.T))
@@ -92,23 +103,26 @@ class WeightReader:
             return part._replace(encoding=Encoding[name])
         return part._replace(data=_as_bytes(integers.dequantize_gguf(raw, name, matrix.shape)))
 
-    def _integers(self, matrix: StoredTensor, part: Part) -> Part:
+    def _integers(self, matrix: StoredTensor, part: Part, order: Order, runtime: Runtime) -> Part:
         assert matrix.scales is not None
         if matrix.format == "mxfp4":
             scales = integers.FP4_SCALES[self.raw(matrix.scales)]
             return part._replace(encoding=Encoding.fp4, group_size=matrix.group_size, scales=scales)
         scales = integers.by_output(matrix, self.floats(matrix.scales))
         zeros = integers.zero_points(matrix, self.raw(matrix.zeros)) if matrix.zeros else None
-        if not matrix.keeps_integers:
+        if not matrix.keeps_integers or (matrix.groups and not len(order)):
             groups = self.raw(matrix.groups).view("<i4") if matrix.groups else None
             weights = integers.dequantize(matrix, part.data, scales, zeros, groups)
             return part._replace(data=_as_bytes(weights))
-        if matrix.format == "awq":
-            part = part._replace(data=_as_bytes(integers.awq_to_gptq(part.data, matrix.shape[1])))
+        bits = INTEGER_BITS[matrix.format]
+        if integers.has_outputs_last(matrix) or len(order):
+            layout = WordLayout.__members__.get(matrix.format.rstrip("48"), WordLayout.by_output)
+            arranged, (outputs, inputs) = np.empty_like(part.data), matrix.shape
+            arrange_words(runtime, part.data, layout, outputs, inputs, bits, order, arranged)
+            part = part._replace(data=arranged)
         eight_bits = Encoding.signed_bytes if matrix.format == "scaled8" else Encoding.bytes
         return part._replace(
-            encoding=Encoding.nibbles if INTEGER_BITS[matrix.format] == 4 else eight_bits,
-            rows_are_columns=integers.has_outputs_last(matrix),
+            encoding=Encoding.nibbles if bits == 4 else eight_bits,
             group_size=matrix.group_size,
             scales=scales.ravel(),
             offsets=NO_FLOATS if zeros is None else (-zeros * scales).ravel(),

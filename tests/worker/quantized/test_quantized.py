@@ -14,12 +14,13 @@ from engines import make_engine, prompt_logprobs
 from safetensors.torch import load_file, save_file
 from tiny_families import random_model
 from tiny_models import VOCAB_SIZE, copy_model, oracle_logprobs
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.stored import GGUF, StoredTensor
 from paddock.errors import PaddockError
-from paddock.worker._kernels import Runtime
+from paddock.worker._kernels import Runtime, WordLayout, arrange_words
 from paddock.worker.ops.native import pack
 from paddock.worker.ops.stored import WeightReader
 
@@ -37,15 +38,15 @@ RECORDED = {
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, "int4", ""),
     "gptq4": (GPTQ, "int4", ""),
     "gptq4-zeros": (GPTQ | {"group_size": 64}, "int4", ""),
-    "gptq4-shuffled": (GPTQ, "int8", "groups in activation order"),
+    "gptq4-shuffled": (GPTQ, "int4", ""),
     "gptq8-whole-rows": (GPTQ | {"bits": 8, "group_size": -1}, "int8", ""),
 }
 
 
-def in_memory(tensor):
+def in_memory(tensor, form=None):
     """A matrix as the kernels hold it."""
     reader = WeightReader(1, lambda _: None)
-    matrix = pack(Runtime("auto", [[]]), reader, [tensor], tensor.own_format)
+    matrix = pack(Runtime("auto", [[]]), reader, [tensor], form or tensor.own_format)
     weights = np.empty((matrix.outputs, matrix.inputs), np.float32)
     matrix.unpack(weights)
     return weights
@@ -55,14 +56,16 @@ def assert_same_weights(tensor, expected, is_kept):
     """Kept integers differ by the f16 rounding of scales and offsets; others by a step too."""
     expected = np.asarray(expected, np.float32)
     peaks = np.abs(expected).reshape(len(expected), -1, 32).max(-1).repeat(32, -1)
-    assert (np.abs(in_memory(tensor) - expected) <= peaks / (500 if is_kept else 120)).all()
+    least = 128 * 2.0**-25  # f16 has no finer scale
+    errors = np.abs(in_memory(tensor) - expected)
+    assert (errors <= least + peaks / (500 if is_kept else 120)).all()
 
 
-def save(folder, model, tensors, quantization):
+def save(folder, config, tensors, quantization):
     folder.mkdir(exist_ok=True)
-    model.config.to_json_file(folder / "config.json")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    stored = config.to_dict() | {"quantization_config": quantization}
+    stored = {key: value for key, value in stored.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(stored))
     save_file(
         {name: one.contiguous().clone() for name, one in tensors.items()},
         folder / "model.safetensors",
@@ -75,7 +78,7 @@ def assert_follows(folder, dequantized, form, widened=""):
     assert checkpoint.config.stored_format == form
     notes = [f"weights stored as {widened} are widened to int8 in memory"] if widened else []
     assert list(checkpoint.notes(form)) == notes
-    for name, weights in dequantized.state_dict().items():
+    for name, weights in dequantized.items():
         if (
             name in checkpoint.tensors
             and checkpoint.tensors[name].is_quantized
@@ -83,7 +86,7 @@ def assert_follows(folder, dequantized, form, widened=""):
         ):
             assert_same_weights(checkpoint.tensors[name], weights.float(), not widened)
 
-    dequantized.save_pretrained(folder / "dequantized")
+    save(folder / "dequantized", AutoConfig.from_pretrained(folder), dequantized, None)
     expected = oracle_logprobs(folder / "dequantized", TOKENS)[range(59), TOKENS[1:]].numpy()
     exact = prompt_logprobs(make_engine(folder, weights="f32", kv_format="f32"), TOKENS)
     assert np.abs(exact - expected).max() < 0.02
@@ -93,19 +96,19 @@ def assert_follows(folder, dequantized, form, widened=""):
     )
 
 
-def save_recorded(folder, name):
+def save_recorded(folder, name, family="qwen2", **changes):
+    """Every layer is one of the two recorded ones. Returns the folder, and its plain weights."""
     recorded = load_file(Path(__file__).with_name(f"{name}.safetensors"))
-    model, tensors = random_model("qwen2", **SHAPE).float(), {}
-    for key, weights in model.state_dict().items():
-        if not key.endswith("proj.weight"):
-            tensors[key] = weights.half()
-            weights.copy_(tensors[key])
-            continue
-        role = "inward." if len(weights) == 128 else "outward."
+    model = random_model(family, **SHAPE | changes).half()
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    dequantized = dict(tensors)
+    for key in [key for key in tensors if key.endswith("proj.weight")]:
+        role = "inward." if len(tensors.pop(key)) == 128 else "outward."
         parts = {part.removeprefix(role): one for part, one in recorded.items() if role in part}
-        weights.copy_(parts.pop("expected"))
+        dequantized[key] = parts.pop("expected")
         tensors |= {key.replace("weight", part): one for part, one in parts.items()}
-    return save(folder, model, tensors, RECORDED[name][0]), model
+    return save(folder, model.config, tensors, RECORDED[name][0]), dequantized
 
 
 @pytest.mark.parametrize("name", RECORDED)
@@ -141,12 +144,54 @@ def test_compressed_tensors(tmp_path, settings, layout, form, widened):
         model, quantization_format=f"{layout}-quantized"
     )
     compressor.compress_model(model)
-    save(tmp_path, model, model.state_dict(), None)
+    save(tmp_path, model.config, model.state_dict(), None)
     compressor.update_config(tmp_path)
     compressor.decompress_model(model)
-    dequantized = random_model("qwen3", **SHAPE).float()
-    dequantized.load_state_dict(model.state_dict(), strict=False)
+    dequantized = {name: one for name, one in model.state_dict().items() if "weight_" not in name}
     assert_follows(tmp_path, dequantized, form, widened)
+
+
+@pytest.mark.parametrize(
+    ("turned", "widened"),
+    [("k_proj", ""), ("3.down_proj", ""), ("up_proj", "groups in an irregular order")],
+)
+def test_layers_that_share_an_input_may_differ_in_its_order(tmp_path, turned, widened):
+    folder, plain = save_recorded(
+        tmp_path, "gptq4-shuffled", "qwen3-moe", moe_intermediate_size=128
+    )
+    tensors = load_file(folder / "model.safetensors")
+    for stem in [
+        name.removesuffix("g_idx") for name in tensors if name.endswith(f"{turned}.g_idx")
+    ]:
+        # Each input takes the place of the one eight after it.
+        tensors[stem + "g_idx"] = tensors[stem + "g_idx"].roll(8)
+        tensors[stem + "qweight"] = tensors[stem + "qweight"].roll(1, 0)
+        plain[stem + "weight"] = plain[stem + "weight"].roll(8, 1)
+    save_file(tensors, folder / "model.safetensors")
+    assert_follows(folder, plain, "int8" if widened else "int4", widened)
+
+
+@pytest.mark.parametrize("outputs", [8, 128, 269])
+@pytest.mark.parametrize(
+    ("layout", "bits"), [("awq", 4), ("gptq", 4), ("gptq", 8), ("by_output", 4)]
+)
+def test_words_are_arranged_by_output_at_any_size(layout, bits, outputs):
+    def packed(levels):
+        levels = levels.reshape(len(levels), -1, 32 // bits)
+        return (levels << np.arange(0, 32, bits)).sum(-1).astype("<u4")
+
+    random, outputs = np.random.default_rng(0), outputs // 8 * 8 if layout == "awq" else outputs
+    levels, order = random.integers(2**bits, size=(outputs, 160)), random.permutation(160)
+    if layout == "awq":
+        stored = packed(levels.T.reshape(160, -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]])
+    else:
+        stored = packed(levels).T if layout == "gptq" else packed(levels)
+    stored, arranged = stored.ravel().view(np.uint8), np.empty(stored.nbytes, np.uint8)
+    arguments = Runtime("auto", [[], []]), stored, WordLayout[layout], outputs, 160, bits
+    arrange_words(*arguments, order.astype(np.int32), arranged)
+    assert arranged.tobytes() == packed(levels[:, order]).tobytes()
+    with pytest.raises(ValueError, match="each input once"):
+        arrange_words(*arguments, np.zeros(160, np.int32), arranged)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
@@ -159,7 +204,9 @@ def test_gpt_oss_in_mxfp4(tmp_path):
             blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
             scales = tensors[f"{name}_scales"] = torch.randint(119, 124, shape, dtype=torch.uint8)
             weights.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-    assert_follows(save(tmp_path, model, tensors, {"quant_method": "mxfp4"}), model, "int4")
+    assert_follows(
+        save(tmp_path, model.config, tensors, {"quant_method": "mxfp4"}), model.state_dict(), "int4"
+    )
     stored = Checkpoint.open(tmp_path).tensors["model.layers.1.mlp.experts.down_proj"]
     expected = model.model.layers[1].mlp.experts.down_proj.data
     assert np.array_equal(in_memory(stored.item(3)), expected[3].T)
@@ -185,7 +232,9 @@ def test_gguf_types(tmp_path, name, form):
     (tmp_path / "blocks").write_bytes(data.tobytes())
     tensor = StoredTensor(tmp_path / "blocks", 0, data.size, GGUF + name.lower(), (21, 768))
     assert tensor.own_format == form
-    assert_same_weights(tensor, gguf.dequantize(data, kind), form == "int4" or name == "Q8_0")
+    is_kept = form == "int4" or name in ("Q8_0", "Q5_0", "IQ4_NL", "IQ4_XS")
+    assert_same_weights(tensor, gguf.dequantize(data, kind), is_kept)
+    assert np.allclose(in_memory(tensor, "f32"), gguf.dequantize(data, kind), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
