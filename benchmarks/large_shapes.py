@@ -43,10 +43,10 @@ def make_models(folder: Path) -> None:
         subprocess.run(command, check=True, capture_output=True)
 
 
-def time_llama_cpp(gguf: Path) -> tuple[float, float]:
+def time_llama_cpp(gguf: Path, context: int = CONTEXT) -> tuple[float, float]:
     """Tokens a second in prefill and in decode."""
     unpin()
-    flags = f"-c 8192 -t {CORES} -npp {CONTEXT} -ntg {DECODED} -npl 1 --output-format jsonl"
+    flags = f"-c 8192 -t {CORES} -npp {context} -ntg {DECODED} -npl 1 --output-format jsonl"
     command: list[str | Path] = [PEERS / "bin/llama-batched-bench", "-m", gguf]
     printed = subprocess.run([*command, *flags.split()], check=True, capture_output=True, text=True)
     result = json.loads(next(line for line in printed.stdout.splitlines() if line.startswith("{")))

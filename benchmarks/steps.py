@@ -83,10 +83,12 @@ class Timed:
         setattr(owner, name, timed)
 
 
-def time_steps(engine: Engine, sequences: int, context: int, steps: int = 24) -> Times:
+def time_steps(
+    engine: Engine, sequences: int, context: int, steps: int = 24, temperature: float = 0
+) -> Times:
     for number in range(sequences):
         prompt = random.choices(range(1000, 30000), k=context)
-        sampling = pb.Sampling(top_p=1)
+        sampling = pb.Sampling(top_p=1, temperature=temperature)
         engine.add(pb.Request(id=number, prompt=prompt, max_tokens=128, sampling=sampling))
     started = time.perf_counter()
     while len(engine.step().updates) < sequences:

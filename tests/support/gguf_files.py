@@ -1,6 +1,6 @@
 """GGUF files of small models, laid out as llama.cpp's converter does it.
 
-benchmarks/gguf_files.py checks the same against that converter itself.
+benchmarks/gguf_families.py checks the same against that converter itself.
 """
 
 import json

@@ -1,0 +1,65 @@
+"""A mixture of experts' decode speed, as a share of memory bandwidth on its active weights."""
+
+import argparse
+import statistics
+from dataclasses import replace
+
+from contenders import models_folder
+from random_checkpoints import write_safetensors
+from steps import CPUS, make_engine, measure_limits, time_steps
+
+from paddock.checkpoint import Checkpoint, sizes
+from paddock.checkpoint.config import ModelConfig
+
+# Four of Qwen3-30B-A3B's 48 layers, and a fifth of its vocabulary.
+CONFIG = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "vocab_size": 30_000,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+CONTEXT = 64
+
+
+def active_bytes(config: ModelConfig, weights: str) -> int:
+    """A token reads its experts, the output layer and one row of the embedding."""
+    assert config.experts
+    used = replace(config.experts, count=config.experts.active)
+    return sizes.weight_bytes(replace(config, experts=used, tied_embeddings=True), weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", nargs="+", default=["f16", "int8", "int4"])
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    folder = models_folder("random-experts")
+    if not (folder / "config.json").exists():
+        write_safetensors(folder, CONFIG)
+    config = Checkpoint.open(folder).config
+
+    print("| weights | active, MB | 1 token, ms | of the bandwidth, GB/s |\n" + "| --- " * 4 + "|")
+    for weights in arguments.weights:
+        engine, read, rounds = make_engine(folder, weights, 1024), active_bytes(config, weights), []
+        for _ in range(arguments.rounds):
+            bandwidth, _ = measure_limits()
+            engine.backend.set_threads([[cpu] for cpu in CPUS])
+            # Sampled, since a greedy random model repeats a token, and with it its experts.
+            step = time_steps(engine, 1, CONTEXT, 60, temperature=1).step
+            rounds.append((step * 1e3, read / step / bandwidth / 1e9, bandwidth))
+        row = "| {} | {:.0f} | {:.1f} | {:.0%} of {:.0f} |"
+        medians = map(statistics.median, zip(*rounds, strict=True))
+        print(row.format(weights, read / 1e6, *medians), flush=True)
+        del engine
+
+
+if __name__ == "__main__":
+    main()

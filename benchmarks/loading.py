@@ -1,0 +1,52 @@
+"""How fast each kind of checkpoint loads from the page cache, packing included."""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from large_shapes import SHAPES
+from random_checkpoints import QUANTIZATIONS, write_gguf, write_safetensors
+from steps import make_engine
+
+from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.locate import locate
+
+# The vocabulary is cut to the share that it has of a whole 8B model.
+CONFIG = SHAPES | {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 8192}
+GGUF_TYPES = ["Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K", "IQ4_XS"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--forms", nargs="+", default=["f16", *QUANTIZATIONS, *GGUF_TYPES])
+    arguments = parser.parse_args()
+    print("| checkpoint | in memory | file, MB | seconds | GB/s |\n" + "| --- " * 5 + "|")
+    for form in arguments.forms:
+        with tempfile.TemporaryDirectory() as scratch:
+            if form in GGUF_TYPES:
+                folder = locate(str(write_gguf(Path(scratch, "model.gguf"), CONFIG, form)))
+            else:
+                folder = write_safetensors(Path(scratch), CONFIG, form)
+            size = sum(file.stat().st_size for file in Path(scratch).iterdir())
+            own = Checkpoint.open(folder).tensors.main_format
+            for weights in [own, "int8", "int4"] if form == "f16" else [own]:
+                seconds = statistics.median(time_loading(folder, weights) for _ in range(3))
+                row = f"| {form} | {weights} | {size / 1e6:.0f} | {seconds:.2f} |"
+                print(row, f"{size / seconds / 1e9:.2f} |", flush=True)
+            if form in GGUF_TYPES:
+                shutil.rmtree(folder)
+
+
+def time_loading(folder: Path, weights: str) -> float:
+    started = time.perf_counter()
+    engine = make_engine(folder, weights, 256)
+    seconds = time.perf_counter() - started
+    del engine
+    return seconds
+
+
+if __name__ == "__main__":
+    main()
