@@ -67,12 +67,14 @@ def finish(streams):
     return [tokens_of([head, *rest]) for head, rest in streams]
 
 
-def test_hosts_die_freeze_and_leave_without_changing_an_answer(tiny_model, server, two_cores):
-    expected, port = finish(start_streams(server)), free_port()
+def test_hosts_die_freeze_and_leave_without_changing_an_answer(slow_model, two_cores):
+    port = free_port()
     one, other = (["--cpuset", format_list(core)] for core in two_cores)
     with contextlib.ExitStack() as stack:
         hosts = {"a": stack.enter_context(Host(port, "a", *one))}  # before there is a controller
-        main = stack.enter_context(controller(tiny_model, port, "--routing", "round-robin"))
+        main = stack.enter_context(controller(slow_model, port, "--routing", "round-robin"))
+        hosts["a"].wait_until(lambda: serving_hosts(main))
+        expected = finish(start_streams(main))
         for name, blow in [("b", signal.SIGKILL), ("c", signal.SIGSTOP), ("d", signal.SIGTERM)]:
             host = hosts[name] = stack.enter_context(Host(port, name, *other))
             host.wait_until(lambda: serving_hosts(main) == ["a", name])  # noqa: B023
@@ -105,10 +107,10 @@ def test_hosts_die_freeze_and_leave_without_changing_an_answer(tiny_model, serve
         assert main.request("/health")[0] == 503
 
 
-def test_workers_outlive_their_controllers_with_warm_caches(tiny_model, tmp_path):
+def test_workers_outlive_their_controllers_with_warm_caches(slow_model, tmp_path):
     port, prompt = free_port(), [3 + n % 400 for n in range(330)]
     with Host(port, "a", "--workers", 1) as host:
-        with controller(tiny_model, port) as first:
+        with controller(slow_model, port) as first:
             host.wait_until(lambda: serving_hosts(first))
             [worker], cold = first.workers, first.client.generate(prompt, seed=1, max_tokens=9)
             streams = start_streams(first, 1)
@@ -117,7 +119,7 @@ def test_workers_outlive_their_controllers_with_warm_caches(tiny_model, tmp_path
                 finish(streams)
 
         for _ in ("after a crash", "after an orderly stop"):
-            with controller(tiny_model, port) as later:
+            with controller(slow_model, port) as later:
                 host.wait_until(lambda: serving_hosts(later))
                 [same] = later.workers
                 assert (same.pid, same.running, same.kv_cache.used_blocks) == (worker.pid, 0, 0)

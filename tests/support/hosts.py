@@ -10,7 +10,8 @@ import tempfile
 from servers import PADDOCK, wait_until
 
 SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
-LONG_ANSWER = {"seed": 1, "max_tokens": 800, "ignore_eos": True}
+# Too short to be paused for a slow reader, which would take it off its worker.
+LONG_ANSWER = {"seed": 1, "max_tokens": 500, "ignore_eos": True}
 
 
 def free_port():

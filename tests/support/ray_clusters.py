@@ -39,6 +39,7 @@ class Cluster:
     def environment(self, index):
         return {
             "HOME": str(self._home),
+            "PADDOCK_CLAIMS_FILE": str(self._home / "claims"),
             "RAY_TMPDIR": str(self._home),
             "RAY_AUTH_TOKEN": self._token,
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -209,13 +209,13 @@ def certificate(name):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_a_standalone_pod_serves_and_drains(cluster, image, tiny_model, tmp_path, scheme):
+def test_a_standalone_pod_serves_and_drains(cluster, image, slow_model, tmp_path, scheme):
     values = TINY | {"apiKey": {"value": "the-key"}}
     values["tls"] = {"existingSecret": "certificate" if scheme == "https" else ""}
     [spec] = install(cluster, scheme, values, certificate("paddock"))
     objects, url = cluster.get(scheme, "configmaps,secrets"), f"{scheme}://127.0.0.1:8000"
     with Network() as network:
-        pod = Pod(spec, objects, image, network, tiny_model, tmp_path)
+        pod = Pod(spec, objects, image, network, slow_model, tmp_path)
         with pod.container:
             for kind in ("startup", "readiness", "liveness"):
                 pod.wait_for(kind)
@@ -235,14 +235,14 @@ def test_a_standalone_pod_serves_and_drains(cluster, image, tiny_model, tmp_path
             assert pod.container.process.wait(60) == 0
 
 
-def test_a_worker_pod_that_dies_loses_no_request(cluster, image, tiny_model, tmp_path):
+def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp_path):
     values = TINY | {"shape": "joined", "replicas": 2, "tls": {"joinSecret": "certificate"}}
     specs = install(cluster, "pods", values, certificate("paddock-join"))
     objects, url = cluster.get("pods", "configmaps,secrets"), "http://127.0.0.1:8000"
     with wired_hosts(3) as networks, contextlib.ExitStack() as stack:
         pods, names = [], f"{networks[0].address} paddock-join\n"
         for spec, network in zip(specs, networks, strict=True):
-            pods.append(pod := Pod(spec, objects, image, network, tiny_model, tmp_path, names))
+            pods.append(pod := Pod(spec, objects, image, network, slow_model, tmp_path, names))
             stack.enter_context(pod.container)
             pod.wait_for("startup")
             if len(pods) == 1:

@@ -54,10 +54,10 @@ def wait_until_gone(pids):
     wait_until(lambda: all(map(is_gone, pids)))
 
 
-def test_a_node_dies_and_comes_back_and_nothing_is_left(cluster, tiny_model):
+def test_a_node_dies_and_comes_back_and_nothing_is_left(cluster, slow_model):
     head, other = (network.address for network in cluster.networks)
     node = cluster.start(1, CORES[1], "--num-cpus=1")
-    with Deployment(cluster, tiny_model, "--routing", "round-robin") as paddock:
+    with Deployment(cluster, slow_model, "--routing", "round-robin") as paddock:
         expected = finish(paddock.ready().start_streams())
         workers = paddock.workers()
         for address, cpus in zip((head, other), CORES, strict=True):
