@@ -38,7 +38,7 @@ def imported_parts(file):
             yield from (name[1] for name in names if name[0] == "paddock" and len(name) > 1)
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
+@pytest.mark.parametrize("part", sorted(MAY_IMPORT))
 def test_a_layer_imports_only_what_lies_below_it(part):
     folder = ROOT / "paddock" / part if part in LEAVES else ROOT / part
     for file in list(folder.rglob("*.py")) or [folder.with_suffix(".py")]:
