@@ -51,7 +51,7 @@ def tiny_vision_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def slow_model(tmp_path_factory):
     """An answer takes seconds, so that a test can do something in the middle of it."""
-    sizes = {"hidden_size": 512, "intermediate_size": 8192, "initializer_range": 0.05}
+    sizes = {"hidden_size": 504, "intermediate_size": 8192, "initializer_range": 0.05}
     return save_tiny_model(tmp_path_factory.mktemp("slow"), **sizes)
 
 

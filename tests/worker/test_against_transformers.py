@@ -90,7 +90,7 @@ def test_variants_of_llama(tmp_path, weights, variant):
 def test_a_config_that_does_not_match_the_weights_is_refused(tiny_model, tmp_path):
     with pytest.raises(PaddockError, match=r"gate_proj.weight has the shape \[150, 72\]"):
         make_engine(copy_model(tiny_model, tmp_path, intermediate_size=151))
-    with pytest.raises(PaddockError, match=r"has no tensor model\.layers\.2\."):
+    with pytest.raises(PaddockError, match=r"has 2 layers, but config\.json calls for 3"):
         make_engine(copy_model(tiny_model, tmp_path, num_hidden_layers=3))
 
 
