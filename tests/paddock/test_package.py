@@ -1,6 +1,7 @@
 """The package's layers, and what an install gives."""
 
 import ast
+import os
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,10 @@ def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test", "--no-gpg-sign"]):
         subprocess.run([*git, *step], check=True)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    subprocess.run([venv / "bin/pip", "install", "--quiet", f"git+file://{clone}"], check=True)
+    # Optimising the kernels again would take minutes, and show nothing about the package.
+    quickly = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-Og"}
+    install = [venv / "bin/pip", "install", "--quiet", f"git+file://{clone}"]
+    subprocess.run(install, check=True, env=quickly)
     shutil.rmtree(clone)
 
     # A user's own files must not shadow ours.

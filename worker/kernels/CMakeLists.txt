@@ -1,6 +1,7 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(PADDOCK_X86_MODEL "" CACHE PATH "For tests: a folder whose immintrin.h models AVX-512 and AMX")
+set(PADDOCK_UNSANITIZED "" CACHE STRING "For tests: sets that will not run, and so compile faster")
 find_package(Threads REQUIRED)
 
 # Left to itself, the compiler would fuse multiplies and adds differently in each tile shape.
@@ -20,6 +21,9 @@ target_compile_options(kernels PRIVATE ${common_options})
 function(add_instruction_set name source)
   add_library(${name} OBJECT isa/${source}.cpp)
   target_compile_options(${name} PRIVATE ${common_options} ${ARGN})
+  if(name IN_LIST PADDOCK_UNSANITIZED)
+    target_compile_options(${name} PRIVATE -fno-sanitize=all)
+  endif()
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

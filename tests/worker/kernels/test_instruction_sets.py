@@ -59,8 +59,11 @@ def test_every_x86_path_on_a_software_model():
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     flags = f"-DCMAKE_CXX_FLAGS=-Og -fsanitize={sanitizer} -fno-sanitize-recover=all"
+    newer = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
+    absent = ";".join(sorted(newer.difference(_kernels.instruction_sets()))).replace("-", "_")
+    program = build(sanitizer.partition(",")[0], flags, f"-DPADDOCK_UNSANITIZED={absent}")
     # Newer kernels randomise addresses more than the sanitizers' shadow memory allows for.
-    sets = check("setarch", "-R", build(sanitizer.partition(",")[0], flags))
+    sets = check("setarch", "-R", program)
     assert list(sets) == _kernels.instruction_sets()
 
 
