@@ -5,8 +5,9 @@ import statistics
 from dataclasses import replace
 
 from contenders import models_folder
+from limits import probing
 from random_checkpoints import write_safetensors
-from steps import CPUS, make_engine, measure_limits, time_steps
+from steps import make_engine, time_against_bandwidth
 
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.config import ModelConfig
@@ -47,18 +48,18 @@ def main() -> None:
     config = Checkpoint.open(folder).config
 
     print("| weights | active, MB | 1 token, ms | of the bandwidth, GB/s |\n" + "| --- " * 4 + "|")
-    for weights in arguments.weights:
-        engine, read, rounds = make_engine(folder, weights, 1024), active_bytes(config, weights), []
-        for _ in range(arguments.rounds):
-            bandwidth, _ = measure_limits()
-            engine.backend.set_threads([[cpu] for cpu in CPUS])
+    with probing() as probe:
+        for weights in arguments.weights:
+            engine, read = make_engine(folder, weights, 1024), active_bytes(config, weights)
             # Sampled, since a greedy random model repeats a token, and with it its experts.
-            step = time_steps(engine, 1, CONTEXT, 60, temperature=1).step
-            rounds.append((step * 1e3, read / step / bandwidth / 1e9, bandwidth))
-        row = "| {} | {:.0f} | {:.1f} | {:.0%} of {:.0f} |"
-        medians = map(statistics.median, zip(*rounds, strict=True))
-        print(row.format(weights, read / 1e6, *medians), flush=True)
-        del engine
+            rounds = [
+                time_against_bandwidth(engine, probe, read, CONTEXT, temperature=1)
+                for _ in range(arguments.rounds)
+            ]
+            row = "| {} | {:.0f} | {:.1f} | {:.0%} of {:.0f} |"
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            print(row.format(weights, read / 1e6, *medians), flush=True)
+            del engine
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-// Measures what the allowed cores can do at best: memory bandwidth, and f32 multiply-adds.
-// Prints GB/s and GFLOP/s. Build it for this very CPU, with -O2 -march=native -ffp-contract=fast.
+// Measures what the allowed cores can do at best. It answers each line of its input, "bandwidth" or
+// "flops", with one short measurement, in GB/s or f32 GFLOP/s.
+// Build it for this very CPU, with -O2 -march=native -ffp-contract=fast.
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -8,6 +9,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <iostream>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -38,36 +41,35 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
-// The median time, in seconds, of running work(index) on every CPU at once.
+// The seconds that it takes to run work(index) on every CPU at once.
 template <class Work>
 double time_on(const std::vector<int>& cpus, Work work) {
-  std::vector<double> times;
-  for (int round = 0; round < 5; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> threads;
-    for (size_t index = 0; index < cpus.size(); ++index) {
-      threads.emplace_back([&, index] {
-        cpu_set_t mask{};
-        CPU_SET(cpus[index], &mask);
-        sched_setaffinity(0, sizeof mask, &mask);
-        work(index);
-      });
-    }
-    for (std::thread& thread : threads) thread.join();
-    times.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::thread> threads;
+  for (size_t index = 0; index < cpus.size(); ++index) {
+    threads.emplace_back([&, index] {
+      cpu_set_t mask{};
+      CPU_SET(cpus[index], &mask);
+      sched_setaffinity(0, sizeof mask, &mask);
+      work(index);
+    });
   }
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
+  for (std::thread& thread : threads) thread.join();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void read_in_streams(const char* memory, int streams, bool prefetch) {
+struct Pattern {
+  int streams, look_ahead;
+  double seconds = 0;
+};
+
+void read_in_streams(const char* memory, int streams, int look_ahead) {
   const size_t length = kBytesPerThread / streams - 4096 - 640;
   Words total{};
   for (size_t at = 0; at < length; at += 64) {
     for (int stream = 0; stream < streams; ++stream) {
       const char* line = memory + stream * length + at;
-      if (prefetch) __builtin_prefetch(line + 2048, 0, 2);
+      if (look_ahead) __builtin_prefetch(line + look_ahead, 0, 2);
       for (int i = 0; i < 64 / kBytes; ++i) total ^= reinterpret_cast<const Words*>(line)[i];
     }
   }
@@ -97,16 +99,27 @@ int main() {
   madvise(memory, size, MADV_HUGEPAGE);
   time_on(cpus, [&](int i) { std::memset(memory + i * kBytesPerThread, 1, kBytesPerThread); });
 
-  double fastest = 1e9;
+  const auto time_reading = [&](const Pattern& pattern) {
+    return time_on(cpus, [&](int i) {
+      read_in_streams(memory + i * kBytesPerThread, pattern.streams, pattern.look_ahead);
+    });
+  };
+  std::vector<Pattern> patterns;
   for (int streams : {1, 2, 4, 8}) {
-    for (bool prefetch : {false, true}) {
-      const auto read = [&](int i) {
-        read_in_streams(memory + i * kBytesPerThread, streams, prefetch);
-      };
-      fastest = std::min(fastest, time_on(cpus, read));
-    }
+    for (int look_ahead : {0, 256, 512, 2048}) patterns.push_back({streams, look_ahead});
   }
+  // In turns, so that the host's moods favour none.
+  for (int round = 0; round < 6; ++round) {
+    for (Pattern& pattern : patterns) pattern.seconds += time_reading(pattern);
+  }
+  const Pattern fastest = *std::min_element(patterns.begin(), patterns.end(),
+                                            [](auto a, auto b) { return a.seconds < b.seconds; });
+
   const double operations = 2.0 * cpus.size() * kTurns * kChains * kBytes / sizeof(float);
-  std::printf("%.2f %.2f\n", size / fastest / 1e9,
-              operations / time_on(cpus, [](int) { multiply_and_add(); }) / 1e9);
+  for (std::string wish; std::cin >> wish;) {
+    const double rate = wish == "bandwidth"
+                            ? size / time_reading(fastest)
+                            : operations / time_on(cpus, [](int) { multiply_and_add(); });
+    std::cout << rate / 1e9 << std::endl;
+  }
 }

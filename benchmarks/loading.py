@@ -12,11 +12,12 @@ from random_checkpoints import QUANTIZATIONS, write_gguf, write_safetensors
 from steps import make_engine
 
 from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.gguf.layout import QUANTIZED_TYPES
 from paddock.checkpoint.locate import locate
 
 # The vocabulary is cut to the share that it has of a whole 8B model.
 CONFIG = SHAPES | {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 8192}
-GGUF_TYPES = ["Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K", "IQ4_XS"]
+GGUF_TYPES = ["Q4_K_M", "Q5_K_M", *(name.upper() for name in QUANTIZED_TYPES)]
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
             size = sum(file.stat().st_size for file in Path(scratch).iterdir())
             own = Checkpoint.open(folder).tensors.main_format
             for weights in [own, "int8", "int4"] if form == "f16" else [own]:
-                seconds = statistics.median(time_loading(folder, weights) for _ in range(3))
+                seconds = statistics.median(time_loading(folder, weights) for _ in range(5))
                 row = f"| {form} | {weights} | {size / 1e6:.0f} | {seconds:.2f} |"
                 print(row, f"{size / seconds / 1e9:.2f} |", flush=True)
             if form in GGUF_TYPES:

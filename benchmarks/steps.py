@@ -4,11 +4,11 @@ import argparse
 import os
 import random
 import statistics
-import subprocess
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+from limits import Probe, probing
 
 from paddock.affinity import Placement
 from paddock.checkpoint import Checkpoint, sizes
@@ -30,17 +30,6 @@ class Times(NamedTuple):
 def unpin() -> None:
     """An engine pins the thread that made it, and a child process would inherit that."""
     os.sched_setaffinity(0, CPUS)
-
-
-def measure_limits() -> tuple[float, float]:
-    """Memory bandwidth in GB/s, and f32 GFLOP/s."""
-    unpin()
-    with tempfile.TemporaryDirectory() as scratch:
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
-        source = Path(__file__).with_name("limits.cpp")
-        subprocess.run(["c++", *flags, source, "-o", f"{scratch}/limits"], check=True)
-        bandwidth, flops = subprocess.check_output([f"{scratch}/limits"]).split()
-    return float(bandwidth), float(flops)
 
 
 def make_engine(
@@ -83,9 +72,7 @@ class Timed:
         setattr(owner, name, timed)
 
 
-def time_steps(
-    engine: Engine, sequences: int, context: int, steps: int = 24, temperature: float = 0
-) -> Times:
+def time_prefill(engine: Engine, sequences: int, context: int, temperature: float = 0) -> float:
     for number in range(sequences):
         prompt = random.choices(range(1000, 30000), k=context)
         sampling = pb.Sampling(top_p=1, temperature=temperature)
@@ -93,14 +80,37 @@ def time_steps(
     started = time.perf_counter()
     while len(engine.step().updates) < sequences:
         pass
-    prefill, times, native = time.perf_counter() - started, [], Timed(engine)
-    for _ in range(steps):
-        started = time.perf_counter()
-        engine.step()
-        times.append(time.perf_counter() - started)
+    return time.perf_counter() - started
+
+
+def time_step(engine: Engine) -> float:
+    started = time.perf_counter()
+    engine.step()
+    return time.perf_counter() - started
+
+
+def time_steps(engine: Engine, sequences: int, context: int, steps: int = 24) -> Times:
+    prefill, native = time_prefill(engine, sequences, context), Timed(engine)
+    times = [time_step(engine) for _ in range(steps)]
     for number in range(sequences):
         engine.abort(number)
     return Times(prefill, statistics.median(times), 1 - native.seconds / sum(times))
+
+
+def time_against_bandwidth(
+    engine: Engine, probe: Probe, read: int, context: int, temperature: float = 0
+) -> list[float]:
+    """One sequence's step in ms, its share of the bandwidth, and that in GB/s.
+
+    The host's bandwidth moves from second to second, so they take short turns.
+    """
+    time_prefill(engine, 1, context, temperature)
+    turns = []
+    for _ in range(24):
+        bandwidth, step = probe("bandwidth"), statistics.mean(time_step(engine) for _ in range(4))
+        turns.append((step * 1e3, read / step / bandwidth / 1e9, bandwidth))
+    engine.abort(0)
+    return list(map(statistics.median, zip(*turns, strict=True)))
 
 
 def main() -> None:
@@ -118,23 +128,21 @@ def main() -> None:
     print(" prefill, tokens/s | of the f32 peak, GFLOP/s |\n" + "| --- " * 7 + "|")
     isa, kv = arguments.instruction_set, arguments.kv_cache_dtype
     in_layers = sizes.parameter_count(config) - sizes.vocabulary_parameters(config)
-    for weights in arguments.weights:
-        read = sizes.weight_bytes(config, weights) + 140 * sizes.kv_bytes_per_token(config, kv)
-        rounds = []
-        # The limits are measured again in each round, since neighbours on the host move them.
-        for _ in range(arguments.rounds):
-            engine = make_engine(folder, weights, 8192, isa, kv)
-            one = time_steps(engine, 1, 128).step
-            bandwidth, peak = measure_limits()
-            engine = make_engine(folder, weights, 8192, isa, kv)
-            prefill, sixteen, python = time_steps(engine, 16, 64)
-            speed = 16 * 64 / prefill
-            shares = read / one / bandwidth / 1e9, 2 * in_layers * speed / peak / 1e9
-            rounds.append(
-                [one * 1e3, shares[0], bandwidth, sixteen * 1e3, python, speed, shares[1], peak]
-            )
-        row = "| {} | {:.1f} | {:.0%} of {:.0f} | {:.1f} | {:.1%} | {:.0f} | {:.0%} of {:.0f} |"
-        print(row.format(weights, *map(statistics.median, zip(*rounds, strict=True))), flush=True)
+    row = "| {} | {:.1f} | {:.0%} of {:.0f} | {:.1f} | {:.1%} | {:.0f} | {:.0%} of {:.0f} |"
+    with probing() as probe:
+        for weights in arguments.weights:
+            read = sizes.weight_bytes(config, weights) + 176 * sizes.kv_bytes_per_token(config, kv)
+            rounds = []
+            for _ in range(arguments.rounds):
+                engine = make_engine(folder, weights, 8192, isa, kv)
+                one = time_against_bandwidth(engine, probe, read, 128)
+                peak = statistics.median(probe("flops") for _ in range(5))
+                prefill, sixteen, python = time_steps(engine, 16, 64)
+                speed = 16 * 64 / prefill
+                share = 2 * in_layers * speed / peak / 1e9
+                rounds.append([*one, sixteen * 1e3, python, speed, share, peak])
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            print(row.format(weights, *medians), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A server that a command starts for itself, on loopback, and that cannot outlive it."""
 
 import contextlib
-import ctypes
 import json
 import os
 import secrets
@@ -14,8 +13,8 @@ from typing import Any, NamedTuple
 
 from paddock.controller.setting_sources import setting_of_variable
 from paddock.errors import PaddockError
+from paddock.lifeline import die_with
 
-_PR_SET_PDEATHSIG = 1
 # How an operator's server is reached has no bearing on this one.
 _NOT_PASSED_ON = ("api_key_file", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
@@ -31,7 +30,7 @@ class OwnServer(NamedTuple):
 @contextlib.contextmanager
 def own_server(settings: Mapping[str, str], warn: Callable[[str], object]) -> Iterator[OwnServer]:
     """`settings` are texts, by their names in `Settings`."""
-    key, prctl = secrets.token_hex(16), ctypes.CDLL(None).prctl
+    key, parent = secrets.token_hex(16), os.getpid()
     ours = {"host": "127.0.0.1", "grpc_port": "0", "http_port": "0", "log_format": "json"}
     passed = {name: text for name, text in settings.items() if name not in _NOT_PASSED_ON}
     environment = {
@@ -49,7 +48,7 @@ def own_server(settings: Mapping[str, str], warn: Callable[[str], object]) -> It
         text=True,
         errors="replace",
         start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=lambda: die_with(parent),
     ) as process:
         assert process.stderr is not None
         log = _read_log(process.stderr, warn)

@@ -36,20 +36,31 @@ class Encoding(enum.Enum):
     f32 = 2
     q4_0 = 3
     q4_1 = 4
-    q4_k = 5
-    q5_0 = 6
+    q5_0 = 5
+    q5_1 = 6
     q8_0 = 7
-    iq4_nl = 8
-    iq4_xs = 9
-    q2_k = 10
-    q3_k = 11
-    q5_1 = 12
-    q5_k = 13
-    q6_k = 14
-    nibbles = 15
-    bytes = 16
-    signed_bytes = 17
-    fp4 = 18
+    q2_k = 8
+    q3_k = 9
+    q4_k = 10
+    q5_k = 11
+    q6_k = 12
+    iq4_nl = 13
+    iq4_xs = 14
+    tq1_0 = 15
+    tq2_0 = 16
+    mxfp4 = 17
+    nvfp4 = 18
+    iq1_s = 19
+    iq1_m = 20
+    iq2_xxs = 21
+    iq2_xs = 22
+    iq2_s = 23
+    iq3_xxs = 24
+    iq3_s = 25
+    nibbles = 26
+    bytes = 27
+    signed_bytes = 28
+    fp4 = 29
 
 class WordLayout(enum.Enum):
     by_output = 0
@@ -113,9 +124,11 @@ class Matrix:
                 Encoding,
                 int,
                 NDArray[np.int32],
+                NDArray[np.uint32],
                 int,
                 NDArray[np.float32],
                 NDArray[np.float32],
+                bool,
             ]
         ],
         inputs: int,

@@ -37,8 +37,7 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 
 
 def text_of(content: Any, field: str = "messages") -> str:
-    parts = content if isinstance(content, list) else [content]
-    return "\n".join(_text_of_part(part, field) for part in parts)
+    return "\n".join(_text_of_part(part, field) for part in _listed(content))
 
 
 def parts_of(content: Any, field: str = "messages") -> list[str | Picture]:
@@ -47,8 +46,12 @@ def parts_of(content: Any, field: str = "messages") -> list[str | Picture]:
         _picture(part, field)
         if isinstance(part, dict) and part.get("type") in _PICTURE_TYPES
         else _text_of_part(part, field)
-        for part in (content if isinstance(content, list) else [content])
+        for part in _listed(content)
     ]
+
+
+def _listed(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
 
 
 def _picture(part: dict[str, Any], field: str) -> Picture:

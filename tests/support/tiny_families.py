@@ -2,19 +2,10 @@
 
 import torch
 import transformers
-from tiny_models import END, VOCAB_SIZE, save_byte_level_tokenizer
+from tiny_models import END, SIZES, VOCAB_SIZE, save_byte_level_tokenizer
 
 WINDOW = 40
-SHAPE = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 72,
-    "intermediate_size": 150,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 24,
-    "max_position_embeddings": 512,
-}
+SHAPE = SIZES | {"max_position_embeddings": 512}
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 1e4,

@@ -10,6 +10,16 @@ import transformers
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 421
 END = 2
+# Multiples of nothing, so that every padded edge is exercised.
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+}
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -42,15 +52,7 @@ and this is why a photograph can be sent across the world in less than a second.
 
 
 def save_tiny_model(folder, dtype=torch.bfloat16, shard_size="1GB", **changes):
-    """Its sizes are multiples of nothing, so that every padded edge is exercised."""
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 150,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 24,
+    settings = SIZES | {
         "max_position_embeddings": 8192,
         "initializer_range": 0.15,
         "tie_word_embeddings": False,

@@ -11,7 +11,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(.)
 
 add_library(kernels STATIC arena.cpp attention_runner.cpp dispatch.cpp experts_runner.cpp
-            gguf_blocks.cpp linear_runner.cpp matrix.cpp program.cpp recurrent_runner.cpp
+            linear_runner.cpp matrix.cpp panel_reader.cpp program.cpp recurrent_runner.cpp
             sampler.cpp stored_matrix.cpp thread_pool.cpp word_layouts.cpp)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)

@@ -23,8 +23,8 @@ using Logits = nb::ndarray<nb::numpy, const float, nb::ndim<2>, nb::device::cpu>
 using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
-using PartFields =
-    std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, int, Flat<float>, Flat<float>>;
+using PartFields = std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, Flat<uint32_t>, int,
+                              Flat<float>, Flat<float>, bool>;
 using SegmentFields =
     std::tuple<int, int, std::vector<int32_t>, int, int, std::vector<std::pair<int, int>>>;
 using RequestFields =
@@ -39,9 +39,9 @@ std::span<const T> span_of(const Flat<T>& array) {
 void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
           Format format, bool gated, const Flat<float>& biases, const Flat<int32_t>& order) {
   std::vector<StoredMatrix> stored;
-  for (const auto& [bytes, encoding, outputs, rows, group, scales, offsets] : parts) {
-    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows), group,
-                      span_of(scales), span_of(offsets)});
+  for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned] : parts) {
+    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
+                      span_of(grid), group, span_of(scales), span_of(offsets), turned});
   }
   const nb::gil_scoped_release unlocked;
   new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases), span_of(order));
@@ -129,11 +129,8 @@ NB_MODULE(_kernels, module) {
       .value("int4", Format::int4);
 
   nb::enum_<Encoding> encodings(module, "Encoding");
-  int code = 0;
-  for (const char* name :
-       {"bf16", "f16", "f32", "q4_0", "q4_1", "q4_k", "q5_0", "q8_0", "iq4_nl", "iq4_xs", "q2_k",
-        "q3_k", "q5_1", "q5_k", "q6_k", "nibbles", "bytes", "signed_bytes", "fp4"}) {
-    encodings.value(name, static_cast<Encoding>(code++));
+  for (const BlockForm& form : kBlockForms) {
+    encodings.value(form.name, static_cast<Encoding>(&form - kBlockForms));
   }
 
   nb::enum_<WordLayout>(module, "WordLayout")

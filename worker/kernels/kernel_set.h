@@ -53,6 +53,11 @@ constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -
 // One group of inputs, for the outputs of one panel.
 using WeightGroup = float[kGroup][kLanes];
 
+// In encodings.h.
+enum class Encoding;
+struct PanelWords;
+struct LevelGroup;
+
 struct Activation {
   // gelu is the form with tanh. `clamped` is gpt-oss's, and only for gated layers: with both held
   // within the limit, gate * sigmoid(alpha * gate) * (up + 1).
@@ -178,6 +183,11 @@ struct KernelSet {
   void (*transpose_group)(const std::byte* const* rows, Format format, WeightGroup& weights);
   // Writes a group's f16 scales and its int8 or int4 values. Every set gives the same bits.
   void (*quantize_group)(const WeightGroup&, Format format, uint16_t* scales, std::byte* values);
+  // Decodes so many groups. Where an encoding has its scales apart, it leaves them unset.
+  void (*decode_levels)(Encoding, const PanelWords&, const uint32_t* grid, int count, LevelGroup*);
+  // As quantize_group, with any offsets where a slab has them. It keeps the levels where it can.
+  void (*pack_levels)(const LevelGroup&, Encoding, Format, uint16_t* scales, std::byte* values);
+  void (*widen_levels)(const LevelGroup&, Encoding, WeightGroup&);
   float (*maximum)(const float* values, int count);
   // Writes exp((value - shift) * scale), padded to whole vectors, and returns the sum.
   float (*exponentiate)(const float* values, float* output, int count, float shift, float scale);

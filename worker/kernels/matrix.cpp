@@ -10,12 +10,11 @@
 namespace paddock {
 namespace {
 
-// Rows are read this many groups at a time, so that what is written stays in the L1 cache.
-constexpr int kGroupsAtOnce = 16;
+// Rows of floats are copied this many at a time, so that what is written stays in the L1 cache.
+constexpr int kInputsAtOnce = 512;
 constexpr int kLineBytes = 4 * kLanes;
 
 bool is_float(Format format) { return value_bits(format) >= 16; }
-size_t size_of(Format format) { return value_bits(format) / 8; }
 
 float read_float(const std::byte* values, size_t index, Format format) {
   uint32_t bits = 0;
@@ -36,19 +35,20 @@ void write_float(std::byte* values, size_t index, Format format, float value) {
   }
 }
 
+// From one lane of a group's values.
+int read_level(const std::byte* values, int input, Format format) {
+  const int line = format == Format::int8 ? input / 4 : input / 4 % 4;
+  const int byte = std::to_integer<int>(values[line * kLineBytes + input % 4]);
+  if (format == Format::int8) return byte - 128;
+  const int nibble = byte >> input / 16 * 4 & 15;
+  return format == Format::fp4 ? kFp4Levels[nibble] : nibble - 8;
+}
+
 // Where a float lies in its slab.
 int index_in_slab(Format format, int lane, int input) {
   input %= kSlab;
   if (format != Format::bf16) return input * kLanes + lane;
   return input / 2 * 2 * kLanes + lane * 2 + input % 2;
-}
-
-// Copies part of a row into one lane of a panel, kBytes at a time.
-template <size_t kBytes>
-void scatter(const std::byte* row, size_t row_bytes, std::byte* lane) {
-  size_t at = 0;
-  for (; at + kBytes <= row_bytes; at += kBytes) std::memcpy(lane + at * kLanes, row + at, kBytes);
-  if (at < row_bytes) std::memcpy(lane + at * kLanes, row + at, row_bytes - at);
 }
 
 int count_outputs(const std::vector<StoredMatrix>& parts, int inputs, bool gated) {
@@ -96,15 +96,20 @@ Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inp
   if (!order.empty()) keep_order(runtime, order);
   const bool unchanged = fits_unchanged(parts, format);
   runtime.pool.run(panels, [&](int panel) {
-    Rows rows;
     const int first = (gated ? panel / 2 : panel) * kLanes, half = gated ? panel % 2 : 0;
-    for (int lane = 0; lane < kLanes && first + lane < outputs; ++lane) {
-      Row& row = rows[lane] = {&parts[half], first + lane};
-      while (row.output >= row.part->outputs) row.output -= (row.part++)->outputs;
-      if (bias) bias[panel * kLanes + lane] = biases[half * outputs + first + lane];
+    const int lanes = std::min(kLanes, outputs - first);
+    if (lanes <= 0) return;
+    if (bias) std::copy_n(&biases[half * outputs + first], lanes, bias + panel * kLanes);
+    std::vector<PanelReader> readers;
+    const StoredMatrix* part = &parts[half];
+    for (int lane = 0, output = first; lane < lanes;) {
+      while (output >= part->outputs) output -= (part++)->outputs;
+      const int count = std::min(lanes - lane, part->outputs - output);
+      readers.emplace_back(runtime.kernels, *part, inputs, output, lane, count);
+      lane += count, output += count;
     }
-    if (!unchanged) return convert(runtime.kernels, panel, rows);
-    is_float(format) ? copy_floats(panel, rows) : copy_integers(panel, rows);
+    if (!unchanged) return convert(runtime.kernels, panel, readers);
+    for (PanelReader& reader : readers) copy(panel, reader);
   });
 }
 
@@ -130,69 +135,19 @@ std::byte* Matrix::values_of(int panel, int group) const {
          group % 2 * value_bits(format) * kLineBytes;
 }
 
-void Matrix::copy_floats(int panel, const Rows& rows) {
-  const size_t size = size_of(format);
-  for (int first = 0; first < inputs; first += kGroupsAtOnce * kGroup) {
-    const int count = std::min(kGroupsAtOnce * kGroup, inputs - first);
-    for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
-      (format == Format::f16
-           ? scatter<2>
-           : scatter<4>)(rows[lane].part->row_start(rows[lane].output, inputs) + size * first,
-                         size * count,
-                         slab_of(panel, first) + size * index_in_slab(format, lane, 0));
-    }
+void Matrix::copy(int panel, PanelReader& reader) {
+  for (int first = 0; is_float(format) && first < inputs; first += kInputsAtOnce) {
+    reader.copy_floats(first, std::min(kInputsAtOnce, inputs - first), slab_of(panel, first));
+  }
+  for (int group = 0; !is_float(format) && group * kGroup < inputs; ++group) {
+    reader.pack(group, format, scales_of(panel, group), values_of(panel, group));
   }
 }
 
-void Matrix::copy_integers(int panel, const Rows& rows) {
-  const int lines = value_bits(format);
-  PackedGroup groups[kLanes][kGroupsAtOnce] = {};
-  for (int first = 0; first < inputs / kGroup; first += kGroupsAtOnce) {
-    const int count = std::min(kGroupsAtOnce, inputs / kGroup - first);
-    for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
-      rows[lane].part->read_packed(rows[lane].output, inputs, first, count, groups[lane]);
-    }
-    for (int i = 0; i < count; ++i) {
-      uint16_t* scales = scales_of(panel, first + i);
-      auto* words = reinterpret_cast<uint32_t*>(values_of(panel, first + i));
-      for (int lane = 0; lane < kLanes; ++lane) {
-        scales[lane] = to_f16(groups[lane][i].scale);
-        if (format == Format::offset4)
-          scales[kScaleBytes / 2 + lane] = to_f16(groups[lane][i].offset);
-      }
-      for (int line = 0; line < lines; ++line) {
-        for (int lane = 0; lane < kLanes; ++lane) *words++ = groups[lane][i].words[line];
-      }
-    }
-  }
-}
-
-void Matrix::convert(const KernelSet& kernels, int panel, const Rows& rows) {
-  // Floats of one kind are read where they lie. All else is decoded to f32 first.
-  const bool in_place = std::ranges::all_of(rows, [&](const Row& row) {
-    return row.part && row.part->holds_floats() && row.part->encoding == rows[0].part->encoding;
-  });
-  const std::byte *stored[kLanes], *decoded_rows[kLanes];
-  float decoded[kLanes][kGroup] = {};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    stored[lane] = in_place ? rows[lane].part->row_start(rows[lane].output, inputs) : nullptr;
-    decoded_rows[lane] = reinterpret_cast<const std::byte*>(decoded[lane]);
-  }
+void Matrix::convert(const KernelSet& kernels, int panel, std::span<PanelReader> readers) {
+  alignas(64) WeightGroup weights = {};
   for (int group = 0; group * kGroup < inputs; ++group) {
-    alignas(64) WeightGroup weights;
-    if (in_place && (group + 1) * kGroup <= inputs) {
-      const auto stored_format = static_cast<Format>(rows[0].part->encoding);
-      kernels.transpose_group(stored, stored_format, weights);
-      for (const std::byte*& row : stored) {
-        row += kGroup * size_of(stored_format);
-        __builtin_prefetch(row + 128);
-      }
-    } else {
-      for (int lane = 0; lane < kLanes && rows[lane].part; ++lane) {
-        rows[lane].part->read_floats(rows[lane].output, inputs, group, 1, decoded[lane]);
-      }
-      kernels.transpose_group(decoded_rows, Format::f32, weights);
-    }
+    for (PanelReader& reader : readers) reader.widen(group, weights);
     if (!is_float(format)) {
       kernels.quantize_group(weights, format, scales_of(panel, group), values_of(panel, group));
       continue;
@@ -213,16 +168,12 @@ void Matrix::copy_row(int output, float* to) const {
     to[input] = read_float(slab_of(panel, input), index_in_slab(format, lane, input), format);
   }
   for (int group = 0; !is_float(format) && group * kGroup < inputs; ++group) {
-    const uint16_t* scale = scales_of(panel, group) + lane;
-    PackedGroup packed{{}, from_f16(*scale), 0};
-    if (format == Format::offset4) packed.offset = from_f16(scale[kScaleBytes / 2]);
-    for (int line = 0; line < value_bits(format); ++line) {
-      std::memcpy(&packed.words[line], values_of(panel, group) + line * kLineBytes + 4 * lane, 4);
-    }
-    float weights[kGroup];
-    unpack_group(packed, format, weights);
+    const uint16_t* scales = scales_of(panel, group) + lane;
+    const float scale = from_f16(*scales);
+    const float offset = format == Format::offset4 ? from_f16(scales[kScaleBytes / 2]) : 0;
+    const std::byte* values = values_of(panel, group) + 4 * lane;
     for (int i = 0, place = group * kGroup; i < kGroup && place < inputs; ++i, ++place) {
-      to[input_order ? input_order[place] : place] = weights[i];
+      to[input_order ? input_order[place] : place] = read_level(values, i, format) * scale + offset;
     }
   }
 }

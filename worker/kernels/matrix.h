@@ -1,8 +1,8 @@
 // A weight matrix, packed into the panels that the linear kernels read.
 #pragma once
 
+#include "panel_reader.h"
 #include "runtime.h"
-#include "stored_matrix.h"
 
 namespace paddock {
 
@@ -27,17 +27,9 @@ class Matrix {
   std::byte* slab_of(int panel, int input) const;
 
  private:
-  // Where a lane's weights come from. Lanes past the last output have no part.
-  struct Row {
-    const StoredMatrix* part = nullptr;
-    int output = 0;
-  };
-  using Rows = Row[kLanes];
-
   void keep_order(Runtime& runtime, std::span<const int32_t> order);
-  void copy_floats(int panel, const Rows& rows);
-  void copy_integers(int panel, const Rows& rows);
-  void convert(const KernelSet& kernels, int panel, const Rows& rows);
+  void copy(int panel, PanelReader& reader);
+  void convert(const KernelSet& kernels, int panel, std::span<PanelReader> readers);
   uint16_t* scales_of(int panel, int group) const;
   std::byte* values_of(int panel, int group) const;
 

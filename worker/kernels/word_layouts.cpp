@@ -15,20 +15,8 @@ constexpr int kOutputs = 128;
 // For each word, that of each output.
 using Tile = std::vector<std::array<uint32_t, kOutputs>>;
 
-// Turns a square of four words by four. The strides are in bytes.
-void transpose(Bytes from, size_t from_stride, std::byte* to, size_t to_stride) {
-  using Four = uint32_t __attribute__((vector_size(16)));
-  const auto row = [&](int r) { return read<Four>(from + r * from_stride); };
-  const Four pairs[] = {__builtin_shufflevector(row(0), row(1), 0, 4, 1, 5),
-                        __builtin_shufflevector(row(2), row(3), 0, 4, 1, 5),
-                        __builtin_shufflevector(row(0), row(1), 2, 6, 3, 7),
-                        __builtin_shufflevector(row(2), row(3), 2, 6, 3, 7)};
-  for (int j = 0; j < 4; j += 2) {
-    const Four low = __builtin_shufflevector(pairs[j], pairs[j + 1], 0, 1, 4, 5);
-    const Four high = __builtin_shufflevector(pairs[j], pairs[j + 1], 2, 3, 6, 7);
-    std::memcpy(to + j * to_stride, &low, sizeof low);
-    std::memcpy(to + (j + 1) * to_stride, &high, sizeof high);
-  }
+void transpose(Bytes from, size_t stride, std::byte* to, size_t to_stride) {
+  transpose_square({from, from + stride, from + 2 * stride, from + 3 * stride}, to, to_stride);
 }
 
 // Copies between a tile and its outputs' rows, eight rows at a time.
@@ -71,7 +59,7 @@ void read_awq(const PackedWords& from, int first, int outputs, Tile& tile) {
                           : std::memcpy(rows[input], at, outputs / 2);
     }
     for (const auto& [step, mask] :
-         {std::pair{4, 0x0000FFFFu}, {2, 0x00FF00FFu}, {1, kLowNibbles}}) {
+         {std::pair{4, 0x0000FFFFu}, {2, 0x00FF00FFu}, {1, 0x0F0F0F0Fu}}) {
       for (int pair = 0; pair < 4; ++pair) {
         uint32_t* __restrict low = rows[pair + pair / step * step];
         uint32_t* __restrict high = rows[pair + pair / step * step + step];

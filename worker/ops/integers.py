@@ -1,5 +1,7 @@
 """The layouts of quantized checkpoints. Here integers and zero points are centred on zero."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,7 @@ Floats = NDArray[np.float32]
 
 # MXFP4's scales are powers of two, halved here because the kernels' levels are doubled.
 FP4_SCALES: Floats = np.ldexp(np.float32(1), np.arange(256, dtype=np.int32) - 128)
+NO_GRID = np.empty(0, np.uint32)
 # The nibble of an AWQ word that holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -77,9 +80,13 @@ def dequantize(
     return weights
 
 
-def dequantize_gguf(raw: Bytes, name: str, shape: tuple[int, ...]) -> Floats:
-    """For the rarer types, which the kernels cannot read."""
-    import gguf
+@functools.cache
+def gguf_grid(name: str) -> NDArray[np.uint32]:
+    """The runs of levels that GGUF's smallest types index, each level plus 128."""
+    if not name.startswith(("iq1", "iq2", "iq3")):
+        return NO_GRID
+    import gguf.quants
 
-    kind = gguf.GGMLQuantizationType[name.upper()]
-    return gguf.dequantize(raw.reshape(shape[0], -1), kind).astype(np.float32, copy=False)
+    kind = getattr(gguf.quants, name.upper())
+    kind.init_grid()
+    return np.array(kind.grid + 128, np.uint8).ravel().view(np.uint32)

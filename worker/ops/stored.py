@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +27,11 @@ class Part(NamedTuple):
     encoding: Encoding
     outputs: int
     rows: NDArray[np.int32]
+    grid: NDArray[np.uint32] = integers.NO_GRID
     group_size: int = 0
     scales: Floats = NO_FLOATS
     offsets: Floats = NO_FLOATS
+    scales_are_turned: bool = False
 
 
 class WeightReader:
@@ -99,9 +101,7 @@ class WeightReader:
         if matrix.is_transposed:
             stored = raw.view(f"u{matrix.length // matrix.size}").reshape(matrix.shape[::-1])
             part = part._replace(data=_as_bytes(stored.T))
-        if name in Encoding.__members__:
-            return part._replace(encoding=Encoding[name])
-        return part._replace(data=_as_bytes(integers.dequantize_gguf(raw, name, matrix.shape)))
+        return part._replace(encoding=Encoding[name], grid=integers.gguf_grid(name))
 
     def _integers(self, matrix: StoredTensor, part: Part, order: Order, runtime: Runtime) -> Part:
         assert matrix.scales is not None
@@ -121,11 +121,15 @@ class WeightReader:
             arrange_words(runtime, part.data, layout, outputs, inputs, bits, order, arranged)
             part = part._replace(data=arranged)
         eight_bits = Encoding.signed_bytes if matrix.format == "scaled8" else Encoding.bytes
+        # They stay in the order of the file, since turning them would take longer than packing.
+        are_turned = integers.has_outputs_last(matrix)
+        layout_of_scales: Literal["C", "F"] = "F" if are_turned else "C"
         return part._replace(
             encoding=Encoding.nibbles if bits == 4 else eight_bits,
             group_size=matrix.group_size,
-            scales=scales.ravel(),
-            offsets=NO_FLOATS if zeros is None else (-zeros * scales).ravel(),
+            scales=scales.ravel(layout_of_scales),
+            offsets=NO_FLOATS if zeros is None else (-zeros * scales).ravel(layout_of_scales),
+            scales_are_turned=are_turned,
         )
 
     def _count(self, parameters: int) -> None:

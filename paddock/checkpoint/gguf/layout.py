@@ -7,7 +7,7 @@ from dataclasses import replace
 from paddock.checkpoint.gguf.header import Header
 from paddock.checkpoint.gguf.index import Entry
 from paddock.checkpoint.shape import LayerShape, ModelConfig
-from paddock.checkpoint.stored import GGUF, StoredTensor
+from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
 
 _OUTSIDE_LAYERS = {
     "token_embd.weight": "model.embed_tokens.weight",
@@ -37,8 +37,12 @@ _IN_LAYERS = {
 }
 _VECTORS = {"ssm_a": "linear_attn.A", "ssm_dt.bias": "linear_attn.dt_bias"}
 _LAYER_TENSOR = re.compile(r"blk\.(\d{1,4})\.((\w+)(\.weight|\.bias)?)")
-# Whole numbers and 64-bit floats, and the forms that llama.cpp keeps for activations.
-_NOT_WEIGHTS = {GGUF + name for name in ("i8", "i16", "i32", "i64", "f64", "q8_1", "q8_k")}
+# What the kernels can decode.
+QUANTIZED_TYPES = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"),
+    *("tq1_0", "tq2_0", "mxfp4", "nvfp4"),
+)
 
 
 def arrange(header: Header, config: ModelConfig) -> dict[str, Entry]:
@@ -46,9 +50,8 @@ def arrange(header: Header, config: ModelConfig) -> dict[str, Entry]:
     entries = {}
     architecture = header.values["general.architecture"]
     for name, tensor in header.tensors.items():
-        if tensor.format in _NOT_WEIGHTS:
-            kind = tensor.format.removeprefix(GGUF).upper()
-            raise header.error(f"{name!r} is of the type {kind}, which is not supported")
+        if (kind := tensor.format.removeprefix(GGUF)) not in FLOAT_FORMATS + QUANTIZED_TYPES:
+            raise header.error(f"{name!r} is of the type {kind.upper()}, which is not supported")
         if name in _OUTSIDE_LAYERS:
             entries[_OUTSIDE_LAYERS[name]] = Entry(tensor)
         elif not (match := _LAYER_TENSOR.fullmatch(name)):

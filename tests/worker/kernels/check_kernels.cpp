@@ -33,6 +33,9 @@ class Checker {
       }
     }
     for (Encoding encoding : {Encoding::nibbles, Encoding::fp4}) check_stored_nibbles(encoding);
+    for (const BlockForm& form : kBlockForms) {
+      if (form.weights > 1) check_decoding(static_cast<Encoding>(&form - kBlockForms));
+    }
     digest_ = &digests_[0];
     runtime_.pool.reshape({{}, {}});
     for (Format format : std::span(kFormats).first(4)) {
@@ -143,6 +146,33 @@ class Checker {
     const Matrix packed(runtime_, {stored}, kInputs, Format::int4, false);
     expect(packed.format == (is_fp4 ? Format::fp4 : Format::offset4), "a stored format");
     check_product(packed, weights);
+  }
+
+  // On any bytes at all, this set must pack and widen as the portable one does, which Python's
+  // tests compare with each format's own library.
+  void check_decoding(Encoding encoding) {
+    const BlockForm& form = form_of(encoding);
+    const int outputs = 19, inputs = 256 + form.weights;
+    std::vector<uint8_t> bytes(outputs * inputs / form.weights * form.bytes);
+    std::vector<uint32_t> grid(form.grid_words);
+    for (uint8_t& byte : bytes) byte = random_();
+    for (uint32_t& word : grid) word = 0x7F7F7F7F + (random_() & 0x02010201);
+    const std::vector<float> scales = exact_table(1, outputs * inputs / kGroup, 0x1p-10f)[0];
+    const StoredMatrix stored{
+        std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, kGroup, scales};
+    Runtime portable("portable", {{}});
+    const Format own = stored.nearest_format() == Format::int8 ? Format::int8 : Format::int4;
+    for (Format format : {own, Format::f32}) {
+      const Matrix ours(runtime_, {stored}, inputs, format, false);
+      const Matrix theirs(portable, {stored}, inputs, format, false);
+      std::vector<float> actual(inputs), wanted(inputs);
+      for (int output = 0; output < outputs; ++output) {
+        ours.copy_row(output, actual.data());
+        theirs.copy_row(output, wanted.data());
+        const auto alike = [](float a, float b) { return a == b || (a != a && b != b); };
+        expect(std::ranges::equal(actual, wanted, alike), form.name);
+      }
+    }
   }
 
   void check_product(const Matrix& matrix, const Table (&weights)[2]) {

@@ -18,9 +18,10 @@ from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.gguf.layout import QUANTIZED_TYPES
 from paddock.checkpoint.stored import GGUF, StoredTensor
 from paddock.errors import PaddockError
-from paddock.worker._kernels import Runtime, WordLayout, arrange_words
+from paddock.worker._kernels import Runtime, WordLayout, arrange_words, instruction_sets
 from paddock.worker.ops.native import pack
 from paddock.worker.ops.stored import WeightReader
 
@@ -43,10 +44,11 @@ RECORDED = {
 }
 
 
-def in_memory(tensor, form=None):
-    """A matrix as the kernels hold it."""
+def in_memory(tensor, form=None, isa="auto"):
+    """A matrix, or several stacked, as the kernels hold it."""
     reader = WeightReader(1, lambda _: None)
-    matrix = pack(Runtime("auto", [[]]), reader, [tensor], form or tensor.own_format)
+    parts = [tensor] if isinstance(tensor, StoredTensor) else tensor
+    matrix = pack(Runtime(isa, [[]]), reader, parts, form or tensor.own_format)
     weights = np.empty((matrix.outputs, matrix.inputs), np.float32)
     matrix.unpack(weights)
     return weights
@@ -212,29 +214,48 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert np.array_equal(in_memory(stored.item(3)), expected[3].T)
 
 
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        *((name, "int4") for name in ("Q4_0", "Q4_1", "Q4_K")),
-        *((name, "int8") for name in ("Q8_0", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K")),
-        *((name, "int8") for name in ("IQ2_XS", "IQ3_S", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4")),
-    ],
-)
-def test_gguf_types(tmp_path, name, form):
+ROUNDED_TYPES = ["Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "NVFP4", "IQ1_M", "IQ2_XS", "IQ2_S"]
+
+
+def random_gguf(folder, name, outputs=21):
     """The package cannot write most types, so these are random blocks whose scales are sane."""
     kind = gguf.GGMLQuantizationType[name]
     weights_in_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    count = 21 * 768 // weights_in_block
+    inputs = 768 if weights_in_block == 256 else 704
+    count = outputs * inputs // weights_in_block
     blocks = np.random.default_rng(0).integers(256, size=(100 * count, block_bytes), dtype=np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(-1)
-    data = blocks[(peaks > 1) & (peaks < 100)][:count].reshape(21, -1)
-    (tmp_path / "blocks").write_bytes(data.tobytes())
-    tensor = StoredTensor(tmp_path / "blocks", 0, data.size, GGUF + name.lower(), (21, 768))
-    assert tensor.own_format == form
-    is_kept = form == "int4" or name in ("Q8_0", "Q5_0", "IQ4_NL", "IQ4_XS")
-    assert_same_weights(tensor, gguf.dequantize(data, kind), is_kept)
-    assert np.allclose(in_memory(tensor, "f32"), gguf.dequantize(data, kind), rtol=0, atol=1e-4)
+    data = blocks[(peaks > 1) & (peaks < 100)][:count].reshape(outputs, -1)
+    (folder / name).write_bytes(data.tobytes())
+    tensor = StoredTensor(folder / name, 0, data.size, GGUF + name.lower(), (outputs, inputs))
+    return tensor, gguf.dequantize(data, kind)
+
+
+@pytest.mark.parametrize("name", [name.upper() for name in QUANTIZED_TYPES])
+def test_gguf_types(tmp_path, name):
+    tensor, expected = random_gguf(tmp_path, name)
+    assert tensor.own_format == ("int4" if name.startswith("Q4") else "int8")
+    assert_same_weights(tensor, expected, name not in ROUNDED_TYPES)
+    assert np.allclose(in_memory(tensor, "f32"), expected, rtol=0, atol=1e-4)
+    for isa in instruction_sets():
+        assert np.array_equal(in_memory(tensor, isa=isa), in_memory(tensor))
+
+
+@pytest.mark.parametrize(
+    ("names", "form"),
+    [
+        (["Q5_K", "IQ3_S", "Q6_K"], "int8"),
+        (["Q4_1", "Q4_0"], "int4"),
+        (["Q4_K", "Q6_K", "TQ1_0"], "int8"),
+        (["Q8_0", "NVFP4"], "f32"),
+    ],
+)
+def test_matrices_of_several_types_that_meet_inside_a_panel(tmp_path, names, form):
+    sizes = zip(names, (21, 3, 30), strict=False)
+    tensors, expected = zip(*(random_gguf(tmp_path, *size) for size in sizes), strict=True)
+    errors = np.abs(in_memory(tensors, form) - np.concatenate(expected))
+    assert (errors.max(-1) <= np.abs(np.concatenate(expected)).max(-1) / 120).all()
 
 
 @pytest.mark.parametrize(

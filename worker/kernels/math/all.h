@@ -7,6 +7,7 @@
 #include "math/quantized_linear.h"
 #include "math/recurrent.h"
 #include "math/rowwise.h"
+#include "math/unpacking.h"
 
 namespace paddock {
 namespace {
@@ -20,6 +21,9 @@ constexpr KernelSet kKernelSet = {
     .delta_rule = delta_rule,
     .transpose_group = transpose_group,
     .quantize_group = quantize_group,
+    .decode_levels = decode_levels,
+    .pack_levels = pack_levels,
+    .widen_levels = widen_levels,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .attention = {kAttention<Format::bf16>, kAttention<Format::f16>, kAttention<Format::f32>,

@@ -65,13 +65,7 @@ void quantize_inputs(const float* __restrict input, std::byte* output, int slabs
 enum Mask { kLowNibbles, kEvenBytes, kWordsOfOne };
 constexpr uint32_t kMasks[] = {0x0F0F0F0F, 0x00FF00FF, 0x00010001};
 
-// kFp4Levels above their zero point, repeated to fill the widest register.
-constexpr struct Fp4Table {
-  uint8_t levels[64];
-  constexpr Fp4Table() : levels() {
-    for (int i = 0; i < 64; ++i) levels[i] = kFp4Levels[i % 16] + zero_point(Format::fp4);
-  }
-} kFp4Table;
+constexpr LookUpTable kFp4Table(kFp4Levels, zero_point(Format::fp4));
 
 // Where one group's operands are. `reg` counts registers of outputs across a tile.
 template <Format kFormat, class Value>
@@ -114,7 +108,7 @@ struct Operands {
     if constexpr (!kNibbles) return raw_quad(quad, reg);
     const RegBits nibbles = raw_quad(quad, reg) & mask(kLowNibbles);
     if constexpr (kFormat != Format::fp4) return nibbles;
-    return look_up((RegBits) * reinterpret_cast<const UnalignedReg*>(table), nibbles);
+    return (*reinterpret_cast<const LookUpTable*>(table))[nibbles];
   }
 };
 

@@ -84,6 +84,17 @@ PADDOCK_INLINE Vec keep_bits(Vec a, uint32_t mask) {
   PADDOCK_EACH_REG((Reg)((RegBits)a.reg[i] & mask));
 }
 
+// Sixteen levels above a zero point, repeated to fill the widest register.
+struct alignas(64) LookUpTable {
+  uint8_t levels[64];
+  constexpr LookUpTable(const int8_t (&from)[16], int zero_point) : levels() {
+    for (int i = 0; i < 64; ++i) levels[i] = from[i % 16] + zero_point;
+  }
+  PADDOCK_INLINE RegBits operator[](RegBits nibbles) const {
+    return look_up((RegBits) * reinterpret_cast<const UnalignedReg*>(levels), nibbles);
+  }
+};
+
 // Saturates: one infinity in the cache would turn the rest of its sequence into NaN.
 PADDOCK_INLINE void store_f16(uint16_t* to, Vec value) {
   value = min(broadcast(65504.0f), max(broadcast(-65504.0f), value));
