@@ -129,6 +129,7 @@ class Matrix:
                 NDArray[np.float32],
                 NDArray[np.float32],
                 bool,
+                bool,
             ]
         ],
         inputs: int,

@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import resource
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -217,6 +218,18 @@ def test_what_is_unknown_or_inconsistent_is_refused_by_name(
     with pytest.raises(PaddockError, match=re.escape(cause)) as refusal:
         locate(str(file))
     assert str(file) in str(refusal.value)
+
+
+def test_a_type_that_no_kernel_decodes_is_refused_by_name(converted, tmp_path):
+    _, values, tensors = converted("llama3")
+    for name in ("Q1_0", "Q8_K", "I32"):
+        kind = gguf.GGMLQuantizationType[name]
+        blocks = np.zeros(gguf.quant_shape_to_byte_shape((4, 256), kind), np.uint8)
+        types = (dict.fromkeys(tensors, "F32") | {"blk.1.ffn_up.weight": name}).get
+        with patch("gguf.quantize", lambda one, to, b=blocks: b if to.name != "F32" else one):
+            file = write_gguf(tmp_path / f"{name}.gguf", values, tensors, types)
+        with pytest.raises(PaddockError, match=f"is of the type {name}, which is not supported"):
+            locate(str(file))
 
 
 def test_damage_gets_one_line_and_no_large_allocation(converted, tmp_path):

@@ -24,7 +24,7 @@ using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
 using PartFields = std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, Flat<uint32_t>, int,
-                              Flat<float>, Flat<float>, bool>;
+                              Flat<float>, Flat<float>, bool, bool>;
 using SegmentFields =
     std::tuple<int, int, std::vector<int32_t>, int, int, std::vector<std::pair<int, int>>>;
 using RequestFields =
@@ -39,9 +39,10 @@ std::span<const T> span_of(const Flat<T>& array) {
 void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
           Format format, bool gated, const Flat<float>& biases, const Flat<int32_t>& order) {
   std::vector<StoredMatrix> stored;
-  for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned] : parts) {
+  for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned,
+                    in_panels] : parts) {
     stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
-                      span_of(grid), group, span_of(scales), span_of(offsets), turned});
+                      span_of(grid), group, span_of(scales), span_of(offsets), turned, in_panels});
   }
   const nb::gil_scoped_release unlocked;
   new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases), span_of(order));

@@ -84,7 +84,7 @@ const LevelGroup& PanelReader::levels(int group) {
   if (group % kGroupsAtOnce == 0) {
     const int count = std::min(kGroupsAtOnce, inputs_ / kGroup - group);
     PanelWords words;
-    turn_blocks(group, count, words);
+    matrix_.is_in_panels ? copy_words(group, count, words) : turn_blocks(group, count, words);
     kernels_.decode_levels(matrix_.encoding, words, matrix_.grid.data(), count, levels_);
     if (matrix_.has_scales_apart()) add_scales(group, count);
   }
@@ -112,6 +112,20 @@ void PanelReader::turn_blocks(int first_group, int count, PanelWords& to) const 
       for (int i = 0; odd && i < 4; ++i) {
         words[whole][lane + i] = read<uint16_t>(rows[i] + start + (form.lead ? 0 : 4 * whole));
       }
+    }
+  }
+}
+
+void PanelReader::copy_words(int first_group, int count, PanelWords& to) const {
+  const size_t each = words_of(form_of(matrix_.encoding)), line = sizeof to.words[0];
+  const size_t first = first_group * each * line;
+  bool is_whole_panel = true;
+  for (int lane = 0; lane < kLanes; ++lane)
+    is_whole_panel &= starts_[lane] == starts_[0] + 4 * lane;
+  if (is_whole_panel) return void(std::memcpy(to.words, starts_[0] + first, count * each * line));
+  for (size_t word = 0; word < count * each; ++word) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      to.words[word][lane] = read<uint32_t>(starts_[lane] + first + word * line);
     }
   }
 }

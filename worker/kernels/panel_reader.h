@@ -20,6 +20,7 @@ class PanelReader {
  private:
   const LevelGroup& levels(int group);
   void turn_blocks(int first_group, int count, PanelWords& to) const;
+  void copy_words(int first_group, int count, PanelWords& to) const;
   void add_scales(int first_group, int count);
   void widen_floats(int group, WeightGroup& weights) const;
   template <class Number>

@@ -1,5 +1,6 @@
 #include "stored_matrix.h"
 
+#include "arena.h"
 #include "require.h"
 
 namespace paddock {
@@ -16,22 +17,27 @@ size_t row_bytes(Encoding encoding, int inputs) {
 
 void StoredMatrix::check(int inputs) const {
   require(inputs % form_of(encoding).weights == 0, "a matrix's rows are not whole blocks");
-  const size_t length = row_bytes(encoding, inputs), stored_rows = bytes.size() / length;
-  require(outputs > 0 && bytes.size() % length == 0 &&
+  if (has_scales_apart()) {
+    require(group_size > 0 && group_size % kGroup == 0 && inputs % group_size == 0,
+            "a matrix's groups do not match its shape");
+    require(offsets.empty() || (encoding == nibbles && offsets.size() == scales.size()),
+            "a matrix's offsets do not match its scales");
+  }
+  require(has_scales_apart() || !is_in_panels, "only integers in words can lie in panels");
+  const size_t length = row_bytes(encoding, inputs);
+  const size_t stored_rows =
+      has_scales_apart() ? scales.size() / (inputs / group_size) : bytes.size() / length;
+  require(outputs > 0 &&
+              bytes.size() == round_up(stored_rows, is_in_panels ? kLanes : 1) * length &&
               (rows.empty() ? stored_rows : rows.size()) == static_cast<size_t>(outputs),
-          "a matrix's bytes do not match its shape");
+          "a matrix's bytes or scales do not match its shape");
   for (size_t row : rows) require(row < stored_rows, "a matrix has no such row");
   require(std::ssize(grid) == form_of(encoding).grid_words, "a matrix's grid has the wrong size");
-  if (!has_scales_apart()) return;
-  require(group_size > 0 && group_size % kGroup == 0 && inputs % group_size == 0 &&
-              scales.size() == stored_rows * (inputs / group_size),
-          "a matrix's scales do not match its shape");
-  require(offsets.empty() || (encoding == nibbles && offsets.size() == scales.size()),
-          "a matrix's offsets do not match its scales");
 }
 
 const std::byte* StoredMatrix::row_start(int output, int inputs) const {
-  return &bytes[stored_row(output) * row_bytes(encoding, inputs)];
+  const int row = stored_row(output), lane = is_in_panels ? row % kLanes : 0;
+  return &bytes[(row - lane) * row_bytes(encoding, inputs) + 4 * lane];
 }
 
 Format StoredMatrix::nearest_format() const {

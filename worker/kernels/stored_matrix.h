@@ -20,6 +20,7 @@ struct StoredMatrix {
   int group_size = 0;
   std::span<const float> scales = {}, offsets = {};
   bool scales_are_turned = false;
+  bool is_in_panels = false;  // as arrange_words leaves it, and not row after row
 
   // Raises unless all that its encoding needs is there.
   void check(int inputs) const;
@@ -27,6 +28,7 @@ struct StoredMatrix {
   bool holds_floats() const { return encoding <= Encoding::f32; }
   bool has_scales_apart() const { return encoding >= Encoding::nibbles; }
   int stored_row(int output) const { return rows.empty() ? output : rows[output]; }
+  // In panels, a row's words lie a line of kLanes apart.
   const std::byte* row_start(int output, int inputs) const;
   // The format that holds the stored numbers as they are, or else int8.
   Format nearest_format() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "buffer.h"
 #include "unaligned.h"
@@ -9,98 +10,110 @@
 namespace paddock {
 namespace {
 
-// A task takes this many outputs, which in AWQ's layout are one cache line.
+// A tile has this many outputs, which in AWQ's layout are one cache line.
 constexpr int kOutputs = 128;
+// Without an order a task takes so many words of all outputs, and so reads the file in long runs.
+constexpr int kWordsAtOnce = 8;
 
-// For each word, that of each output.
-using Tile = std::vector<std::array<uint32_t, kOutputs>>;
+// One word of each output.
+using Line = std::array<uint32_t, kOutputs>;
 
-void transpose(Bytes from, size_t stride, std::byte* to, size_t to_stride) {
-  transpose_square({from, from + stride, from + 2 * stride, from + 3 * stride}, to, to_stride);
+struct Tile {
+  size_t first_output;
+  int outputs;
+  size_t first_word;
+  std::span<Line> lines;
+};
+
+void read_rows(const PackedWords& from, const Tile& tile) {
+  const size_t stride = size_t{1} * from.inputs * from.bits / 8;
+  const Bytes first = &from.bytes[tile.first_output * stride + 4 * tile.first_word];
+  for (int output = 0; output < tile.outputs; output += 4) {
+    for (size_t word = 0; word < tile.lines.size(); word += 4) {
+      const auto row = [&](int i) {
+        return first + std::min(output + i, tile.outputs - 1) * stride + 4 * word;
+      };
+      transpose_square({row(0), row(1), row(2), row(3)},
+                       reinterpret_cast<std::byte*>(&tile.lines[word][output]), sizeof(Line));
+    }
+  }
 }
 
-// Copies between a tile and its outputs' rows, eight rows at a time.
-template <bool kIntoTile, class Byte>
-void exchange(Tile& tile, Byte* rows, int outputs) {
-  const size_t words = tile.size(), row_bytes = 4 * words;
-  const auto copy = [&](int output, size_t word, bool is_square) {
-    auto* held = reinterpret_cast<std::byte*>(&tile[word][output]);
-    Byte* stored = rows + output * row_bytes + 4 * word;
-    if constexpr (kIntoTile) {
-      is_square ? transpose(stored, row_bytes, held, 4 * kOutputs)
-                : void(std::memcpy(held, stored, 4));
-    } else {
-      is_square ? transpose(held, 4 * kOutputs, stored, row_bytes)
-                : void(std::memcpy(stored, held, 4));
-    }
-  };
-  int output = 0;
-  for (; output + 8 <= outputs; output += 8) {
-    for (size_t word = 0; word < words; word += 4)
-      copy(output, word, true), copy(output + 4, word, true);
+void read_gptq(const PackedWords& from, const Tile& tile) {
+  const size_t stride = size_t{4} * from.outputs;
+  // The next tile's, or else this one's later words.
+  const size_t lead = tile.lines.size() <= kWordsAtOnce ? sizeof(Line) : 4 * stride;
+  Bytes at = &from.bytes[tile.first_word * stride + 4 * tile.first_output];
+  for (Line& line : tile.lines) {
+    for (size_t i = 0; i < sizeof line; i += 64) __builtin_prefetch(at + lead + i);
+    std::memcpy(line.data(), at, 4 * tile.outputs);
+    at += stride;
   }
-  for (; output < outputs; ++output) {
-    for (size_t word = 0; word < words; ++word) copy(output, word, false);
+}
+
+using Four = uint32_t __attribute__((vector_size(16)));
+
+// One round of turning a square of nibbles: swaps the corners of its blocks of kStep.
+template <int kStep, uint32_t kMask>
+void swap_corners(Four (&rows)[8]) {
+  for (int pair = 0; pair < 4; ++pair) {
+    Four &low = rows[pair + pair / kStep * kStep], &high = (&low)[kStep];
+    const Four difference = (low >> 4 * kStep ^ high) & kMask;
+    high ^= difference;
+    low ^= difference << 4 * kStep;
   }
 }
 
 // Eight inputs' words, of eight outputs each, are a square of nibbles that is transposed.
-void read_awq(const PackedWords& from, int first, int outputs, Tile& tile) {
-  constexpr int kSquares = kOutputs / 8, kNibbleOf[8] = {0, 4, 1, 5, 2, 6, 3, 7};
+void read_awq(const PackedWords& from, const Tile& tile) {
   const size_t stride = from.outputs / 2;
-  uint32_t rows[8][kSquares] = {};
-  for (size_t word = 0; word < tile.size(); ++word) {
-    for (size_t input = 0; input < 8; ++input) {
-      const Bytes at = &from.bytes[(8 * word + input) * stride + first / 2];
-      for (int end = 0; word + 2 < tile.size() && end < 2; ++end) {
-        __builtin_prefetch(at + 16 * stride + end * (outputs / 2 - 1));
-      }
-      outputs == kOutputs ? std::memcpy(rows[input], at, kOutputs / 2)
-                          : std::memcpy(rows[input], at, outputs / 2);
-    }
-    for (const auto& [step, mask] :
-         {std::pair{4, 0x0000FFFFu}, {2, 0x00FF00FFu}, {1, 0x0F0F0F0Fu}}) {
-      for (int pair = 0; pair < 4; ++pair) {
-        uint32_t* __restrict low = rows[pair + pair / step * step];
-        uint32_t* __restrict high = rows[pair + pair / step * step + step];
-        for (int i = 0; i < kSquares; ++i) {
-          const uint32_t difference = (low[i] >> 4 * step ^ high[i]) & mask;
-          high[i] ^= difference;
-          low[i] ^= difference << 4 * step;
+  Bytes first = &from.bytes[8 * tile.first_word * stride + tile.first_output / 2];
+  for (Line& line : tile.lines) {
+    for (int input = 0; input < 8; ++input) __builtin_prefetch(first + input * stride + 128);
+    for (int output = 0; output < tile.outputs; output += 32) {
+      Four rows[8];
+      for (int input = 0; input < 8; ++input) {
+        const Bytes at = first + input * stride + output / 2;
+        if (output + 32 <= tile.outputs) {
+          rows[input] = read<Four>(at);
+        } else {
+          std::memcpy(&(rows[input] = Four{}), at, (tile.outputs - output) / 2);
         }
       }
+      swap_corners<4, 0x0000FFFF>(rows);
+      swap_corners<2, 0x00FF00FF>(rows);
+      swap_corners<1, 0x0F0F0F0F>(rows);
+      // A word has its even outputs in its first four nibbles.
+      const auto row = [&](int i) { return reinterpret_cast<Bytes>(&rows[i]); };
+      for (int half = 0; half < 2; ++half) {
+        const int i = 2 * half;
+        transpose_square({row(i), row(i + 4), row(i + 1), row(i + 5)},
+                         reinterpret_cast<std::byte*>(&line[output + 4 * half]), 32);
+      }
     }
-    for (int i = 0; i < kSquares; ++i) {
-      for (int j = 0; j < 8; ++j) tile[word][8 * i + j] = rows[kNibbleOf[j]][i];
-    }
+    first += 8 * stride;
   }
 }
 
-void read_tile(const PackedWords& from, size_t first, int outputs, Tile& tile) {
-  if (from.layout == WordLayout::awq) return read_awq(from, first, outputs, tile);
-  if (from.layout == WordLayout::by_output) {
-    return exchange<true>(tile, &from.bytes[4 * first * tile.size()], outputs);
+// The word that has these inputs in turn.
+template <int kBits>
+Line gather_word(std::span<const Line> lines, const int32_t* inputs) {
+  constexpr int kInWord = 32 / kBits;
+  const uint32_t* from[kInWord];
+  int shifts[kInWord];
+  for (int i = 0; i < kInWord; ++i) {
+    from[i] = lines[inputs[i] / kInWord].data();
+    shifts[i] = inputs[i] % kInWord * kBits;
   }
-  for (size_t word = 0; word < tile.size(); ++word) {
-    const Bytes at = &from.bytes[4 * (word * from.outputs + first)];
-    for (int line = 0; word + 4 < tile.size() && line < 4 * outputs; line += 64) {
-      __builtin_prefetch(at + size_t{16} * from.outputs + line);
+  Line line;
+  for (int output = 0; output < kOutputs; ++output) {
+    uint32_t word = 0;
+    for (int i = 0; i < kInWord; ++i) {
+      word |= (from[i][output] >> shifts[i] & ((1 << kBits) - 1)) << kBits * i;
     }
-    std::memcpy(tile[word].data(), at, 4 * outputs);
+    line[output] = word;
   }
-}
-
-Tile reorder(const Tile& tile, std::span<const int32_t> order, int bits) {
-  const int in_word = 32 / bits;
-  const uint32_t mask = (1 << bits) - 1;
-  Tile ordered(tile.size());
-  for (size_t place = 0; place < order.size(); ++place) {
-    const uint32_t* __restrict from = tile[order[place] / in_word].data();
-    uint32_t* __restrict to = ordered[place / in_word].data();
-    const int down = order[place] % in_word * bits, up = place % in_word * bits;
-    for (int i = 0; i < kOutputs; ++i) to[i] |= (from[i] >> down & mask) << up;
-  }
-  return ordered;
+  return line;
 }
 
 }  // namespace
@@ -122,16 +135,37 @@ void arrange_words(Runtime& runtime, const PackedWords& from, std::span<const in
   const int words = from.inputs / (32 / from.bits);
   require(from.outputs > 0 && words > 0 && from.inputs % kGroup == 0 &&
               from.bytes.size() == size_t{4} * from.outputs * words &&
-              to.size() == from.bytes.size(),
+              to.size() == size_t{4} * round_up(from.outputs, kLanes) * words,
           "a matrix's bytes do not match its shape");
   if (!order.empty()) check_order(order, from.inputs);
+  constexpr decltype(&read_rows) kReaders[] = {read_rows, read_gptq, read_awq};  // by WordLayout
+  const auto arrange = [&](size_t first_output, size_t first_word, std::span<Line> lines) {
+    const int outputs = std::min<int>(kOutputs, from.outputs - first_output);
+    if (outputs < kOutputs) std::ranges::fill(lines, Line{});
+    kReaders[static_cast<int>(from.layout)](from, {first_output, outputs, first_word, lines});
+    for (size_t word = 0; word < lines.size(); ++word) {
+      const Line& line = order.empty()    ? lines[word]
+                         : from.bits == 4 ? gather_word<4>(lines, &order[8 * word])
+                                          : gather_word<8>(lines, &order[4 * word]);
+      for (int lane = 0; lane < outputs; lane += kLanes) {
+        const size_t at = (first_output + lane) * words + (first_word + word) * kLanes;
+        std::memcpy(&to[4 * at], &line[lane], 4 * kLanes);
+      }
+    }
+  };
+  if (order.empty()) {
+    return runtime.pool.run(divide_up(words, kWordsAtOnce), [&](int task) {
+      Line lines[kWordsAtOnce];
+      const int first_word = task * kWordsAtOnce,
+                count = std::min(kWordsAtOnce, words - first_word);
+      for (int output = 0; output < from.outputs; output += kOutputs) {
+        arrange(output, first_word, std::span(lines, count));
+      }
+    });
+  }
   runtime.pool.run(divide_up(from.outputs, kOutputs), [&](int task) {
-    const size_t first = size_t{1} * task * kOutputs;
-    const int outputs = std::min<int>(kOutputs, from.outputs - first);
-    Tile tile(words);
-    read_tile(from, first, outputs, tile);
-    if (!order.empty()) tile = reorder(tile, order, from.bits);
-    exchange<false>(tile, &to[4 * first * words], outputs);
+    const auto lines = std::make_unique_for_overwrite<Line[]>(words);
+    arrange(task * kOutputs, 0, std::span(lines.get(), words));
   });
 }
 

@@ -1,4 +1,4 @@
-// Brings integers that are packed in 32-bit words into the one layout that StoredMatrix reads.
+// Brings integers that are packed in 32-bit words into a layout that PanelReader takes.
 #pragma once
 
 #include <span>
@@ -19,7 +19,8 @@ struct PackedWords {
   int outputs, inputs, bits;
 };
 
-// Writes them by output. With an `order`, each row has these inputs in turn.
+// Writes them as [output / kLanes][word][lane], with anything in the spare lanes. With an `order`,
+// each row has these inputs in turn.
 void arrange_words(Runtime& runtime, const PackedWords& from, std::span<const int32_t> order,
                    std::span<std::byte> to);
 

@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 Order = NDArray[np.int32]
 NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_ORDER: Order = np.empty(0, np.int32)
+_LANES = 16
 
 
 class Part(NamedTuple):
@@ -32,6 +33,7 @@ class Part(NamedTuple):
     scales: Floats = NO_FLOATS
     offsets: Floats = NO_FLOATS
     scales_are_turned: bool = False
+    is_in_panels: bool = False
 
 
 class WeightReader:
@@ -117,9 +119,10 @@ class WeightReader:
         bits = INTEGER_BITS[matrix.format]
         if integers.has_outputs_last(matrix) or len(order):
             layout = WordLayout.__members__.get(matrix.format.rstrip("48"), WordLayout.by_output)
-            arranged, (outputs, inputs) = np.empty_like(part.data), matrix.shape
+            outputs, inputs = matrix.shape
+            arranged = np.empty(-(-outputs // _LANES) * _LANES * inputs * bits // 8, np.uint8)
             arrange_words(runtime, part.data, layout, outputs, inputs, bits, order, arranged)
-            part = part._replace(data=arranged)
+            part = part._replace(data=arranged, is_in_panels=True)
         eight_bits = Encoding.signed_bytes if matrix.format == "scaled8" else Encoding.bytes
         # They stay in the order of the file, since turning them would take longer than packing.
         are_turned = integers.has_outputs_last(matrix)

@@ -177,7 +177,7 @@ def test_layers_that_share_an_input_may_differ_in_its_order(tmp_path, turned, wi
 @pytest.mark.parametrize(
     ("layout", "bits"), [("awq", 4), ("gptq", 4), ("gptq", 8), ("by_output", 4)]
 )
-def test_words_are_arranged_by_output_at_any_size(layout, bits, outputs):
+def test_words_are_arranged_in_panels_at_any_size(layout, bits, outputs):
     def packed(levels):
         levels = levels.reshape(len(levels), -1, 32 // bits)
         return (levels << np.arange(0, 32, bits)).sum(-1).astype("<u4")
@@ -188,12 +188,23 @@ def test_words_are_arranged_by_output_at_any_size(layout, bits, outputs):
         stored = packed(levels.T.reshape(160, -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]])
     else:
         stored = packed(levels).T if layout == "gptq" else packed(levels)
-    stored, arranged = stored.ravel().view(np.uint8), np.empty(stored.nbytes, np.uint8)
+    stored = stored.ravel().view(np.uint8)
+    arranged = np.empty((outputs + -outputs % 16) * 20 * bits, np.uint8)
     arguments = Runtime("auto", [[], []]), stored, WordLayout[layout], outputs, 160, bits
-    arrange_words(*arguments, order.astype(np.int32), arranged)
-    assert arranged.tobytes() == packed(levels[:, order]).tobytes()
+    for given, wanted in [(order, levels[:, order]), (order[:0], levels)]:
+        arrange_words(*arguments, given.astype(np.int32), arranged)
+        rows = arranged.view("<u4").reshape(-1, 5 * bits, 16).swapaxes(1, 2).reshape(-1, 5 * bits)
+        assert np.array_equal(rows[:outputs], packed(wanted))
     with pytest.raises(ValueError, match="each input once"):
         arrange_words(*arguments, np.zeros(160, np.int32), arranged)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq4-shuffled"])
+def test_rows_are_taken_from_across_panels(tmp_path, name):
+    folder, _ = save_recorded(tmp_path, name)
+    tensor = Checkpoint.open(folder).tensors["model.layers.0.mlp.up_proj.weight"]
+    rows = [*range(5, 40), 127, 0, 64]
+    assert np.array_equal(in_memory(tensor.take(rows)), in_memory(tensor)[rows])
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
