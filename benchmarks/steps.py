@@ -107,7 +107,9 @@ def time_against_bandwidth(
     time_prefill(engine, 1, context, temperature)
     turns = []
     for _ in range(24):
-        bandwidth, step = probe("bandwidth"), statistics.mean(time_step(engine) for _ in range(4))
+        bandwidth = probe("bandwidth")
+        engine.step()  # its threads have gone to sleep
+        step = statistics.mean(time_step(engine) for _ in range(4))
         turns.append((step * 1e3, read / step / bandwidth / 1e9, bandwidth))
     engine.abort(0)
     return list(map(statistics.median, zip(*turns, strict=True)))
@@ -131,7 +133,7 @@ def main() -> None:
     row = "| {} | {:.1f} | {:.0%} of {:.0f} | {:.1f} | {:.1%} | {:.0f} | {:.0%} of {:.0f} |"
     with probing() as probe:
         for weights in arguments.weights:
-            read = sizes.weight_bytes(config, weights) + 176 * sizes.kv_bytes_per_token(config, kv)
+            read = sizes.weight_bytes(config, weights) + 188 * sizes.kv_bytes_per_token(config, kv)
             rounds = []
             for _ in range(arguments.rounds):
                 engine = make_engine(folder, weights, 8192, isa, kv)

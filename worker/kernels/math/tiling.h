@@ -11,15 +11,9 @@ namespace {
 
 constexpr int kCacheLine = 64;
 
-// How far ahead in each stream to ask for memory, where each weight is read once.
-constexpr int look_ahead(int streams) {
-#if defined(__AVX2__) && PADDOCK_REG_BYTES == 32
-  // Zen 3 reads four streams a fifth faster if the requests stay near.
-  return 4096 / streams / streams;
-#else
-  return 4096 / streams;
-#endif
-}
+// How far ahead to ask for memory, over all the streams in use, where each weight is read once.
+// On Zen 3, twice as far is up to 7% slower.
+constexpr int kLookAhead = 2048;
 
 struct Tile {
   const std::byte* input;
@@ -94,7 +88,7 @@ void multiply(const LinearTask& task) {
     // While these panels serve several tiles, the next ones are fetched at an even pace, so that
     // memory and arithmetic overlap at any batch size.
     const size_t lead =
-        tiles == 1 ? look_ahead(tile_width(rows)) : panel_bytes + panel_bytes * tile / tiles;
+        tiles == 1 ? kLookAhead / tile_width(rows) : panel_bytes + panel_bytes * tile / tiles;
     Product::multiply_rows(rows, task.panels,
                            {.input = task.input + row * task.input_stride,
                             .input_stride = task.input_stride,
