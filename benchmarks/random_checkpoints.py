@@ -120,7 +120,7 @@ def write_gguf(file: Path, config: dict[str, Any], form: str) -> Path:
             continue
         # As in llama.cpp, the mixture gives six bits to these in half of the layers.
         is_finer = name == "lm_head" or (".0." in name and name.endswith(("v_proj", "down_proj")))
-        chosen = "Q6_K" if form.endswith("_M") and is_finer else form.removesuffix("_M")
+        chosen = form if "_K_M" not in form else "Q6_K" if is_finer else form.removesuffix("_M")
         kind = gguf.GGMLQuantizationType[chosen]
         data = _integers(np.uint8, *gguf.quant_shape_to_byte_shape(shape, kind))
         data = data & 0x0F | 0x10  # any two such bytes are a likely f16 scale
