@@ -2,13 +2,16 @@
 
 import argparse
 import asyncio
+import random
 import re
 import statistics
+import time
 from urllib.request import urlopen
 
 import uvloop
-from fleets import KV_BYTES_PER_TOKEN, VOCAB_SIZE, client_of, send, serving
+from fleets import KV_BYTES_PER_TOKEN, MODEL, VOCAB_SIZE, client_of, send, serving
 
+import paddock
 from paddock.bench.workloads import Lengths, Workload, arrival_times
 from paddock.own_server import OwnServer
 
@@ -51,11 +54,39 @@ async def measure(server: OwnServer, rate: float | None, seed: int) -> list[floa
     ]
 
 
+def compare_steps() -> None:
+    """With nothing shared and room for all, two engines take the same steps in turns."""
+    print("| context | a step with blocks of 16, ms | of 128, against that |\n| --- | --- | --- |")
+    engines = [
+        paddock.Engine(
+            MODEL["model"], weights=MODEL["weights"], block_size=size, kv_cache_size="1GiB"
+        )
+        for size in (16, 128)
+    ]
+    for context in (128, 1024):
+        prompts = [random.choices(range(1000, VOCAB_SIZE), k=context) for _ in range(16)]
+        times: list[list[float]] = [[], []]
+        for engine in engines:
+            for prompt in prompts:
+                engine.add_request(prompt, max_tokens=256, temperature=0, ignore_eos=True)
+        while engines[0].has_unfinished_requests():
+            for which in random.sample(range(2), 2):
+                started = time.perf_counter()
+                if len(engines[which].step()) == len(prompts):
+                    times[which].append(time.perf_counter() - started)
+        ratio = statistics.median(large / small for small, large in zip(*times, strict=False))
+        print(f"| {context} | {statistics.median(times[0]) * 1e3:.1f} | {ratio - 1:+.1%} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=float, help="Bursty arrivals, a second, not a closed loop.")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", action="store_true", help="Time only the steps, in-process.")
     arguments = parser.parse_args()
+    if arguments.steps:
+        compare_steps()
+        return
     print(f"| {HEADINGS} |\n" + "| --- " * 10 + "|")
     for name, tokens in CACHE_TOKENS.items():
         rows: dict[int, list[list[float]]] = {16: [], 128: []}

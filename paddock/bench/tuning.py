@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 # A later candidate must win by this much, or noise would choose.
@@ -32,6 +32,7 @@ class Trial:
     first_token: float = 0
     token_gap: float = 0
     error: str | None = None
+    is_rematch: bool = False
 
     @classmethod
     def of(cls, candidate: Candidate, summaries: Sequence[Mapping[str, Any]]) -> "Trial":
@@ -79,3 +80,27 @@ def search(
         if best := best_of(list(trials.values()), goal):
             base = best.candidate
     return list(trials.values())
+
+
+def rematch(trials: Sequence[Trial], goal: Goal, run: Callable[[Candidate], Trial]) -> list[Trial]:
+    """The best of many noisy trials was also lucky, so it must beat the usual settings again.
+
+    Returns their new trials, or none if there is nothing to decide.
+    """
+    usual, best = trials[0], best_of(trials, goal)
+    if best is None or best is usual or usual.error:
+        return []
+    # In this order, a drift in the machine's speed favours neither.
+    first, second, third, fourth = (run(one.candidate) for one in (usual, best, best, usual))
+    return [_mean(first, fourth), _mean(second, third)]
+
+
+def _mean(one: Trial, other: Trial) -> Trial:
+    return replace(
+        one,
+        tokens_per_second=(one.tokens_per_second + other.tokens_per_second) / 2,
+        first_token=(one.first_token + other.first_token) / 2,
+        token_gap=(one.token_gap + other.token_gap) / 2,
+        error=one.error or other.error,
+        is_rematch=True,
+    )

@@ -17,7 +17,8 @@ def table(trials: Sequence[Trial], best: Trial | None, goal: Goal) -> Table:
             f"{trial.first_token:.2f}",
             f"{trial.token_gap:.3f}",
         )
-        marks = ["best"] * (trial is best) + ["misses the goal"] * (trial.excess(goal) > 1)
+        marks = ["rematch"] * trial.is_rematch + ["best"] * (trial is best)
+        marks += ["misses the goal"] * (trial.excess(goal) > 1)
         made.add_row(
             *map(str, trial.candidate),
             *(["-"] * 3 if trial.error else figures),
@@ -31,7 +32,10 @@ def plot(trials: Sequence[Trial], best: Trial, goal: Goal, path: Path) -> None:
     from matplotlib.figure import Figure
 
     trials = [trial for trial in trials if trial.error is None]
-    labels = ["workers {}, block {}, budget {}".format(*trial.candidate) for trial in trials]
+    labels = [
+        "rematch: " * one.is_rematch + "workers {}, block {}, budget {}".format(*one.candidate)
+        for one in trials
+    ]
     colours = [
         "#1a7f37" if one is best else "#cf8a8a" if one.excess(goal) > 1 else "#8c959f"
         for one in trials
@@ -45,7 +49,7 @@ def plot(trials: Sequence[Trial], best: Trial, goal: Goal, path: Path) -> None:
     for axes, (title, values, most) in zip(figure.subplots(1, 3, sharey=True), panels, strict=True):
         axes.bar_label(axes.barh(labels, values, color=colours), fmt="%.3g", padding=2)
         axes.set_title(title, fontsize="medium")
-        axes.margins(x=0.18)
+        axes.margins(x=0.24)
         axes.yaxis.set_inverted(True)
         if most:
             axes.axvline(most, color="black", linestyle=":")

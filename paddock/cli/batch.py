@@ -71,7 +71,6 @@ def batch(
                     send_all(waiting, results, server, concurrency, lambda: bar.advance(row))
                 )
     failed = sum(not results.done[entry.id] for entry in entries)
-    earlier = (
-        f"; {len(entries) - len(waiting)} were there already" if len(waiting) < len(entries) else ""
-    )
+    kept = len(entries) - len(waiting)
+    earlier = f"; {kept} {'was' if kept == 1 else 'were'} there already" if kept else ""
     click.echo(f"{target}: {len(entries) - failed} completed, {failed} failed{earlier}.", err=True)

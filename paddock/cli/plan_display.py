@@ -61,7 +61,7 @@ def _machine(topology: Topology, limits: Limits, gpus: tuple[Gpu, ...]) -> Tree:
     allowed = limits.allowed(topology.cpus)
     tree = Tree(
         f"Machine: {counted(len(topology.cores), 'core')}, {counted(len(topology.cpus), 'CPU')}, "
-        f"of which {format_list(allowed)} are allowed"
+        f"allowed on CPUs {format_list(allowed)}"
     )
     branches: dict[int | None, Tree] = {}
     for package in group_by(topology.cores, lambda core: core.package):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paddock.affinity import plan, read_limits, read_topology
-from paddock.bench.tuning import Candidate, Goal, Trial, best_of, search
+from paddock.bench.tuning import Candidate, Goal, Trial, best_of, rematch, search
 from paddock.cli import options
 from paddock.cli.setting_options import checked_settings, gather, takes_settings
 from paddock.cli.workload_options import takes_load
@@ -72,8 +72,11 @@ def tune(
         options.warn("there will be no plot, because matplotlib is not installed")
     values = _values(settings, texts, flags)
     texts.pop("cores_per_worker", None)
-    trials = search(values, goal, partial(_try, texts, load, rounds), grid)
-    best = best_of(trials, goal)
+    run = partial(_try, texts, load, rounds)
+    trials = search(values, goal, run, grid)
+    finals = rematch(trials, goal, run)
+    best = best_of(finals, goal) or best_of(trials, goal)
+    trials += finals
     Console(markup=False, highlight=False, emoji=False).print(table(trials, best, goal))
     if best is None:
         raise PaddockError(f"no settings worked: {trials[0].error}")

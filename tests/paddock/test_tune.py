@@ -2,7 +2,7 @@ import re
 
 from servers import Server, assert_one_line_error, run_paddock
 
-from paddock.bench.tuning import Candidate, Goal, Trial, best_of, search
+from paddock.bench.tuning import Candidate, Goal, Trial, best_of, rematch, search
 
 
 def made_up(candidate):
@@ -23,6 +23,19 @@ def test_the_search_follows_speed_within_the_goal_and_ignores_noise():
             assert (best.block_size, best.max_num_batched_tokens) == (16, budget)
             assert best.workers == 2 or budget == 64
     assert best_of([made_up(Candidate(4, 16, 64))], Goal()) is None
+
+
+def test_a_lucky_trial_does_not_survive_the_rematch():
+    usual, lucky, better = Candidate(1, 16, 256), Candidate(1, 128, 256), Candidate(2, 16, 256)
+    for challenger, winner in [(lucky, usual), (better, better)]:
+        drift = iter([1.3, 1.1, 0.9, 0.7])
+
+        def drifting(candidate, drift=drift):
+            return Trial(candidate, made_up(candidate).tokens_per_second * next(drift))
+
+        finals = rematch([made_up(usual), Trial(challenger, 999)], Goal(), drifting)
+        assert best_of(finals, Goal()).candidate == winner
+    assert rematch([made_up(usual), made_up(lucky)], Goal(), made_up) == []
 
 
 def test_tune_writes_settings_that_serve(tiny_model, tmp_path):
