@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Where GGUF models get their folders.
@@ -21,6 +22,9 @@ from tiny_vision import save_tiny_vision_model
 from tooling import save_thinking_model
 
 from paddock.checkpoint.locate import locate
+
+# A shell starts background jobs with SIGINT ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",
