@@ -82,11 +82,14 @@ def dequantize(
 
 @functools.cache
 def gguf_grid(name: str) -> NDArray[np.uint32]:
-    """The runs of levels that GGUF's smallest types index, each level plus 128."""
+    """The runs of levels that GGUF's smallest types index, as math/gguf_grids.h wants them."""
     if not name.startswith(("iq1", "iq2", "iq3")):
         return NO_GRID
     import gguf.quants
 
     kind = getattr(gguf.quants, name.upper())
     kind.init_grid()
+    if name.startswith("iq1"):
+        first, second = np.split(kind.grid + 1, 2, axis=-1)
+        return np.array(first + 16 * second, np.uint8).ravel().view(np.uint32)
     return np.array(kind.grid + 128, np.uint8).ravel().view(np.uint32)

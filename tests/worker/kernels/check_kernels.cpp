@@ -156,7 +156,7 @@ class Checker {
     std::vector<uint8_t> bytes(outputs * inputs / form.weights * form.bytes);
     std::vector<uint32_t> grid(form.grid_words);
     for (uint8_t& byte : bytes) byte = random_();
-    for (uint32_t& word : grid) word = 0x7F7F7F7F + (random_() & 0x02010201);
+    for (uint32_t& word : grid) word = random_();
     const std::vector<float> scales = exact_table(1, outputs * inputs / kGroup, 0x1p-10f)[0];
     const StoredMatrix stored{
         std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, kGroup, scales};

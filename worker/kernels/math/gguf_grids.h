@@ -1,5 +1,5 @@
-// Decodes the GGUF types that store indices into a grid, whose bytes are levels plus 128. An entry
-// has eight of them, or four in IQ3. All but IQ1_M have an f16 unit, which comes last here.
+// Decodes the GGUF types that store indices into a grid. An entry has eight levels plus 128 in IQ2,
+// and four in IQ3. All but IQ1_M have an f16 unit, which comes last here.
 #pragma once
 
 #include "math/block_reading.h"
@@ -83,14 +83,16 @@ PADDOCK_INLINE void decode_iq3_s(Block block, int group, Levels to) {
   to.set_scale(odd_multiple(block.f16(108), block.bits(104, 4 * group, 4)));
 }
 
-// IQ1's grid has -1, 0 and 1, and a weight lies an eighth above or below. Levels count eighths.
+// An entry of IQ1's grid is one word, which halves the look-ups: each nibble is a level of -1, 0 or
+// 1, plus 1, and the low ones come first. A weight lies an eighth above or below, so we count
+// those.
 PADDOCK_INLINE void set_eighths(Block block, int eighth, RegBits index, RegBits is_below,
                                 Levels to) {
-  const RegBits lowest = (128 - 8 + 1 - 2 * is_below) * kOneInEachByte;
-  PADDOCK_KEEP_LOOP for (int i = 0; i < 2; ++i) {
-    const RegBits from_zero = gather(block.grid + i, 2 * index) - 127 * kOneInEachByte;
-    to.set_quad(2 * eighth + i, 8 * from_zero + lowest);
-  }
+  constexpr uint32_t kLow = 15 * kOneInEachByte;
+  const RegBits lowest = (128 - 8 + 1) * kOneInEachByte - (-is_below & 2 * kOneInEachByte);
+  const RegBits entry = gather(block.grid, index);
+  to.set_quad(2 * eighth, 8 * (entry & kLow) + lowest);
+  to.set_quad(2 * eighth + 1, 8 * (entry >> 4 & kLow) + lowest);
 }
 
 // 32 bytes of indices. A group's two more have three bits for each index, its scale and its side.
