@@ -23,7 +23,7 @@ from tooling import save_thinking_model
 
 from paddock.checkpoint.locate import locate
 
-# A shell starts background jobs with SIGINT ignored, and the programs under test would inherit that.
+# A shell starts background jobs with SIGINT ignored, and our programs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
