@@ -17,6 +17,7 @@ class Wishes:
     kv_bytes: int | None = None
     cores: int | None = None  # this many in all, that no other Paddock has claimed
     gpus: tuple[Gpu, ...] = ()  # one worker for each
+    memory: int | None = None  # bytes for the whole server, in place of what is measured as free
 
 
 @dataclass(frozen=True)

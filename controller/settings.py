@@ -71,6 +71,9 @@ class Settings:
     memory_nodes: Literal["hbm", "ddr"] | frozenset[int] | None = _setting(
         None, types.memory_nodes, "hbm|ddr|LIST", "Use only this memory."
     )
+    memory: int | None = _setting(
+        None, types.size, "SIZE", "Plan for this much memory in all. [default: what is free]"
+    )
 
     device: str = _choice(["cpu", "cuda"], "cuda runs a PyTorch worker on each visible GPU.")
     backend: str = _choice(["native", "torch"], "Our kernels, or their reference in PyTorch.")
@@ -128,6 +131,9 @@ class Settings:
     max_queued: int | None = _count(
         None, "Sequences that may wait before requests are refused. [default: 1024 a worker]"
     )
+    request_memory: int = _setting(
+        256 << 20, types.size, "SIZE", "The controller's memory for all requests. [default: 256MiB]"
+    )
     shutdown_timeout: float = _setting(
         25, types.duration, "TIME", "How long open requests may go on after SIGTERM."
     )
@@ -171,6 +177,7 @@ class Settings:
         (), types.words, "KEY", "Requests must bring one of these. Repeat it for several."
     )
     api_key_file: Path | None = _file("More keys, one a line. It is read again when it changes.")
+    allow_anonymous: bool = _flag(False, "Serve beyond loopback without keys or certificates.")
     ssl_certfile: Path | None = _file("Serve TLS on both ports, with this PEM certificate chain.")
     ssl_keyfile: Path | None = _file("Its private key. [default: in the same file]")
     ssl_ca_certs: Path | None = _file("Clients must show a certificate from these authorities.")
@@ -246,6 +253,7 @@ class Settings:
             cpuset=self.cpuset,
             memory_nodes=self.memory_nodes,
             kv_bytes=self.kv_cache_size,
+            memory=self.memory,
         )
 
     @property
@@ -262,5 +270,5 @@ JOINING_ONLY = ("join", "join_timeout", "host_name", "health_port")
 JOINING_SHARED = (
     *("model", "revision", "workers", "cores_per_worker", "cores", "cpuset", "memory_nodes"),
     *("device", "instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
-    *("join_secret", "join_secret_file", "join_ca_file"),
+    *("memory", "join_secret", "join_secret_file", "join_ca_file"),
 )

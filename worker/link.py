@@ -43,7 +43,7 @@ class Link:
         self._outbox = queue.SimpleQueue[pb.ConnectRequest | None]()
         self._inbox = queue.SimpleQueue[pb.ConnectResponse | None]()
         self._progress: Callable[[], int] | None = None
-        self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_2, token=token)))
+        self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_3, token=token)))
         options = list(dict([*_OPTIONS, *options]).items())
         if authorities:
             credentials = grpc.ssl_channel_credentials(authorities.encode())

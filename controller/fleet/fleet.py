@@ -201,7 +201,7 @@ class Fleet(WorkerServiceServicer):
     async def _recognise(self, context: Stream) -> Supervisor:
         first = await context.read()
         hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
-        if hello.version != pb.PROTOCOL_VERSION_2:
+        if hello.version != pb.PROTOCOL_VERSION_3:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "wrong protocol version")
         for supervisor in self._supervisors.values():
             expected = supervisor.token.encode()
