@@ -1,6 +1,5 @@
 """A sequence to generate, as the fleet sees it."""
 
-import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,21 +11,31 @@ from paddock.proto import worker_pb2 as pb
 if TYPE_CHECKING:
     from paddock.controller.fleet.worker import Worker
 
-_arrivals = itertools.count()
+
+class Group:
+    """The jobs of one request. If one fails, they all do."""
+
+    has_started = False
 
 
 class Job(ABC):
-    """`request` is always up to date, ready to be sent again."""
+    """`request` is always up to date. What a request's jobs have in common is in `shared`, once."""
 
-    def __init__(self, request: pb.Request, hashes: list[bytes]) -> None:
+    def __init__(
+        self, request: pb.Request, hashes: list[bytes], shared: pb.Request | None = None
+    ) -> None:
         self.request = request
+        self._shared = shared
+        self.prompt_length = len((shared or request).prompt)
         self.hashes = hashes  # of the prompt's full blocks
         self.vocabulary: pb.Vocabulary | None = None  # if it has a grammar
         self.contents: Sequence[pb.Content] = ()  # that its inserts name
         # By each picture's digest and salt: encoding it takes as long as so many tokens.
         self.encoder_costs: Mapping[bytes, int] = {}
         self.priority = request.priority
-        self.rank = request.priority, next(_arrivals)
+        # The router gives it both.
+        self.group: Group | None = None
+        self.rank = request.priority, 0, 0
         self.arrived = time.monotonic()
         self.has_started = False
         self.last_token_at = 0.0
@@ -41,7 +50,16 @@ class Job(ABC):
 
     @property
     def length(self) -> int:
-        return len(self.request.prompt) + len(self.request.output)
+        return self.prompt_length + len(self.request.output)
+
+    def whole_request(self) -> pb.Request:
+        """What a worker is sent."""
+        if self._shared is None:
+            return self.request
+        whole = pb.Request()
+        whole.CopyFrom(self._shared)
+        whole.MergeFrom(self.request)
+        return whole
 
     @abstractmethod
     def accept(self, update: pb.Update) -> bool:

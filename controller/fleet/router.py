@@ -2,14 +2,13 @@
 
 import math
 import time
-from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable
-from operator import attrgetter
 
 from paddock.controller.fleet.job import Job
 from paddock.controller.fleet.policies import POLICIES
 from paddock.controller.fleet.quarantine import Quarantine
+from paddock.controller.fleet.queue import Queue
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.metrics import Metrics
 from paddock.errors import RequestError
@@ -18,8 +17,6 @@ from paddock.proto import worker_pb2 as pb
 _QUEUED_PER_WORKER = 1024
 # OpenAI's clients disregard a hint of more than a minute.
 _LONGEST_HINT_SECONDS = 30
-
-_rank = attrgetter("rank")
 
 
 class Router:
@@ -34,7 +31,7 @@ class Router:
         self._metrics = metrics
         self._policy = POLICIES[routing]()
         self._max_queued = max_queued
-        self._queue: list[Job] = []  # by rank
+        self._queue = Queue()
         self._quarantine = Quarantine()
         self._refusal: RequestError | None = None
 
@@ -44,29 +41,41 @@ class Router:
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._quarantine.suspects)
+        return len(self._queue.jobs) + len(self._quarantine.suspects)
 
-    def make_room(self, priority: int, on_their_way: int = 0) -> None:
-        """Raises if the queue is full, unless a less urgent request can be turned away instead."""
+    def check_room(self, priority: int, jobs: int = 1, on_their_way: int = 0) -> Job | None:
+        """Raises if the queue is full, unless there is a less urgent job to be turned away.
+
+        To a single job each waiting request counts as one, so many choices cannot shut it out.
+        """
+        queue = self._queue
         limit = self._max_queued or _QUEUED_PER_WORKER * max(1, len(self.workers))
-        if self.queued + on_their_way < limit:
-            return
-        waited = time.monotonic() - self._queue[0].arrived if self._queue else 0
-        error = RequestError(
+        waiting = queue.requests + len(self._quarantine.suspects) if jobs == 1 else self.queued
+        if waiting + on_their_way < limit:
+            return None
+        if last := queue.least_urgent(priority):
+            return last
+        raise self._reject(on_their_way)
+
+    def make_room(self, priority: int, jobs: int = 1) -> None:
+        """Only for a request that has passed every other check."""
+        if last := self.check_room(priority, jobs):
+            error = self._reject()
+            self.withdraw(last)
+            last.fail(error)
+
+    def _reject(self, on_their_way: int = 0) -> RequestError:
+        self._metrics.rejected.inc()
+        waited = time.monotonic() - self._queue.jobs[0].arrived if self._queue.jobs else 0
+        return RequestError(
             f"the server is overloaded: {self.queued + on_their_way} sequences are waiting",
             "RESOURCE_EXHAUSTED",
             retry_after=max(1, min(_LONGEST_HINT_SECONDS, math.ceil(waited / 2))),
         )
-        self._metrics.rejected.inc()
-        last = self._queue[-1] if self._queue else None
-        if last is None or last.priority <= priority or last.has_started:
-            raise error
-        self.withdraw(last)
-        last.fail(error)
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            insort(self._queue, job, key=_rank)
+        """They are of one request."""
+        self._queue.add(jobs)
         self.dispatch()
 
     def withdraw(self, job: Job) -> None:
@@ -74,13 +83,12 @@ class Router:
         self._quarantine.forget(job)
         if job.worker:
             job.worker.abort(job)
-        at = bisect_left(self._queue, job.rank, key=_rank)
-        if at < len(self._queue) and self._queue[at] is job:
-            _stop_waiting(self._queue.pop(at))
+        if self._queue.remove(job):
+            _stop_waiting(job)
 
     def dispatch(self) -> None:
         """Starts what can start. A job that waits for one worker holds up none behind it."""
-        quarantine, queue = self._quarantine, self._queue
+        quarantine, queue = self._quarantine, self._queue.jobs
         if self._refusal and not self.can_serve:
             for job in [*queue, *quarantine.suspects]:
                 self.withdraw(job)
@@ -109,7 +117,7 @@ class Router:
                 continue
             worker = self._policy.choose(job, with_room, full, now)
             if worker in with_room:
-                worker.start(queue.pop(at))
+                worker.start(self._queue.take_to_start(job))
             else:
                 job.awaited, worker.awaiting[job] = worker, worker.need(job, job.length).tokens
                 at += 1
@@ -120,7 +128,8 @@ class Router:
         for request_id in step.admitted:
             worker.count_as_started(request_id)
             if (job := jobs.get(request_id)) and not job.has_started:
-                job.has_started = True
+                assert job.group is not None
+                job.has_started = job.group.has_started = True
                 self._metrics.queue_time.observe(now - job.arrived)
         for update in step.updates:
             job = jobs.get(update.id)
@@ -129,7 +138,7 @@ class Router:
             if job.last_token_at:
                 earlier_tokens.append(job.last_token_at)
             else:
-                worker.prompt_tokens += len(job.request.prompt)
+                worker.prompt_tokens += job.prompt_length
                 worker.cached_tokens += update.cached_tokens
             job.last_token_at = now
             worker.generated_tokens += len(update.tokens)
@@ -150,7 +159,7 @@ class Router:
                 worker.abort(job)
                 self._metrics.failovers.inc()
                 if self._quarantine.judge(job, worker):
-                    insort(self._queue, job, key=_rank)
+                    self._queue.add([job])
         worker.forget_engine()
         self.dispatch()
 
@@ -167,7 +176,7 @@ class Router:
 
     def _requeue(self, job: Job) -> None:
         self.withdraw(job)
-        insort(self._queue, job, key=_rank)
+        self._queue.add([job])
 
 
 def _same_kernels(
