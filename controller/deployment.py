@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 
 from paddock.affinity import Limits, ModelSize, Placement, Plan, Topology, Wishes, plan
@@ -9,6 +10,7 @@ from paddock.affinity.claims import Claims
 from paddock.affinity.notation import format_size
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.config import ModelConfig
+from paddock.checkpoint.handover import Handover
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
@@ -42,6 +44,11 @@ class Deployment:
         """Of the models that a worker holds."""
         return [one.config for one in (self.checkpoint, self.draft) if one]
 
+    @cached_property
+    def handovers(self) -> list[Handover]:
+        """Of the same models."""
+        return [Handover(one) for one in (self.checkpoint, self.draft) if one]
+
     @property
     def model_name(self) -> str:
         return self.settings.served_model_name or self.settings.model
@@ -62,10 +69,12 @@ class Deployment:
             prompt_lookup=settings.prompt_lookup, max_tokens=settings.max_draft_tokens
         )
         if self.draft:
-            speculation.draft_model_path = str(self.draft.folder)
+            speculation.draft_model_path = self.handovers[1].address
+            speculation.draft_model_digest = self.draft.digest
             speculation.draft_weights = _draft_weights(settings, self.weights, self.draft.config)
         return pb.Load(
-            model_path=str(self.checkpoint.folder),
+            model_path=self.handovers[0].address,
+            model_digest=self.checkpoint.digest,
             backend="torch" if placement.gpu else settings.backend,
             device="cuda" if placement.gpu else "",
             speculation=speculation,
@@ -102,6 +111,7 @@ def fit(
     notes = checkpoint.notes(settings.weights_for(checkpoint.tensors.main_format))
     if not settings.has_own_workers:
         empty = Plan((), tuple(sorted(limits.allowed(topology.cpus))), (), ())
+        _hash([checkpoint, draft], empty)
         return Deployment(
             settings, checkpoint, topology, limits, size, empty, context, notes, draft
         )
@@ -121,7 +131,15 @@ def fit(
             )
         notes += (f"{holds}, so the context is {capacity} and not the model's {context}",)
     context = min(context, capacity)
+    _hash([checkpoint, draft], chosen)
     return Deployment(settings, checkpoint, topology, limits, size, chosen, context, notes, draft)
+
+
+def _hash(models: Sequence[Checkpoint | None], chosen: Plan) -> None:
+    """On all our cores, before the controller is confined and the workers need theirs."""
+    cpus = {*chosen.controller_cpus, *(cpu for one in chosen.workers for cpu in one.cpus)}
+    for model in filter(None, models):
+        model.hash_on(cpus)
 
 
 def plan_and_claim(

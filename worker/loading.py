@@ -1,14 +1,16 @@
 """Builds an engine from a checkpoint."""
 
+import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from paddock.affinity import Placement
 from paddock.checkpoint import Checkpoint, sizes
+from paddock.checkpoint.content import ATTEMPTS, keeps_changing
+from paddock.checkpoint.handover import receive
 from paddock.errors import PaddockError
 from paddock.pictures.families import find_tiler
 from paddock.proto import worker_pb2 as pb
@@ -31,7 +33,37 @@ def load_engine(
     report: Callable[[float], None] = lambda _: None,
 ) -> Engine:
     """The calling thread becomes the first compute thread, and must be the one that steps."""
-    checkpoint = Checkpoint.open(Path(load.model_path))
+    wishes, cpus = load.speculation, placement.cpus
+    models = [receive(load.model_path, load.model_digest, cpus)]
+    if wishes.draft_model_path:
+        models.append(receive(wishes.draft_model_path, wishes.draft_model_digest, cpus))
+    for _ in range(ATTEMPTS):
+        try:
+            engine = _build(load, placement, report, *models)
+        except PaddockError:
+            _verify(models, cpus)  # an overwrite would be the cause
+            raise
+        if not (touched := [file for one in models for file in one.content.touched()]):
+            return engine
+        # Even if the files are right now, they may not have been as they were read.
+        del engine
+        gc.collect()
+        _verify(models, cpus)
+    raise keeps_changing(touched[0])
+
+
+def _verify(models: Sequence[Checkpoint], cpus: Sequence[int]) -> None:
+    for model in models:
+        model.content.verify(cpus)
+
+
+def _build(
+    load: pb.Load,
+    placement: Placement,
+    report: Callable[[float], None],
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None = None,
+) -> Engine:
     native = load.backend == "native"
     try:
         runtime = Runtime(load.instruction_set, placement.thread_cpus if native else [[]])
@@ -47,9 +79,7 @@ def load_engine(
     model = _Loader(runtime, placement.threads, checkpoint, load, report)
     try:
         backend, sight, sampler = model.backend(), model.sight(), Sampler(runtime)
-        draft_model = (
-            model.draft_model(backend, sampler) if load.speculation.draft_model_path else None
-        )
+        draft_model = model.draft_model(draft, backend, sampler) if draft else None
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # torch's, which may not be installed
             raise
@@ -93,10 +123,8 @@ class _Loader:
         ops = self._ops(_changed(load, weights=sizes.vocabulary_format(load.weights)))
         return Sight(tiler, ENCODERS[shape.family](checkpoint, ops), load.blocks * load.block_size)
 
-    def draft_model(self, served: Backend, sampler: Sampler) -> DraftModel:
-        wishes = self._load.speculation
-        checkpoint = Checkpoint.open(Path(wishes.draft_model_path))
-        config = checkpoint.config
+    def draft_model(self, checkpoint: Checkpoint, served: Backend, sampler: Sampler) -> DraftModel:
+        wishes, config = self._load.speculation, checkpoint.config
         context = min(self._load.max_model_len, config.context_length)
         load = _changed(self._load, weights=wishes.draft_weights, max_model_len=context)
         draft = _Loader(self._runtime, self._threads, checkpoint, load)

@@ -45,7 +45,8 @@ class OwnHost:
         return self._deployment.load_for(placement)
 
     def launch(self, placement: Placement, load: pb.Load, token: str) -> Process:
-        return WorkerProcess(placement, {"address": self._address, "token": token})
+        call = {"address": self._address, "token": token}
+        return WorkerProcess(placement, call, self._deployment.handovers)
 
     async def observe(self, pids: Collection[int]) -> dict[int, Whereabouts]:
         return await asyncio.to_thread(lambda: {pid: observe(pid) for pid in pids})

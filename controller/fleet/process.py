@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from paddock.affinity import Placement
+from paddock.checkpoint.handover import Handover
 
 # Libraries must neither start thread pools beside ours nor pin anything themselves.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "false", "KMP_AFFINITY": "disabled"}
@@ -21,8 +23,10 @@ _DROPPED = ("OMP_PLACES", "GOMP_CPU_AFFINITY")
 class WorkerProcess:
     """Create it on the event loop's thread: the worker dies with the thread that started it."""
 
-    def __init__(self, placement: Placement, call: dict[str, Any]) -> None:
-        """`call` has the arguments of the worker's Link."""
+    def __init__(
+        self, placement: Placement, call: dict[str, Any], models: Sequence[Handover] = ()
+    ) -> None:
+        """`call` has the arguments of the worker's Link. It inherits the files of `models`."""
         inherited = {key: value for key, value in os.environ.items() if key not in _DROPPED}
         # A session of its own keeps the terminal's Ctrl-C for the controller, and -P keeps the
         # current folder's files from shadowing our imports.
@@ -31,6 +35,7 @@ class WorkerProcess:
             stdin=subprocess.PIPE,
             env=inherited | _ENVIRONMENT,
             start_new_session=True,
+            pass_fds=[descriptor for model in models for descriptor in model.descriptors],
         )
         self.pid = self._process.pid
         self.exited = asyncio.Event()
@@ -61,6 +66,8 @@ class WorkerProcess:
 
     def describe_exit(self) -> str:
         code = self._process.returncode
+        if code == -signal.SIGBUS:
+            return f"was ended by signal {-code} (a bus error, as when a model's file is cut short)"
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"

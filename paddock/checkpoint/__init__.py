@@ -1,27 +1,50 @@
 """Finds a model, and reads its configuration and sizes, without loading any weights."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paddock.checkpoint.config import ModelConfig, read_config
+from paddock.checkpoint.content import Content
+from paddock.checkpoint.folder import open_folder
+from paddock.checkpoint.held import HeldPath
 from paddock.checkpoint.pooling import Pooling, read_pooling
 from paddock.checkpoint.tensors import TensorIndex
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    """It has its small files in memory, and keeps its weight files open for as long as it lives."""
+
+    folder: HeldPath
     config: ModelConfig
     tensors: TensorIndex
+    content: Content
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        config, tensors = read_config(folder), TensorIndex(folder)
+    def open(cls, path: Path) -> "Checkpoint":
+        """`path` is a folder or a GGUF file."""
+        if path.is_dir():
+            source = open_folder(path)
+        else:
+            from paddock.checkpoint.gguf.source import open_gguf  # which imports numpy
+
+            source = open_gguf(path)
+        config, tensors = read_config(source.folder), TensorIndex(source.folder, source.tensors)
         tensors.check(config)
         if tensors.is_quantized:
             size = tensors.bytes_as_stored(config.tied_embeddings)
             config = replace(config, stored_format=tensors.main_format, quantized_bytes=size)
-        return cls(folder, config, tensors)
+        return cls(source.folder, config, tensors, source.content)
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides its answers, in hexadecimal. The first call reads every weight."""
+        return self.hash_on(())
+
+    def hash_on(self, cpus: Collection[int]) -> str:
+        """The same, on these CPUs and not the caller's."""
+        return self.content.digest(cpus)
 
     @property
     def generates(self) -> bool:

@@ -1,11 +1,11 @@
 """A model's shape, from config.json. What we cannot run exactly is refused by name."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from paddock.checkpoint.families import FAMILIES, Family
 from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.held import AnyPath
 from paddock.checkpoint.quantization import read_quantization
 from paddock.checkpoint.shape import LayerShape, ModelConfig, Rope
 
@@ -16,7 +16,7 @@ _CLASSIFIER = "ForSequenceClassification"
 _HEADS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel", _CLASSIFIER)
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: AnyPath) -> ModelConfig:
     path = folder / "config.json"
     stored = read_json(path)
     outer = Fields(stored, path)

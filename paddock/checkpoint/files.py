@@ -1,13 +1,13 @@
 """Reads a checkpoint's small files, however an editor saved them."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+from paddock.checkpoint.held import AnyPath, HeldFile
 from paddock.errors import PaddockError
 
 
-def read_text(path: Path) -> str:
+def read_text(path: AnyPath) -> str:
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))
@@ -19,14 +19,14 @@ def read_text(path: Path) -> str:
         raise PaddockError(f"{path} is not UTF-8 text (at byte {error.start})") from None
 
 
-def read_json_value(path: Path) -> Any:
+def read_json_value(path: AnyPath) -> Any:
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise PaddockError(f"{path} is not valid JSON: {error}") from None
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def read_json(path: AnyPath, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     content = read_json_value(path)
@@ -35,18 +35,17 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return content
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
-            raise PaddockError(
-                f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder"
-            )
+def refuse_lfs_pointer(file: HeldFile) -> None:
+    if file.read(0, 24).startswith(b"version https://git-lfs"):
+        raise PaddockError(
+            f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder"
+        )
 
 
 class Fields:
     """A JSON object's values, checked as they are read. `null` counts as absent."""
 
-    def __init__(self, values: Any, source: Path) -> None:
+    def __init__(self, values: Any, source: object) -> None:
         self.source = source
         if not isinstance(values, dict):
             raise self.error(f"expected an object, found {values!r}")

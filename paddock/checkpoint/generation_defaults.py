@@ -1,9 +1,9 @@
 """The sampling settings that a model's makers recommend."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.held import AnyPath
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class GenerationDefaults:
     end_tokens: frozenset[int]
 
 
-def read_generation_defaults(folder: Path) -> GenerationDefaults:
+def read_generation_defaults(folder: AnyPath) -> GenerationDefaults:
     path = folder / "generation_config.json"
     fields = Fields(read_json(path, optional=True), path)
     config = Fields(read_json(folder / "config.json"), folder / "config.json")

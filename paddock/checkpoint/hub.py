@@ -6,28 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paddock.checkpoint.config import read_config
+from paddock.checkpoint.folder import SMALL_FILES, weight_files
 from paddock.checkpoint.gguf.names import check_architecture, choose, models_among
-from paddock.checkpoint.pooling import INPUTS_FILE, MODULES_FILE, PROMPTS_FILE
-from paddock.checkpoint.tensors import INDEX_FILE, weight_files
 from paddock.errors import PaddockError, one_line
-
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    INDEX_FILE,
-    MODULES_FILE,
-    PROMPTS_FILE,
-    INPUTS_FILE,
-    "[0-9]_*/config.json",  # of each module
-]
 
 Announce = Callable[[str], object]
 
@@ -91,7 +72,11 @@ def _download(model: str, revision: str | None, announce: Announce, config_only:
             if config_only:
                 return folder
             announce(f"Downloading {model}")
-            snapshot_download(repository, revision=folder.name, allow_patterns=SMALL_FILES)
+            snapshot_download(
+                repository,
+                revision=folder.name,
+                allow_patterns=[*SMALL_FILES, "[0-9]_*/config.json"],
+            )
         for name in weight_files(folder):
             hf_hub_download(repository, name, revision=folder.name)
     except errors.RemoteEntryNotFoundError:

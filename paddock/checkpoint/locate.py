@@ -1,10 +1,9 @@
-"""Turns a model's name into a folder, downloading only what is missing."""
+"""Turns a model's name into a folder or a GGUF file, downloading only what is missing."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from paddock.checkpoint import hub
-from paddock.checkpoint.gguf.folder import folder_for
 from paddock.checkpoint.gguf.names import choose, models_among
 from paddock.errors import PaddockError, one_line
 
@@ -16,13 +15,7 @@ def locate(
     config_only: bool = False,
 ) -> Path:
     """`model` is a folder, a GGUF file or a hub name. One that is on disk needs no network."""
-    return as_folder(
-        find_on_disk(model, revision) or hub.fetch(model, revision, announce, config_only)
-    )
-
-
-def as_folder(found: Path) -> Path:
-    return found if found.is_dir() else folder_for(found)
+    return find_on_disk(model, revision) or hub.fetch(model, revision, announce, config_only)
 
 
 def find_on_disk(model: str, revision: str | None) -> Path | None:

@@ -1,11 +1,13 @@
 """How a text becomes a vector or a score, as sentence-transformers' files describe it."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from paddock.checkpoint.files import Fields, read_json, read_json_value
+from paddock.checkpoint.held import AnyPath
 from paddock.errors import PaddockError
 
 MODULES_FILE = "modules.json"
@@ -26,17 +28,14 @@ class Pooling:
     outputs: tuple[int, ...] = ()
 
 
-def read_pooling(folder: Path, labels: int) -> Pooling | None:
+def read_pooling(folder: AnyPath, labels: int) -> Pooling | None:
     """None if the checkpoint names none. `labels` is how many a classifier has."""
     if labels > 2:
         raise PaddockError(
             f"a classifier with {labels} labels is not supported; it must have 1 or 2"
         )
-    path, pooling = folder / MODULES_FILE, None
-    modules = read_json_value(path) if path.exists() else []
-    if not isinstance(modules, list):
-        raise PaddockError(f"{path} must hold a JSON list")
-    for module in (Fields(stored, path) for stored in modules):
+    pooling = None
+    for module in _modules(folder):
         match name := str(module.values.get("type")).rpartition(".")[2]:
             case "Transformer":
                 pass
@@ -56,11 +55,30 @@ def read_pooling(folder: Path, labels: int) -> Pooling | None:
     return pooling
 
 
-def _settings(folder: Path, module: Fields) -> Fields:
+def module_files(folder: AnyPath) -> list[str]:
+    """The names of the modules' settings. What is wrong with them is for `read_pooling` to say."""
+    with contextlib.suppress(PaddockError):
+        return [str(_settings_file(module)) for module in _modules(folder)]
+    return []
+
+
+def _modules(folder: AnyPath) -> list[Fields]:
+    path = folder / MODULES_FILE
+    modules = read_json_value(path) if path.exists() else []
+    if not isinstance(modules, list):
+        raise PaddockError(f"{path} must hold a JSON list")
+    return [Fields(stored, path) for stored in modules]
+
+
+def _settings_file(module: Fields) -> Path:
     inner = Path(str(module.values.get("path", "")))
     if inner.is_absolute() or ".." in inner.parts:
         raise module.error(f"{str(inner)!r} is outside the model's folder")
-    path = folder / inner / "config.json"
+    return inner / "config.json"
+
+
+def _settings(folder: AnyPath, module: Fields) -> Fields:
+    path = folder / _settings_file(module)
     return Fields(read_json(path), path)
 
 
@@ -94,7 +112,7 @@ class Framing:
     lower_case: bool
 
 
-def read_framing(folder: Path) -> Framing:
+def read_framing(folder: AnyPath) -> Framing:
     named = Fields(read_json(folder / PROMPTS_FILE, optional=True), folder / PROMPTS_FILE)
     prompts = named.section("prompts").values
     default = named.values.get("default_prompt_name")

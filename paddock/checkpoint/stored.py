@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
+
+from paddock.checkpoint.held import HeldFile
 
 FLOAT_FORMATS = ("bf16", "f16", "f32")
 # The kernels have a scale for each so many inputs.
@@ -21,7 +22,7 @@ _KEPT_BLOCKS = {f"{GGUF}q4_0": 4, f"{GGUF}q4_1": 4, f"{GGUF}q4_k": 4, f"{GGUF}q8
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: Path
+    file: HeldFile
     offset: int
     length: int
     format: str
@@ -94,6 +95,4 @@ class StoredTensor:
 
     def read(self) -> bytes:
         """For small tensors."""
-        with self.file.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(self.length)
+        return self.file.read(self.offset, self.length)

@@ -1,31 +1,18 @@
 """Where each tensor lies in a checkpoint's files."""
 
-import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from paddock.checkpoint import sizes
-from paddock.checkpoint.files import Fields, read_json, refuse_lfs_pointer
-from paddock.checkpoint.gguf.index import GGUF_INDEX_FILE, read_gguf_index
+from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.folder import weight_files
+from paddock.checkpoint.held import HeldPath
 from paddock.checkpoint.quantization import join_parts, read_quantization
 from paddock.checkpoint.shape import ModelConfig
 from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
-from paddock.errors import PaddockError, one_line
-
-__all__ = [
-    "INDEX_FILE",
-    "SINGLE_FILE",
-    "StoredTensor",
-    "TensorIndex",
-    "has_weights",
-    "weight_files",
-]
-
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
+from paddock.errors import PaddockError
 
 # Where a checkpoint may keep its language model. Whichever it is, we call it "model.".
 _PREFIXES = (
@@ -42,38 +29,18 @@ _VISION = ("model.vision_model.", "model.connector.")
 _LAYER = re.compile(r"model\.(?:layers|h)\.(\d+)\.")
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise PaddockError(f"{folder / INDEX_FILE} has no weight_map")
-    names = sorted({str(name) for name in shards.values()})
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise PaddockError(f"{folder / INDEX_FILE} names a file outside its folder: {name!r}")
-    return names
-
-
-def has_weights(folder: Path) -> bool:
-    is_gguf = (folder / GGUF_INDEX_FILE).exists()
-    return is_gguf or all((folder / name).exists() for name in weight_files(folder))
+def has_weights(path: Path) -> bool:
+    return path.is_file() or all((path / name).exists() for name in weight_files(path))
 
 
 class TensorIndex:
-    def __init__(self, folder: Path) -> None:
-        self._place, self._settings = folder, "config.json"  # as errors name them
-        tensors: dict[str, StoredTensor] = {}
-        if (folder / GGUF_INDEX_FILE).exists():
-            tensors = read_gguf_index(folder)
-            self._place, self._settings = min(one.file for one in tensors.values()), "the header"
-        else:
-            for name in weight_files(folder):
-                tensors |= _read_header(folder / name)
-        tensors = _language_model(tensors)
+    def __init__(self, folder: HeldPath, stored: Mapping[str, StoredTensor]) -> None:
+        # As errors name them.
+        self._place = folder.origin
+        self._settings = "the header" if folder.is_derived else "config.json"
+        tensors = _language_model(stored)
         config = folder / "config.json"
-        scheme = read_quantization(Fields(read_json(config, optional=True), config))
+        scheme = read_quantization(Fields(read_json(config), config))
         self._tensors = join_parts(tensors, scheme) if scheme else tensors
         self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
 
@@ -159,7 +126,7 @@ def _describe(tensor: StoredTensor) -> str:
     return f"groups of {tensor.group_size}"
 
 
-def _language_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def _language_model(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Leaves out what else the checkpoint holds, such as a vision tower that we cannot run."""
     found = (one for one in _PREFIXES if any(one + name in tensors for name in _EMBEDDINGS))
     prefix, kept = next(found, "model."), {}
@@ -171,33 +138,3 @@ def _language_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]
         elif name.startswith(prefix):
             kept["model." + name.removeprefix(prefix)] = tensor
     return kept
-
-
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        # The library vouches for the header, but it tells no offsets and gives numpy no bf16.
-        with path.open("rb") as file, safe_open(path, "numpy"):
-            header_length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_length))
-    except FileNotFoundError:
-        raise PaddockError(
-            f"{path.parent} has no {path.name}; Paddock reads weights from safetensors files"
-        ) from None
-    except OSError as error:
-        raise PaddockError(f"cannot read {path}: {error.strerror or error}") from None
-    except SafetensorError as error:
-        refuse_lfs_pointer(path)
-        raise PaddockError(
-            f"{path} is truncated or corrupt; download it again ({one_line(error)})"
-        ) from None
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            file=path,
-            offset=8 + header_length + entry["data_offsets"][0],
-            length=entry["data_offsets"][1] - entry["data_offsets"][0],
-            format=entry["dtype"].lower(),
-            shape=tuple(entry["shape"]),
-        )
-        for name, entry in header.items()
-    }

@@ -22,23 +22,18 @@ from paddock.errors import PaddockError
 def pull(model: str, revision: str | None, target: Path | None) -> None:
     """Download the files that serving MODEL needs, check them, and print where they are."""
     from paddock.checkpoint import Checkpoint, hub
-    from paddock.checkpoint.gguf.names import all_parts
-    from paddock.checkpoint.locate import as_folder, find_on_disk
-    from paddock.checkpoint.tensors import weight_files
+    from paddock.checkpoint.locate import find_on_disk
     from paddock.text.tokenizer import Tokenizer
 
     def say(line: str) -> None:
         click.echo(line, err=True)
 
     found = find_on_disk(model, revision) or hub.refresh(model, revision, say)
-    checkpoint = Checkpoint.open(as_folder(found))
+    checkpoint = Checkpoint.open(found)
     Tokenizer(checkpoint.folder)
+    folder, files = found.parent, [file.path for file in checkpoint.content.files]
     if found.is_dir():
-        folder = found
-        small = [file for pattern in hub.SMALL_FILES for file in found.glob(pattern)]
-        files = small + [found / name for name in weight_files(found)]
-    else:
-        folder, files = found.parent, [found.with_name(name) for name in all_parts(found.name)]
+        folder, files = found, [found / name for name in checkpoint.folder.contents] + files
     if target:
         _copy(files, folder, target)
         found = target / found.relative_to(folder)

@@ -29,7 +29,8 @@ def snapshot(state: api.StatusResponse) -> RenderableType:
         strays = bool(set(worker.actual_cpus).difference(worker.cpus))
         cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
         kernels.add_row(str(worker.id), cpus, ", ".join(shares), style="red" if strays else None)
-    parts: list[RenderableType] = [_headline(state), table, "", kernels]
+    digest = Text(f"digest {state.model_digest}")
+    parts: list[RenderableType] = [_headline(state), digest, table, "", kernels]
     if state.cpu_throttled_seconds:
         parts.append(f"\nThe CPU quota has withheld {state.cpu_throttled_seconds:.1f} s so far.")
     return Group(*parts)

@@ -102,4 +102,4 @@ def test_generation_defaults(tiny_model, tmp_path):
 )
 def test_a_wrong_path_is_not_looked_up_on_the_hub(name, cause):
     with pytest.raises(PaddockError, match=cause):
-        locate(name)
+        Checkpoint.open(locate(name))

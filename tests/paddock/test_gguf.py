@@ -43,6 +43,10 @@ def converted(tmp_path_factory):
     return make
 
 
+def opened(model):
+    return Checkpoint.open(locate(str(model)))
+
+
 def scores(model, weights="f32", **more):
     engine = make_engine(locate(str(model)), weights=weights, kv_format="f32", **more)
     return np.array(prompt_logprobs(engine, TOKENS))
@@ -88,9 +92,8 @@ def test_a_split_file_of_mixed_types_is_served_as_stored(converted, tmp_path):
     values = values | {"general.sampling.temp": 0.6}
     write_gguf(tmp_path / "tiny-Q4_0.gguf", values, tensors, mixed, split_max_tensors=8)
     [_, second, _] = sorted(tmp_path.iterdir())
-    folder = locate(str(second))
-    assert locate(str(tmp_path)) == locate(f"{tmp_path}:q4_0") == folder
-    assert read_generation_defaults(folder).temperature == 0.6
+    assert len({opened(name).digest for name in (second, tmp_path, f"{tmp_path}:q4_0")}) == 1
+    assert read_generation_defaults(opened(second).folder).temperature == 0.6
     assert np.abs(scores(second, "int4") - scores(second)).mean() < 0.05
 
     chat = [{"role": "user", "content": PROSE[:200] + "<|im_end|> 123 \N{SNOWMAN}"}]
@@ -103,14 +106,13 @@ def test_a_split_file_of_mixed_types_is_served_as_stored(converted, tmp_path):
         )
     second.unlink()
     with pytest.raises(PaddockError, match=f"cannot read {second}: No such file"):
-        locate(str(tmp_path))
+        opened(tmp_path)
 
 
-def test_a_replaced_file_is_read_again_even_without_a_cache(converted, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", __file__)
+def test_a_replaced_file_is_read_again(converted, tmp_path):
     for family, name in [("qwen2", "Qwen2ForCausalLM"), ("qwen3", "Qwen3ForCausalLM")]:
         file = write_gguf(tmp_path / "model", *converted(family)[1:])
-        assert Checkpoint.open(locate(str(file))).config.architecture == name
+        assert opened(file).config.architecture == name
 
 
 def test_pooling_is_the_one_that_the_file_names(converted, tmp_path):
@@ -123,7 +125,7 @@ def test_pooling_is_the_one_that_the_file_names(converted, tmp_path):
     ]:
         named = values | {"qwen3.pooling_type": kind}
         file = write_gguf(tmp_path / f"{kind}.gguf", named, tensors | more)
-        assert Checkpoint.open(locate(str(file))).pooling == expected
+        assert opened(file).pooling == expected
 
 
 def test_smollm2s_tokenizer_is_rebuilt(real_model):
@@ -216,7 +218,7 @@ def test_what_is_unknown_or_inconsistent_is_refused_by_name(
     _, values, tensors = converted("llama3")
     file = write_gguf(tmp_path / "model.gguf", values | changes, tensors | more)
     with pytest.raises(PaddockError, match=re.escape(cause)) as refusal:
-        locate(str(file))
+        opened(file)
     assert str(file) in str(refusal.value)
 
 
@@ -229,7 +231,7 @@ def test_a_type_that_no_kernel_decodes_is_refused_by_name(converted, tmp_path):
         with patch("gguf.quantize", lambda one, to, b=blocks: b if to.name != "F32" else one):
             file = write_gguf(tmp_path / f"{name}.gguf", values, tensors, types)
         with pytest.raises(PaddockError, match=f"is of the type {name}, which is not supported"):
-            locate(str(file))
+            opened(file)
 
 
 def test_damage_gets_one_line_and_no_large_allocation(converted, tmp_path):

@@ -73,6 +73,8 @@ def hub(tmp_path):
 def test_only_what_is_needed_comes_and_it_can_be_carried_away(hub, tiny_model, tmp_path):
     folder = copy_model(tiny_model, hub.root / "tiny")
     needed = {file.name for file in folder.iterdir()} | {"modules.json", "1_Pooling/config.json"}
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
     for name in [*needed, "pytorch_model.bin", "onnx/config.json", "original/model.safetensors"]:
         if not (folder / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)

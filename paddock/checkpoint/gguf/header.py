@@ -1,13 +1,13 @@
 """Reads what a GGUF file says about itself. No count in it is trusted."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 
 from paddock.checkpoint.files import refuse_lfs_pointer
+from paddock.checkpoint.held import HeldFile
 from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
 from paddock.errors import PaddockError, one_line
 
@@ -19,7 +19,7 @@ _MAX_ENTRIES = 1 << 15
 
 @dataclass(frozen=True)
 class Header:
-    file: Path
+    file: HeldFile
     values: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
@@ -27,7 +27,7 @@ class Header:
         return PaddockError(f"{self.file}: {complaint}")
 
 
-def read_header(parts: list[Path]) -> Header:
+def read_header(parts: list[HeldFile]) -> Header:
     """A split model has its settings in the first of its parts, and tensors in any."""
     first, *others = headers = list(map(_read_part, parts))
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
@@ -103,17 +103,16 @@ def _value(field: ReaderField) -> Any:
     return field.contents()
 
 
-def _read_part(path: Path) -> Header:
+def _read_part(file: HeldFile) -> Header:
     try:
-        with path.open("rb") as file:
-            if not b"GGUF".startswith(file.read(4)):
-                refuse_lfs_pointer(path)
-                raise PaddockError(
-                    f"{path} is a file, but not a GGUF file; name that, or the folder with "
-                    "config.json and the weights"
-                )
+        if not b"GGUF".startswith(file.read(0, 4)):
+            refuse_lfs_pointer(file)
+            raise PaddockError(
+                f"{file} is a file, but not a GGUF file; name that, or the folder with "
+                "config.json and the weights"
+            )
         with np.errstate(all="raise"):
-            reader = _Reader(path)
+            reader = _Reader(file.alias)
         tensors, end = {}, int(reader.data_offset)
         for one in sorted(reader.tensors, key=lambda one: one.data_offset):
             name, shape = one.tensor_type.name.lower(), tuple(map(int, reversed(one.shape)))
@@ -123,16 +122,16 @@ def _read_part(path: Path) -> Header:
             if not 0 <= one.data_offset - end < reader.alignment:
                 raise ValueError(f"{one.name!r} is not where the tensor before it ends")
             form = name if name in FLOAT_FORMATS else GGUF + name
-            tensors[one.name] = StoredTensor(path, int(one.data_offset), one.n_bytes, form, shape)
+            tensors[one.name] = StoredTensor(file, int(one.data_offset), one.n_bytes, form, shape)
             end = int(one.data_offset) + one.n_bytes
     except OSError as error:
-        raise PaddockError(f"cannot read {path}: {error.strerror or error}") from None
+        raise file.unreadable(error) from None
     except (ValueError, LookupError, ArithmeticError) as error:
         if "GGMLQuantizationType" in str(error):
             raise PaddockError(
-                f"{path} has a type of tensor that is not supported, or is corrupt ({error})"
+                f"{file} has a type of tensor that is not supported, or is corrupt ({error})"
             ) from None
         raise PaddockError(
-            f"{path} is truncated or corrupt; download it again ({one_line(error)})"
+            f"{file} is truncated or corrupt; download it again ({one_line(error)})"
         ) from None
-    return Header(path, {key: _value(field) for key, field in reader.fields.items()}, tensors)
+    return Header(file, {key: _value(field) for key, field in reader.fields.items()}, tensors)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from paddock.checkpoint.gguf.header import Header
-from paddock.checkpoint.gguf.index import Entry
 from paddock.checkpoint.shape import LayerShape, ModelConfig
 from paddock.checkpoint.stored import FLOAT_FORMATS, GGUF, StoredTensor
 
@@ -45,7 +44,7 @@ QUANTIZED_TYPES = (
 )
 
 
-def arrange(header: Header, config: ModelConfig) -> dict[str, Entry]:
+def arrange(header: Header, config: ModelConfig) -> dict[str, StoredTensor]:
     """A tensor that we have no use for is refused, since the model would be wrong without it."""
     entries = {}
     architecture = header.values["general.architecture"]
@@ -53,20 +52,30 @@ def arrange(header: Header, config: ModelConfig) -> dict[str, Entry]:
         if (kind := tensor.format.removeprefix(GGUF)) not in FLOAT_FORMATS + QUANTIZED_TYPES:
             raise header.error(f"{name!r} is of the type {kind.upper()}, which is not supported")
         if name in _OUTSIDE_LAYERS:
-            entries[_OUTSIDE_LAYERS[name]] = Entry(tensor)
+            entries[_OUTSIDE_LAYERS[name]] = tensor
         elif not (match := _LAYER_TENSOR.fullmatch(name)):
             if name != "rope_freqs.weight":
                 raise header.error(f"the tensor {name!r} is not supported")
         elif (index := int(match[1])) < config.layers:
             layer = config.layer_shapes[index]
             for stem, part in _unfuse(header, name, match[3], tensor, config, layer):
-                is_turned = architecture == "llama" and stem in ("attn_q", "attn_k")
-                head = layer.head_size if is_turned and match[4] == ".weight" else 0
+                if architecture == "llama" and stem in ("attn_q", "attn_k") and match[4]:
+                    part = _unweave(header, name, part, layer.head_size)
                 for ours, one in _rename(header, name, stem, match[4] or "", part, config):
-                    entries[f"model.layers.{index}.{ours}"] = Entry(one, head)
+                    entries[f"model.layers.{index}.{ours}"] = one
         elif index >= header.values[f"{architecture}.block_count"]:  # before that, a draft layer
             raise header.error(f"it has {name!r}, but only {config.layers} layers")
     return entries
+
+
+def _unweave(header: Header, name: str, tensor: StoredTensor, head: int) -> StoredTensor:
+    """llama.cpp turns neighbouring dimensions together, so it interleaves each head's halves."""
+    if len(tensor.shape) == 1:  # a bias follows the rows of its matrix
+        return tensor
+    if tensor.shape[0] % head:
+        raise header.error(f"{name!r} does not hold whole heads of {head}")
+    order = [*range(0, head, 2), *range(1, head, 2)]
+    return tensor.take(top + row for top in range(0, tensor.shape[0], head) for row in order)
 
 
 def _unfuse(
