@@ -128,8 +128,9 @@ class Router:
         for request_id in step.admitted:
             worker.count_as_started(request_id)
             if (job := jobs.get(request_id)) and not job.has_started:
-                assert job.group is not None
-                job.has_started = job.group.has_started = True
+                job.has_started = True
+                if job.group:
+                    job.group.has_started = True
                 self._metrics.queue_time.observe(now - job.arrived)
         for update in step.updates:
             job = jobs.get(update.id)
