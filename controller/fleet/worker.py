@@ -17,8 +17,8 @@ _Key = TypeVar("_Key")
 
 # A worker reports one step while it runs the next, and what we send then joins the one after.
 _STEPS_AHEAD = 2
-# With this much content unsent, a worker gets no more jobs, so that one message stays bounded.
-_MOST_UNSENT_BYTES = 64 << 20
+# With this much unsent, a worker gets no more jobs, so that one message stays bounded.
+_MOST_UNSENT_BYTES = 8 << 20
 
 
 class Need(NamedTuple):
@@ -139,7 +139,8 @@ class Worker:
         if job.vocabulary is not None and not self._has_vocabulary:
             self._has_vocabulary = True
             self._outbox.vocabulary.CopyFrom(job.vocabulary)
-        self._outbox.requests.append(job.request)
+        self._outbox.requests.append(request := job.whole_request())
+        self._unsent_bytes += request.ByteSize()
         if job.contents:
             self._send_contents(job)
         self._has_mail.set()

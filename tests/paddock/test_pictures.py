@@ -1,5 +1,6 @@
 """Ordinary pictures are read as a viewer shows them, and cut as transformers cuts them."""
 
+import io
 import struct
 import zlib
 
@@ -158,3 +159,67 @@ def test_any_shape_is_cut_as_transformers_does(tiny_vision_model):
     for width in sides:
         for height in sides:
             check_against_transformers(tiler, processor, decode(noise(0, width, height)))
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def sideways():
+    exif = Image.Exif()
+    exif[0x112] = 6
+    return exif
+
+
+XMP = b'<rdf:Description tiff:Orientation="8"/>'
+
+
+def large(form, mode="L", frames=1, **options):
+    """Too large for `measure` to decode."""
+    first, *others = (Image.new(mode, (1100, 1000), 50 * n) for n in range(frames))
+    more = {"save_all": True, "append_images": others} if others else {}
+    return as_file(first, form, **options, **more)
+
+
+def at_the_end(png, kind, data):
+    return png[:-12] + chunk(kind, data) + png[-12:]
+
+
+@pytest.mark.parametrize(
+    ("make", "is_turned"),
+    [
+        *((lambda form=form: large(form), False) for form in ("PNG", "JPEG", "GIF", "BMP", "WEBP")),
+        *((lambda f=f: large(f, exif=sideways()), True) for f in ("PNG", "JPEG", "WEBP")),
+        (lambda: large("WEBP", lossless=True), False),
+        (lambda: large("WEBP", "RGBA", 2, xmp=XMP, method=0), True),
+        (lambda: at_the_end(large("PNG"), b"eXIf", sideways().tobytes()[6:]), True),
+        (lambda: at_the_end(large("PNG"), b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + XMP), True),
+        (lambda: at_the_end(large("PNG", frames=2), b"eXIf", sideways().tobytes()[6:]), False),
+    ],
+)
+def test_a_large_picture_is_measured_by_its_headers_as_it_is_decoded(make, is_turned):
+    file = make()
+    assert measure(file) == decode(file).size == ((1000, 1100) if is_turned else (1100, 1000))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
+def test_the_strips_of_a_clear_picture_join_up(mode):
+    levels = np.random.default_rng(0).integers(256, size=(150, 20000, 4), dtype=np.uint8)
+    image = Image.frombytes(mode, (20000, 150), levels.tobytes())
+    if mode == "P":
+        image.putpalette(levels.tobytes()[:768])
+    clear = {"P": bytes(range(256)), "RGB": image.getpixel((7, 140))}.get(mode)
+    file = as_file(image, compress_level=0, **{"transparency": clear} if clear else {})
+    whole = Image.open(io.BytesIO(file)).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
+    assert decode(file).tobytes() == expected.tobytes()
+
+
+def test_metadata_that_would_take_hundreds_of_megabytes_is_refused():
+    # One wide character makes Python keep four bytes for each of the others.
+    text = zlib.compress("\N{HORSE}".encode() + b"a" * 1_000_000)
+    notes = b"".join(chunk(b"iTXt", b"note %d\0\1\0\0\0" % n + text) for n in range(60))
+    for png in noise(0), large("PNG"):
+        with pytest.raises(RequestError, match=r"takes more than \d+ MiB to read"):
+            measure(png[:33] + notes + png[33:])
+    assert measure(noise(0)) == (90, 60)
