@@ -14,6 +14,7 @@ import grpc
 from paddock.proto import worker_pb2 as pb
 from paddock.proto.worker_pb2_grpc import WorkerServiceStub
 
+_VERSION = max(pb.ProtocolVersion.values())
 _HEARTBEAT_SECONDS = 1.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -34,19 +35,23 @@ class Link:
         self,
         address: str,
         token: str,
-        options: Sequence[tuple[str, int]] = (),
-        authorities: str | None = None,
+        options: Sequence[tuple[str, int | str]] = (),
+        tls: Sequence[str] = (),
         countersign: str | None = None,
     ) -> None:
-        """On a joined host, there is a `countersign` that the controller must know."""
+        """The last two are for a joined host.
+
+        `tls` has the authorities to trust, our key and our certificate, in PEM. The controller must
+        know the `countersign`.
+        """
         self._countersign = countersign
         self._outbox = queue.SimpleQueue[pb.ConnectRequest | None]()
         self._inbox = queue.SimpleQueue[pb.ConnectResponse | None]()
         self._progress: Callable[[], int] | None = None
-        self.send(pb.ConnectRequest(hello=pb.Hello(version=pb.PROTOCOL_VERSION_3, token=token)))
+        self.send(pb.ConnectRequest(hello=pb.Hello(version=_VERSION, token=token)))
         options = list(dict([*_OPTIONS, *options]).items())
-        if authorities:
-            credentials = grpc.ssl_channel_credentials(authorities.encode())
+        if tls:
+            credentials = grpc.ssl_channel_credentials(*(pem.encode() for pem in tls))
             self._channel = grpc.secure_channel(address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(address, options)

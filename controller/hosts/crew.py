@@ -20,8 +20,8 @@ from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
 from paddock.controller.deployment import plan_and_claim
 from paddock.controller.fleet.process import WorkerProcess
+from paddock.controller.hosts.dialer import Dialer
 from paddock.controller.hosts.identity import identify
-from paddock.controller.hosts.trust import OPTIONS, Invitation
 from paddock.controller.replanner import Replanner
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
@@ -41,11 +41,11 @@ class _Member:
 
 
 class Crew:
-    def __init__(self, settings: Settings, invitation: Invitation) -> None:
+    def __init__(self, settings: Settings, dialer: Dialer) -> None:
         # The current controller's ear.
         self.tell: Callable[[join.JoinRequest], None] | None = None
         self._settings = settings
-        self._invitation = invitation
+        self._dialer = dialer
         self._limits = read_limits()  # before we narrow our own mask
         self._claims = Claims()
         self._terms = join.Terms()
@@ -64,14 +64,8 @@ class Crew:
         return self._offer
 
     def start(self, start: join.Start) -> None:
-        invitation = self._invitation
-        call = {
-            "address": invitation.target,
-            "token": start.token,
-            "options": OPTIONS,
-            "authorities": invitation.authorities,
-            "countersign": invitation.secret.countersign(start.token),
-        }
+        self._dialer.renew(start.authorities)
+        call = self._dialer.call_for(start.token)
         placement = Placement.from_json(json.loads(start.placement))
         for member in self._idle:
             if member.start.placement != start.placement:

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import grpc
 
-from paddock.controller.hosts.trust import Invitation, Secret, read_authorities, read_secret
+from paddock.controller.hosts.trust import Invitation, follow_authorities, read_secret
 from paddock.controller.ports import address_of, bind
+from paddock.controller.renewal import Renewing
 from paddock.controller.settings import Settings
-from paddock.controller.tls import check_certificate
+from paddock.controller.tls import Pair, follow_certificate, renewing_credentials
 from paddock.errors import PaddockError
 
 
 class JoinPort(NamedTuple):
     socket: socket.socket
-    credentials: grpc.ServerCredentials | None
+    credentials: grpc.ServerCredentials
     invitation: Invitation
+    authorities: Renewing[str] | None  # the operator's, for Ray's nodes
 
 
 def claim_join_port(settings: Settings, ray_ip: str | None) -> JoinPort | None:
@@ -29,15 +31,21 @@ def claim_join_port(settings: Settings, ray_ip: str | None) -> JoinPort | None:
         raise PaddockError(f"--join-port needs a port of its own, and not {settings.join_port}")
     # Ray can hand a secret to its nodes, so the operator need not.
     is_ours_to_make = ray_ip and settings.join_secret is None and not settings.join_secret_file
-    secret = Secret(secrets.token_hex(16)) if is_ours_to_make else read_secret(settings)
-    credentials, authorities = _credentials(settings), read_authorities(settings)
-    if ray_ip and bool(credentials) != bool(authorities):
-        raise PaddockError("with --ray, TLS needs both --join-certfile and --join-ca-file")
+    secret = secrets.token_hex(16) if is_ours_to_make else read_secret(settings)
+    if ray_ip and bool(settings.join_certfile) != bool(settings.join_ca_file):
+        raise PaddockError("with --ray, give both --join-certfile and --join-ca-file, or neither")
+    authorities = follow_authorities(settings) if ray_ip else None
+    # Imported late, since most servers have no join port.
+    from paddock.controller.hosts.authority import Authority
+
+    authority = Authority(secret)
+    credentials = _credentials(settings, authority.issue_to_controller(), authority.certificate)
     host = settings.join_host or ray_ip or settings.host
     bound = bind(host, settings.join_port or 0, "--join-port")
     if ray_ip and bound.getsockname()[0] in ("0.0.0.0", "::"):
         host = ray_ip
-    return JoinPort(bound, credentials, Invitation(_address(host, bound), secret, authorities))
+    invitation = Invitation(_address(host, bound), authority.issue_to_host())
+    return JoinPort(bound, credentials, invitation, authorities)
 
 
 def _address(host: str, bound: socket.socket) -> str:
@@ -45,11 +53,12 @@ def _address(host: str, bound: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def _credentials(settings: Settings, ours: list[Pair], authority: bytes) -> grpc.ServerCredentials:
+    """Whichever certificate we show, a caller must show one from the secret's authority."""
     if not (chain := settings.join_certfile):
         if settings.join_keyfile:
             raise PaddockError("--join-keyfile needs --join-certfile")
-        return None
-    key = settings.join_keyfile or chain
-    check_certificate(chain, key, None)
-    return grpc.ssl_server_credentials([(key.read_bytes(), chain.read_bytes())])
+        return renewing_credentials(lambda: (ours, authority))
+    given = follow_certificate(chain, settings.join_keyfile or chain, None)
+    # First, since a host that calls an IP address asks for no name.
+    return renewing_credentials(lambda: ([given.current().pair, *ours], authority))

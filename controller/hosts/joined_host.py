@@ -9,6 +9,7 @@ from paddock.affinity import Placement
 from paddock.affinity.observing import Whereabouts
 from paddock.controller.deployment import Deployment
 from paddock.controller.hosts.trust import printable
+from paddock.controller.renewal import Renewing
 from paddock.proto import join_pb2 as join
 from paddock.proto import worker_pb2 as pb
 
@@ -40,13 +41,20 @@ class RemoteProcess:
 
 
 class JoinedHost:
-    def __init__(self, name: str, deployment: Deployment, offer: join.Offer) -> None:
+    def __init__(
+        self,
+        name: str,
+        deployment: Deployment,
+        offer: join.Offer,
+        authorities: Renewing[str] | None,
+    ) -> None:
         self.name = name
         self.orders = asyncio.Queue[join.JoinResponse]()
         self.is_ready = self.is_leaving = False
         self.announced: set[int] = set()  # workers that the log has called ready
         self._deployment = deployment
         self._offer = offer
+        self._authorities = authorities
         self._processes: dict[str, RemoteProcess] = {}
         self._seen: dict[int, Whereabouts] = {}
         self._has_looked = asyncio.Event()
@@ -66,6 +74,8 @@ class JoinedHost:
 
     def launch(self, placement: Placement, load: pb.Load, token: str) -> RemoteProcess:
         start = join.Start(token=token, placement=json.dumps(placement.to_json()), load=load)
+        if self._authorities:
+            start.authorities = self._authorities.current()
         self.send(join.JoinResponse(start=start))
         process = self._processes[token] = RemoteProcess(self, token)
         return process

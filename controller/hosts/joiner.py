@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import secrets
 import signal
 import socket
@@ -17,6 +16,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from paddock.affinity import plan, read_limits, read_topology
 from paddock.controller.hosts.crew import Crew
+from paddock.controller.hosts.diagnosis import diagnose, not_a_join_port
+from paddock.controller.hosts.dialer import Dialer
 from paddock.controller.hosts.trust import VERSION, Invitation, printable
 from paddock.controller.ports import bind, listen_on
 from paddock.controller.settings import Settings
@@ -30,7 +31,6 @@ _log = logging.getLogger("paddock")
 
 _RETRY_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 10
-_REFUSALS = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
 _States = health_pb2.HealthCheckResponse
 
 
@@ -50,7 +50,8 @@ class _Joiner:
     def __init__(self, settings: Settings, invitation: Invitation) -> None:
         self._settings = settings
         self._invitation = invitation
-        self._crew = Crew(settings, invitation)
+        self._dialer = Dialer(settings, invitation)
+        self._crew = Crew(settings, self._dialer)
         self._health = health.aio.HealthServicer()
         self._is_leaving = False
         self._last_contact = time.monotonic()
@@ -92,13 +93,16 @@ class _Joiner:
         await asyncio.sleep(_RETRY_SECONDS)
 
     async def _serve_one_controller(self) -> None:
-        async with self._invitation.open_channel() as channel:
+        async with self._dialer.open_channel() as channel:
             stream: Stream = HostServiceStub(channel).Join()
             try:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     terms = await self._shake_hands(stream)
             except TimeoutError:
                 raise _Lost("it does not answer") from None
+            except _Lost as lost:
+                has_authorities = bool(self._dialer.authorities)
+                raise _Lost(await diagnose(self._invitation, has_authorities, str(lost))) from None
             self._last_complaint = ""
             news = asyncio.Queue[join.JoinRequest]()
             news.put_nowait(join.JoinRequest(offer=await self._crew.prepare(terms)))
@@ -113,14 +117,12 @@ class _Joiner:
                 await self._health.set("", _States.NOT_SERVING)
 
     async def _shake_hands(self, stream: Stream) -> join.Terms:
-        secret, nonce = self._invitation.secret, secrets.token_bytes(32)
         name = self._settings.host_name or socket.gethostname()
-        greeting = join.Greeting(version=VERSION, nonce=nonce, name=name)
+        greeting = join.Greeting(version=VERSION, name=name, token=secrets.token_hex(16))
         await _write(stream, join.JoinRequest(greeting=greeting))
-        nonces = nonce, (await self._read(stream)).challenge
-        await _write(stream, join.JoinRequest(proof=secret.prove("host", *nonces)))
         terms = (await self._read(stream)).terms
-        if not secret.accepts(terms.proof, "controller", *nonces):
+        expected = self._invitation.keys.countersign(greeting.token)
+        if not secrets.compare_digest(terms.countersign.encode(), expected.encode()):
             raise PaddockError(f"what answers at {self._invitation.address} lacks the join secret")
         return terms
 
@@ -150,13 +152,13 @@ class _Joiner:
             message = await stream.read()
         except grpc.aio.AioRpcError as error:
             details = printable(error.details() or "", 1000)
-            if error.code() in _REFUSALS:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 raise PaddockError(
                     f"the controller at {address} refuses this host: {details}"
                 ) from None
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                raise PaddockError(f"{address} is not a controller's --join-port") from None
-            raise _Lost(_explain(details)) from None
+                raise not_a_join_port(self._invitation) from None
+            raise _Lost(details) from None
         if not isinstance(message, join.JoinResponse):
             raise _Lost("it has stopped")
         return message
@@ -187,18 +189,3 @@ async def _write(stream: Stream, message: join.JoinRequest) -> None:
     """If the stream has ended, the next read says why."""
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
         await stream.write(message)
-
-
-def _explain(details: str) -> str:
-    """The gist of gRPC's account."""
-    for pattern, gist in [
-        ("Connection refused", "the connection is refused"),
-        ("resolving|DNS|address lookup", "the name is not known"),
-        ("CERTIFICATE_VERIFY_FAILED", "--join-ca-file does not vouch for its certificate"),
-        ("Peer name|ostname", "its certificate is for another name"),
-        ("WRONG_VERSION_NUMBER", "it does not speak TLS, and this host has --join-ca-file"),
-        ("failed to connect.*(Socket closed|reset)", "it hangs up; with TLS, set --join-ca-file"),
-    ]:
-        if re.search(pattern, details):
-            return gist
-    return details[-200:]

@@ -7,12 +7,12 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from paddock.controller.hosts.ray_node import NodeActor
-from paddock.controller.hosts.trust import Invitation, printable
+from paddock.controller.hosts.trust import Invitation, follow_authorities, printable
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError, one_line
 from paddock.lifeline import die_with
@@ -58,9 +58,11 @@ class _Driver:
         self._wait_for_cpus()
         self._pipe.send(("connected", self._ray.util.get_node_ip_address()))
         try:
-            invitation = self._pipe.recv()
+            invitation, authorities = self._pipe.recv(), follow_authorities(self._settings)
             self._wait_for_cpus()  # again, since the controller may have had a long download
             while not self._pipe.poll():
+                if authorities:
+                    invitation = replace(invitation, authorities=authorities.current())
                 self._start(invitation)
                 self._pipe.poll(_POLL_SECONDS)
                 self._collect()

@@ -11,19 +11,26 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from multiprocessing import Pipe
 from typing import Any, NoReturn, Self
 
 from paddock.controller.hosts.trust import Invitation
-from paddock.controller.settings import Settings
+from paddock.controller.settings import DEFINITIONS, Settings
 from paddock.errors import PaddockError
 
 _log = logging.getLogger("paddock")
 
 _CONNECT_SECONDS = 60
 _EXIT_SECONDS = 15
+
+
+def without_keys(settings: Settings) -> Settings:
+    """Keys have no business on other nodes, and Ray carries its arguments in clear."""
+    keys = [one for one in fields(settings) if DEFINITIONS[one.name].metavar == "KEY"]
+    defaults: dict[str, Any] = {one.name: one.default for one in keys}
+    return replace(settings, **defaults)
 
 
 class RayJob:
@@ -51,8 +58,7 @@ class RayJob:
                 start_new_session=True,
             )
         try:
-            # Keys have no business on other nodes.
-            self._pipe.send(replace(self._settings, api_key=(), join_secret=None))
+            self._pipe.send(without_keys(self._settings))
             if not self._pipe.poll(_CONNECT_SECONDS):
                 address = self._settings.ray
                 raise PaddockError(f"Ray at {address} did not answer in {_CONNECT_SECONDS} s")

@@ -30,6 +30,7 @@ class NodeActor:
     ) -> str:
         """Returns why it has stopped."""
         settings = replace(settings, host_name=name, join_timeout=_JOIN_SECONDS, health_port=None)
+        settings = replace(settings, join_ca_file=None)  # that file is on the controller's node
         result = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
             input=pickle.dumps((os.getpid(), settings, invitation, cpus, all_cpus)),

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import secrets
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any, NoReturn
@@ -23,7 +22,7 @@ from paddock.controller.hosts.join_port import JoinPort
 from paddock.controller.hosts.joined_host import JoinedHost
 from paddock.controller.hosts.trust import OPTIONS, VERSION, printable
 from paddock.controller.ports import listen_on
-from paddock.errors import PaddockError, RequestError
+from paddock.errors import PaddockError
 from paddock.proto import join_pb2 as join
 from paddock.proto import join_pb2_grpc, worker_pb2_grpc
 
@@ -37,6 +36,7 @@ _DESERTED_SECONDS = 120
 _SERVER_OPTIONS = [
     *OPTIONS,
     ("grpc.so_reuseport", 0),
+    ("grpc.server_handshake_timeout_ms", _HANDSHAKE_SECONDS * 1000),
     # Far above the scores of the longest prompt.
     ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.max_send_message_length", -1),
@@ -78,7 +78,7 @@ class Reception(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerService
             await server.stop(grace=None)
 
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
-        await self._fleet.connect_joined(context, self._port.invitation.secret.countersign)
+        await self._fleet.connect_joined(context, self._port.invitation.keys.countersign)
 
     async def Join(self, request_iterator: object, context: JoinStream) -> None:  # type: ignore[override]
         name = unquote(context.peer()).partition(":")[2]
@@ -86,28 +86,24 @@ class Reception(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerService
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 name = await self._shake_hands(context) or name
             offer = (await _read(context)).offer  # it may have a model to download first
-            await self._keep(JoinedHost(name, self._deployment, offer), offer, context)
+            host = JoinedHost(name, self._deployment, offer, self._port.authorities)
+            await self._keep(host, offer, context)
         except (EOFError, TimeoutError):
             pass
         except PaddockError as error:
             _log.warning("host %s is refused: %s", name, error)
-            code = error.code if isinstance(error, RequestError) else "FAILED_PRECONDITION"
-            await context.abort(grpc.StatusCode[code], str(error))
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def _shake_hands(self, stream: JoinStream) -> str:
-        """Returns the host's name."""
-        greeting, secret = (await _read(stream)).greeting, self._port.invitation.secret
+        """Returns the host's name. TLS has already shown that it knows the secret."""
+        greeting = (await _read(stream)).greeting
         if greeting.version != VERSION:
             raise PaddockError(
                 f"the host speaks protocol version {greeting.version}, and the controller "
                 f"{VERSION}; run the same Paddock on both"
             )
-        nonces = greeting.nonce, secrets.token_bytes(32)
-        await stream.write(join.JoinResponse(challenge=nonces[1]))
-        if not secret.accepts((await _read(stream)).proof, "host", *nonces):
-            raise RequestError("the join secrets differ", "PERMISSION_DENIED")
         terms = join.Terms(
-            proof=secret.prove("controller", *nonces),
+            countersign=self._port.invitation.keys.countersign(greeting.token),
             models=self._models,
             size=asdict(self._deployment.size_with_context),
         )

@@ -4,16 +4,18 @@ import hmac
 import re
 import ssl
 from dataclasses import dataclass, field
-
-import grpc
+from pathlib import Path
 
 from paddock.controller.keys import read_keys
+from paddock.controller.renewal import Renewing
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
 
 VERSION = max(pb.ProtocolVersion.values())
-# Whoever overhears a proof can try secrets at leisure.
+# In the certificate that a join port shows to whoever does not know the secret.
+PUBLIC_NAME = "join.paddock.invalid"
+# Whoever overhears a handshake can try secrets at leisure.
 _SHORTEST_SECRET = 16
 
 # A peer that has vanished sends nothing, so each side pings. They give up after 8 s at most.
@@ -32,19 +34,18 @@ OPTIONS = [
 
 
 @dataclass(frozen=True)
-class Secret:
-    text: str = field(repr=False)
+class HostKeys:
+    """What a host gets from the secret. Neither the secret nor its authority's key is in it."""
 
-    def prove(self, role: str, *nonces: bytes) -> bytes:
-        message = " ".join(["paddock", role, *(nonce.hex() for nonce in nonces)])
-        return hmac.digest(self.text.encode(), message.encode(), "sha256")
-
-    def accepts(self, proof: bytes, role: str, *nonces: bytes) -> bool:
-        return hmac.compare_digest(proof, self.prove(role, *nonces))
+    authority: str  # in PEM, like the certificate and its key
+    controller_name: str
+    certificate: str
+    key: str = field(repr=False)
+    countersign_key: bytes = field(repr=False)
 
     def countersign(self, token: str) -> str:
-        """What shows a worker that it has reached the controller that its host did."""
-        return self.prove("countersign", token.encode()).hex()
+        """Shows that a controller knows the secret, which an operator's certificate does not."""
+        return hmac.digest(self.countersign_key, token.encode(), "sha256").hex()
 
 
 @dataclass(frozen=True)
@@ -52,21 +53,15 @@ class Invitation:
     """All that a host needs in order to join."""
 
     address: str
-    secret: Secret
-    authorities: str | None  # in PEM; without any, there is no TLS
+    keys: HostKeys
+    authorities: str | None = None  # for a Ray node, what is in the controller's --join-ca-file
 
     @property
     def target(self) -> str:
         return f"dns:///{self.address}"
 
-    def open_channel(self) -> grpc.aio.Channel:
-        if self.authorities is None:
-            return grpc.aio.insecure_channel(self.target, OPTIONS)
-        credentials = grpc.ssl_channel_credentials(self.authorities.encode())
-        return grpc.aio.secure_channel(self.target, credentials, OPTIONS)
 
-
-def read_secret(settings: Settings) -> Secret:
+def read_secret(settings: Settings) -> str:
     text, file = settings.join_secret, settings.join_secret_file
     if text is not None and file:
         raise PaddockError("there is both a --join-secret and a --join-secret-file; give one")
@@ -84,15 +79,20 @@ def read_secret(settings: Settings) -> Secret:
             f"the join secret must have at least {_SHORTEST_SECRET} characters; "
             "`openssl rand -hex 16` makes one"
         )
-    return Secret(text.encode(errors="backslashreplace").decode())
+    return text.encode(errors="backslashreplace").decode()
 
 
-def read_authorities(settings: Settings) -> str | None:
+def follow_authorities(settings: Settings) -> Renewing[str] | None:
     if not (file := settings.join_ca_file):
         return None
-    found = re.findall(
-        rb"(?s)-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", file.read_bytes()
-    )
+    return Renewing([file], lambda: _read_authorities(file))
+
+
+def _read_authorities(file: Path) -> str:
+    text = file.read_bytes()
+    found = re.findall(rb"(?s)-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", text)
+    if len(found) < text.count(b"-----BEGIN CERTIFICATE-----"):
+        raise PaddockError(f"{file} holds a PEM certificate that is cut short")
     try:
         authorities = "".join(f"{one.decode('ascii')}\n" for one in found)
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=authorities)

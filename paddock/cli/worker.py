@@ -20,7 +20,8 @@ def worker(name: str | None, **flags: Any) -> None:
     """
     from paddock.cli.logs import JsonOnlooker, TextFormat, start_logging
     from paddock.controller.hosts import joiner
-    from paddock.controller.hosts.trust import Invitation, read_authorities, read_secret
+    from paddock.controller.hosts.authority import Authority
+    from paddock.controller.hosts.trust import Invitation, read_secret
 
     settings = checked_settings(gather(flags, name))
     if not settings.join:
@@ -30,5 +31,5 @@ def worker(name: str | None, **flags: Any) -> None:
             stack.enter_context(JsonOnlooker())
         else:
             start_logging(TextFormat())
-        secret, authorities = read_secret(settings), read_authorities(settings)
-        joiner.run(settings, Invitation(settings.join, secret, authorities))
+        keys = Authority(read_secret(settings)).issue_to_host()
+        joiner.run(settings, Invitation(settings.join, keys))

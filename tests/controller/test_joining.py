@@ -1,16 +1,15 @@
 """Real hosts that join a real controller, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-import trustme
-from hosts import LONG_ANSWER, SECRET, Host, free_port, serving_hosts, tokens_of
+from hosts import LONG_ANSWER, SECRET, Host, free_port, serving_hosts, tokens_of, try_to_join
 from safetensors.torch import load_file, save_file
 from servers import ANY_PORTS, Server, assert_one_line_error, is_gone, run_paddock, wait_until
 from tiny_models import copy_model, save_tiny_model
@@ -18,9 +17,11 @@ from tiny_models import copy_model, save_tiny_model
 import paddock
 from paddock.affinity.notation import format_list
 from paddock.checkpoint import Checkpoint
+from paddock.controller.hosts.authority import Authority
+from paddock.controller.hosts.dialer import Dialer
 from paddock.controller.hosts.identity import identify
 from paddock.controller.hosts.ray_node import cores_for
-from paddock.controller.hosts.trust import VERSION, read_secret
+from paddock.controller.hosts.trust import VERSION, Invitation, read_secret
 from paddock.controller.settings import Settings
 from paddock.proto import join_pb2 as join
 from paddock.proto import join_pb2_grpc
@@ -49,13 +50,6 @@ def lonely(tiny_model, port):
     """A controller that no host has managed to join."""
     with controller(tiny_model, port) as running:
         yield running
-
-
-def try_to_join(port, *flags, env=SECRET):
-    result = run_paddock("worker", "--join", f"127.0.0.1:{port}", *flags, env=env)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    return result.stderr.splitlines()[-1]
 
 
 def start_streams(server, count=4):
@@ -140,26 +134,14 @@ def test_workers_outlive_their_controllers_with_warm_caches(slow_model, tmp_path
             assert "was ended by signal 9" in last.log
 
 
-def test_a_host_joins_over_tls_beside_the_controllers_own_worker(tiny_model, tmp_path):
-    authority, port = trustme.CA(), free_port()
-    chain, trusted, stranger = (tmp_path / name for name in ("chain", "trusted", "stranger"))
-    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(chain)
-    authority.cert_pem.write_to_path(trusted)
-    trustme.CA().cert_pem.write_to_path(stranger)
-    own_copy = copy_model(tiny_model, tmp_path / "copy")
-    flags = ["--workers", 1, "--join-port", port, "--join-certfile", chain]
+def test_a_host_joins_beside_the_controllers_own_worker(tiny_model, tmp_path):
+    port, own_copy = free_port(), copy_model(tiny_model, tmp_path / "copy")
+    flags = ["--workers", 1, "--join-port", port]
     flags += ["--draft-model", tiny_model]  # which the host must load too
     with (
         Server(tiny_model, *flags, env=SECRET) as main,
-        Host(port, "a", own_copy, "--join-ca-file", trusted, address="localhost") as host,
+        Host(port, "a", own_copy, address="localhost") as host,
     ):
-        attempts = {
-            "does not vouch": ["--join-ca-file", stranger],
-            "for another name": ["--join-ca-file", trusted],
-            "set --join-ca-file": [],
-        }
-        for cause, more in attempts.items():
-            assert cause in try_to_join(port, "--join-timeout", "1ms", *more)
         host.wait_until(lambda: serving_hosts(main) == ["", "a"])
         expected = main.client.generate("a", seed=1, max_tokens=20).choices
         main.client.drain(0)
@@ -179,7 +161,6 @@ def test_a_host_is_refused_by_name(lonely, port, tiny_model, tmp_path):
     tensors["model.layers.1.mlp.up_proj.weight"] *= 1.01
     save_file(tensors, tuned / "model.safetensors")
     for flags, env, phrases in [
-        ([], {"PADDOCK_JOIN_SECRET": "x" * 16}, ["the join secrets differ"]),
         ([tuned], SECRET, [f"the host has {tuned} (", f"the controller serves {tiny_model} ("]),
         (["--kv-cache-size", "1MiB"], SECRET, ["the context is 8192"]),
         (["--instruction-set", "mmx"], SECRET, ["mmx"]),
@@ -187,7 +168,9 @@ def test_a_host_is_refused_by_name(lonely, port, tiny_model, tmp_path):
         line = try_to_join(port, *flags, env=env)
         assert all(phrase in line and phrase in lonely.log for phrase in phrases), line
     assert not lonely.workers
-    assert "is not a controller's --join-port" in try_to_join(lonely.grpc_port)
+    assert "the join secrets differ" in try_to_join(port, env={"PADDOCK_JOIN_SECRET": "x" * 16})
+    for other in (lonely.grpc_port, lonely.url.rpartition(":")[2]):
+        assert try_to_join(other).endswith("is not a controller's --join-port")
     assert "the connection is refused" in try_to_join(free_port(), "--join-timeout", "1ms")
 
 
@@ -202,26 +185,15 @@ def test_a_controller_for_gpus_takes_only_a_host_with_one(tiny_model, tmp_path):
 
 def test_another_protocol_version_is_refused(lonely, port):
     greeting = join.JoinRequest(greeting=join.Greeting(version=VERSION - 1))
-    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-        answers = join_pb2_grpc.HostServiceStub(channel).Join(iter([greeting]))
-        with pytest.raises(grpc.RpcError, match=f"version {VERSION - 1}, and the controller"):
-            next(answers)
+    keys = Authority(*SECRET.values()).issue_to_host()
 
+    async def greet():
+        dialer = Dialer(Settings(), Invitation(f"127.0.0.1:{port}", keys))
+        async with dialer.open_channel() as channel:
+            await join_pb2_grpc.HostServiceStub(channel).Join(iter([greeting])).read()
 
-def test_a_controller_must_prove_the_secret_too():
-    class Echo(join_pb2_grpc.HostServiceServicer):
-        def Join(self, requests, context):
-            yield join.JoinResponse(challenge=next(requests).greeting.nonce)
-            yield join.JoinResponse(terms=join.Terms(proof=next(requests).proof))
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    join_pb2_grpc.add_HostServiceServicer_to_server(Echo(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    try:
-        assert "lacks the join secret" in try_to_join(port)
-    finally:
-        server.stop(None)
+    with pytest.raises(grpc.RpcError, match=f"version {VERSION - 1}, and the controller"):
+        asyncio.run(greet())
 
 
 @pytest.mark.parametrize(
@@ -265,7 +237,7 @@ def test_rays_cpus_become_a_share_of_the_cores(cpus, all_cpus, cores, expected):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_secret_file_may_be_saved_in_any_way(tmp_path, encoding):
     (file := tmp_path / "secret").write_text("# ours\r\n 0123456789abcdef \r\n\r\n", encoding)
-    assert read_secret(Settings(join_secret_file=file)).text == "0123456789abcdef"
+    assert read_secret(Settings(join_secret_file=file)) == "0123456789abcdef"
 
 
 def test_a_model_is_known_by_its_contents_and_on_the_hub_by_its_commit(

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 
-from servers import PADDOCK, wait_until
+from servers import PADDOCK, run_paddock, wait_until
 
 SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
 # Too short to be paused for a slow reader, which would take it off its worker.
@@ -68,6 +68,14 @@ class Host(Program):
         log = self.log
         super().__exit__(failure, *rest)
         assert failure or "Traceback" not in log, log
+
+
+def try_to_join(port, *flags, env=SECRET, address="127.0.0.1"):
+    """Returns the line that says why it could not."""
+    result = run_paddock("worker", "--join", f"{address}:{port}", *flags, env=env)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
 
 
 def serving_hosts(server):

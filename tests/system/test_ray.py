@@ -7,7 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import trustme
 import yaml
+from certificates import as_kubernetes, files_of
 from hosts import LONG_ANSWER, Program
 from networks import finish
 from ray_clusters import BIN, ray_cluster
@@ -96,6 +98,24 @@ def test_two_deployments_on_one_node_get_disjoint_cores(cluster, tiny_model, tmp
         family = one.family() + two.family()
         for each in (one, two):
             each.process.kill()
+        wait_until_gone(family)
+
+
+def test_a_node_follows_the_operators_renewed_certificate(cluster, tiny_model, tmp_path):
+    head = cluster.networks[0].address
+    as_kubernetes(tmp_path, files_of(trustme.CA(), head))
+    files = {"certfile": "tls.crt", "keyfile": "tls.key", "ca-file": "ca.crt"}
+    flags = [f"--join-{flag}={tmp_path / name}" for flag, name in files.items()]
+    with Deployment(cluster, tiny_model, "--ray-label=role=head", *flags) as paddock:
+        before = paddock.ready().workers()[head]
+        as_kubernetes(tmp_path, files_of(trustme.CA(), head))
+        psutil.Process(before["pid"]).kill()
+        after = paddock.wait_until(
+            lambda: (one := paddock.workers().get(head)) and one["pid"] != before["pid"] and one
+        )
+        assert (after["id"], after["restarts"]) == (before["id"], 1)
+        family = paddock.family()
+        paddock.process.terminate()
         wait_until_gone(family)
 
 
