@@ -1,6 +1,7 @@
 """Claims the server's ports before anything slow begins."""
 
 import errno
+import ipaddress
 import socket
 from typing import NamedTuple
 
@@ -26,13 +27,33 @@ def claim_ports(settings: Settings) -> Ports:
     """Port 0 takes any that is free."""
     if settings.grpc_port == settings.http_port != 0:
         raise PaddockError(f"--grpc-port and --http-port are both {settings.grpc_port}")
-    return Ports(
+    ports = Ports(
         bind(settings.host, settings.grpc_port, "--grpc-port"),
         bind(settings.host, settings.http_port, "--http-port"),
         Keys(settings.api_key, settings.api_key_file),
         load_tls(settings),
         settings.allowed_origins,
     )
+    _check_is_guarded(settings, ports)
+    return ports
+
+
+def _check_is_guarded(settings: Settings, ports: Ports) -> None:
+    """It goes by where the sockets are bound, however --host spells that. Neither listens yet."""
+    has_guard = settings.api_key or settings.api_key_file or settings.ssl_ca_certs
+    if has_guard or settings.allow_anonymous or all(map(_is_loopback, (ports.grpc, ports.http))):
+        return
+    ports.grpc.close()
+    ports.http.close()
+    raise PaddockError(
+        f"other machines can reach --host {settings.host}, so it needs a key (PADDOCK_API_KEY or "
+        "--api-key-file), client certificates (--ssl-ca-certs) or --allow-anonymous"
+    )
+
+
+def _is_loopback(bound: socket.socket) -> bool:
+    address = ipaddress.ip_address(bound.getsockname()[0])
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def address_of(bound: socket.socket, for_client: bool = False) -> str:

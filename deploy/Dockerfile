@@ -25,6 +25,7 @@ RUN python3 -m venv /opt/paddock \
 
 FROM runtime
 COPY --from=build /opt/paddock /opt/paddock
+# A published port needs every address, so `serve` wants PADDOCK_API_KEY or --allow-anonymous.
 ENV PATH=/opt/paddock/bin:/usr/local/bin:/usr/bin:/bin HF_HOME=/cache PADDOCK_HOST=0.0.0.0
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

@@ -1,5 +1,7 @@
 # For KubeRay 1.5.1 or later. Build deploy/Dockerfile with --build-arg EXTRAS=ray, and put its
-# name in place of registry.example/paddock:ray.
+# name in place of registry.example/paddock:ray. Make the clients' key first:
+#
+#   kubectl create secret generic paddock-api-key --from-literal=api-key=$(openssl rand -hex 16)
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -28,6 +30,10 @@ spec:
               securityContext: &container
                 allowPrivilegeEscalation: false
                 capabilities: {drop: [ALL]}
+              env:
+                - name: PADDOCK_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: paddock-api-key, key: api-key}
               resources:
                 limits: {cpu: 2, memory: 6Gi}
     workerGroupSpecs:

@@ -16,6 +16,7 @@ _ETCD = "http://127.0.0.1:2379"
 class ControlPlane:
     def __init__(self, network, kubeconfig):
         self._prefix, self._flag = network.prefix, f"--kubeconfig={kubeconfig}"
+        self._kubeconfig = kubeconfig
         self._cache = kubeconfig.with_name("cache")
 
     def run(self, program, *arguments, check=True, **options):
@@ -23,6 +24,11 @@ class ControlPlane:
         result = subprocess.run([*command, *arguments], capture_output=True, text=True, **options)
         assert not (check and result.returncode), result.stderr
         return result
+
+    def shell(self, script):
+        variables = [f"KUBECACHEDIR={self._cache}", f"KUBECONFIG={self._kubeconfig}"]
+        command = [*self._prefix, "env", *variables, "sh", "-c", script]
+        return subprocess.check_output(command, text=True)
 
     def get(self, namespace, kinds):
         listing = self.run("kubectl", "get", kinds, "-n", namespace, "-o", "json").stdout

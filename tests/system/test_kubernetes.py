@@ -1,8 +1,10 @@
 """The chart on a real API server, and its pods' own commands in the real image."""
 
+import base64
 import contextlib
 import json
 import shutil
+import ssl
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from pathlib import Path
 import pytest
 import trustme
 import yaml
+from certificates import as_kubernetes, files_of
 from clusters import control_plane
 from images import Image, lay_out
 from networks import Network, finish, wired_hosts
@@ -30,7 +33,6 @@ stub = stubs.HealthStub(grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_p
 answer = stub.Check(pb.HealthCheckRequest(service=sys.argv[2]), timeout=30)
 sys.exit(answer.status != answer.SERVING)
 """
-KEY = {"Authorization": "Bearer the-key"}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,18 @@ def install(cluster, name, values, *first):
     return wait_until(lambda: len(pods := cluster.get(name, "pods")) == wanted and pods)
 
 
+def secrets_of(cluster, name):
+    """Without Helm's own."""
+    found = [one["data"] for one in cluster.get(name, "secrets") if one["type"] == "Opaque"]
+    return {key: base64.b64decode(text).decode() for data in found for key, text in data.items()}
+
+
+def key_from_the_notes(cluster, name):
+    notes = cluster.run("helm", "get", "notes", "paddock", "-n", name).stdout
+    [line] = [line for line in notes.splitlines() if "KEY=" in line]
+    return cluster.shell(f'{line}; printf %s "$KEY"')
+
+
 def selected(selector, objects):
     labels = selector.get("matchLabels", selector).items()
     return [one for one in objects if labels <= one["metadata"].get("labels", {}).items()]
@@ -80,6 +94,10 @@ def test_each_example_gives_guaranteed_and_restricted_pods(cluster, example, tmp
         assert not pod["spec"]["enableServiceLinks"]
         env, mounts = lay_out(pod, cluster.get(name, "configmaps,secrets"), tmp_path)
         assert to_settings(from_file(mounts["/etc/paddock/settings"] / "paddock.yaml")).model
+        if container["args"][0] == "serve":
+            assert len((mounts["/etc/paddock/api-key"] / "keys").read_text()) == 40
+        else:
+            assert "/etc/paddock/api-key" not in mounts
         pause = (
             container["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in container else 0
         )
@@ -129,10 +147,46 @@ def test_the_optional_parts_find_their_pods_and_an_upgrade_keeps_the_secret(clus
         names = [one["metadata"]["name"] for one in cluster.get(shape, "deployments")]
         assert scaler["spec"]["scaleTargetRef"]["name"] == names[-1]
 
-    before = cluster.get(shape, "secrets")[0]["data"]
+    before = secrets_of(cluster, shape)
     helm(cluster, shape, values | {"memory": "5Gi"})
-    assert cluster.get(shape, "secrets")[0]["data"] == before
-    assert before.keys() == {"hub-token", "join-secret"}
+    assert secrets_of(cluster, shape) == before
+    assert before.keys() == {"api-key", "hub-token", "join-secret"}
+    assert before["api-key"] != secrets_of(cluster, "standalone")["api-key"]
+
+    helm(cluster, shape, values | {"apiKey": {"value": "# ours\none  # web\ntwo\n", "key": "a.b"}})
+    assert key_from_the_notes(cluster, shape) == "one"
+
+
+def test_a_second_rendering_does_not_replace_the_secrets(cluster):
+    def apply():
+        flags = ["--set", "image.repository=paddock,shape=joined"]
+        rendered = cluster.run("helm", "template", "paddock", CHART, *flags).stdout
+        cluster.run("kubectl", "apply", "-n", "gitops", "-f", "-", input=rendered, check=False)
+        return secrets_of(cluster, "gitops")
+
+    cluster.add_namespace("gitops")
+    first = apply()
+    assert first.keys() == {"api-key", "join-secret"}
+    assert apply() == first
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "variables"),
+    [
+        ("anonymous", {"allowAnonymous": True}, {"PADDOCK_ALLOW_ANONYMOUS": "true"}),
+        ("own-file", {"settings": {"api_key_file": "/keys"}}, {}),
+        (
+            "admin",
+            {"adminKey": {"value": "k"}, "settings": {"api-key-file": "/keys"}},
+            {"PADDOCK_ADMIN_KEY": "k"},
+        ),
+    ],
+)
+def test_the_chart_can_be_told_to_make_no_key(cluster, name, values, variables, tmp_path):
+    [pod] = install(cluster, name, values)
+    assert "api-key" not in secrets_of(cluster, name)
+    env, _ = lay_out(pod, cluster.get(name, "configmaps,secrets"), tmp_path)
+    assert env == {"PADDOCK_HOST": "0.0.0.0", "PADDOCK_SHUTDOWN_TIMEOUT": "60"} | variables
 
 
 @pytest.mark.parametrize(
@@ -143,6 +197,9 @@ def test_the_optional_parts_find_their_pods_and_an_upgrade_keeps_the_secret(clus
         ({"memory": "4GB"}, "memory"),
         ({"replica": 2}, "replica"),
         ({"settings": {"api_key": "k"}}, "use the value apiKey"),
+        ({"settings": {"admin-key": "k"}}, "use the value adminKey"),
+        ({"settings": {"allow-anonymous": True}}, "use the value allowAnonymous"),
+        ({"allowAnonymous": True, "apiKey": {"value": "k"}}, "set only one"),
     ],
 )
 def test_a_mistaken_value_is_refused(cluster, values, phrase):
@@ -162,6 +219,7 @@ def test_kuberays_pods_are_guaranteed_and_restricted(cluster):
     pods = cluster.get("ray", "pods")
     assert [pod["status"]["qosClass"] for pod in pods] == ["Guaranteed"] * 2
     assert selected(service["spec"]["selector"], pods) == pods[:1]
+    assert [one["name"] for one in pods[0]["spec"]["containers"][0]["env"]] == ["PADDOCK_API_KEY"]
 
 
 class Pod:
@@ -174,6 +232,7 @@ class Pod:
         subprocess.run(["chmod", "-R", "a+rX", mounts["/cache"]], check=True)
         mounts["/etc/hosts"] = mounts["/cache"].with_name("hosts")
         mounts["/etc/hosts"].write_text(names)
+        self.mounts = mounts
         self.container = image.start(network, self._spec["args"], env, mounts)
 
     def passes(self, kind):
@@ -196,23 +255,27 @@ class Pod:
 
 
 def certificate(name):
-    authority = trustme.CA()
-    issued = authority.issue_cert(name)
-    files = {"ca.crt": authority.cert_pem, "tls.crt": issued.cert_chain_pems[0]}
-    files["tls.key"] = issued.private_key_pem
+    files = files_of(trustme.CA(), name)
     return {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": {"name": "certificate"},
-        "stringData": {key: blob.bytes().decode() for key, blob in files.items()},
+        "stringData": {key: data.decode() for key, data in files.items()},
     }
+
+
+def test_the_image_does_not_serve_without_a_key(image):
+    with Network() as network, image.start(network, ["serve", "/cache/none"]) as container:
+        assert container.process.wait(60) == 1
+        assert "other machines can reach --host 0.0.0.0" in container.log
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 def test_a_standalone_pod_serves_and_drains(cluster, image, slow_model, tmp_path, scheme):
-    values = TINY | {"apiKey": {"value": "the-key"}}
-    values["tls"] = {"existingSecret": "certificate" if scheme == "https" else ""}
+    secure = {"tls": {"existingSecret": "certificate"}, "apiKey": {"value": "the-key"}}
+    values = TINY | (secure if scheme == "https" else {})
     [spec] = install(cluster, scheme, values, certificate("paddock"))
+    key = {"Authorization": f"Bearer {key_from_the_notes(cluster, scheme)}"}
     objects, url = cluster.get(scheme, "configmaps,secrets"), f"{scheme}://127.0.0.1:8000"
     with Network() as network:
         pod = Pod(spec, objects, image, network, slow_model, tmp_path)
@@ -221,24 +284,33 @@ def test_a_standalone_pod_serves_and_drains(cluster, image, slow_model, tmp_path
                 pod.wait_for(kind)
             with pytest.raises(urllib.error.HTTPError, match="401"):
                 network.open(f"{url}/v1/models")
-            [worker] = network.json(f"{url}/status", headers=KEY)["workers"]
+            assert network.answers(f"{url}/metrics")
+            [worker] = network.json(f"{url}/status", headers=key)["workers"]
             # It runs under deploy/seccomp.json, and has been let to set its memory policy.
             process = Path(f"/proc/{worker['pid']}")
             assert "Seccomp:\t2" in (process / "status").read_text()
             assert "Uid:\t10001" in (process / "status").read_text()
             assert (process / "numa_maps").read_text().split()[1].startswith("prefer")
 
-            streams = network.start_streams(url, KEY)
+            streams = network.start_streams(url, key)
+            if scheme == "https":
+                as_kubernetes(pod.mounts["/etc/paddock/tls"], new := files_of(trustme.CA()))
+                with network.entered():
+                    shown = ssl.get_server_certificate(("127.0.0.1", 8000))
+                assert shown.encode() == new["tls.crt"]
             pod.stop()
             for _, stream in streams:
                 assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
             assert pod.container.process.wait(60) == 0
 
 
-def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp_path):
-    values = TINY | {"shape": "joined", "replicas": 2, "tls": {"joinSecret": "certificate"}}
-    specs = install(cluster, "pods", values, certificate("paddock-join"))
-    objects, url = cluster.get("pods", "configmaps,secrets"), "http://127.0.0.1:8000"
+@pytest.mark.parametrize("name", ["pods", "pods-with-certificates"])
+def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp_path, name):
+    values = TINY | {"shape": "joined", "replicas": 2}
+    values["tls"] = {"joinSecret": "" if name == "pods" else "certificate"}
+    specs = install(cluster, name, values, certificate("paddock-join"))
+    objects, url = cluster.get(name, "configmaps,secrets"), "http://127.0.0.1:8000"
+    key = {"Authorization": f"Bearer {key_from_the_notes(cluster, name)}"}
     with wired_hosts(3) as networks, contextlib.ExitStack() as stack:
         pods, names = [], f"{networks[0].address} paddock-join\n"
         for spec, network in zip(specs, networks, strict=True):
@@ -250,8 +322,8 @@ def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp
         for pod in pods:
             pod.wait_for("readiness")
 
-        expected = finish(networks[0].start_streams(url))
-        streams = networks[0].start_streams(url)
+        expected = finish(networks[0].start_streams(url, key))
+        streams = networks[0].start_streams(url, key)
         pods[1].container.init.children()[0].kill()
         assert finish(streams) == expected
         with networks[0].open(f"{url}/metrics") as metrics:

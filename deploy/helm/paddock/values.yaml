@@ -56,17 +56,24 @@ cache:
   volume: {}
 
 # Each secret is either a `value`, or a `key` of the Secret named by `existingSecret`.
+# Given neither, the chart makes an API key and a join secret, and `helm upgrade` keeps them. With a
+# tool that only renders the chart, such as Argo CD, name an existingSecret for both.
 # Several API keys go one a line, and a change reaches running pods.
 apiKey: {value: "", existingSecret: "", key: api-key}
-hubToken: {value: "", existingSecret: "", key: hub-token}
-# With neither, Helm makes one up and keeps it. Tools that only render the chart cannot keep it.
 joinSecret: {value: "", existingSecret: "", key: join-secret}
+# For `paddock drain` and `restart` from outside the pod. `kubectl exec` needs none.
+adminKey: {value: "", existingSecret: "", key: admin-key}
+hubToken: {value: "", existingSecret: "", key: hub-token}
+# Make no API key, and serve whoever can reach the pods.
+allowAnonymous: false
 
+# Running pods take up renewed certificates.
 tls:
   # A kubernetes.io/tls Secret for both API ports. The kubelet's gRPC probes cannot speak TLS,
   # so the server's probes become HTTPS.
   existingSecret: ""
   # The same for the join port, with a ca.crt too. It must be valid for the join service's name.
+  # Without it, that port's certificates come from the join secret.
   joinSecret: ""
 
 # A file under the kubelet's seccomp folder. Empty means the runtime's default profile.

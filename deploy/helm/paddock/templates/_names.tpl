@@ -25,7 +25,33 @@ app.kubernetes.io/component: {{ eq .Values.shape "joined" | ternary "worker" "se
 {{ include "paddock.name" . }}{{ if eq .Values.shape "joined" }}-worker{{ end }}
 {{- end -}}
 
-{{/* Takes the root and one of the secrets' values. */}}
-{{- define "paddock.secretName" -}}
-{{ (last .).existingSecret | default (include "paddock.name" (first .)) | quote }}
+{{/* In JSON, the Secret's name and key for each secret in use, and whether the chart makes it. */}}
+{{- define "paddock.secrets" -}}
+{{- $name := include "paddock.name" . -}}
+{{- $hasKeyFile := false -}}
+{{- range $key, $_ := .Values.settings }}
+{{- if eq (include "paddock.setting" $key) "api-key-file" }}{{ $hasKeyFile = true }}{{ end }}
+{{- end }}
+{{- range .Values.extraEnv }}
+{{- if eq .name "PADDOCK_API_KEY_FILE" }}{{ $hasKeyFile = true }}{{ end }}
+{{- end }}
+{{- $needed := dict "api-key" (not (or .Values.allowAnonymous $hasKeyFile)) "join-secret" (eq .Values.shape "joined") -}}
+{{- $secrets := dict "api-key" .Values.apiKey "admin-key" .Values.adminKey "hub-token" .Values.hubToken "join-secret" .Values.joinSecret -}}
+{{- $found := dict -}}
+{{- range $key, $given := $secrets }}
+{{- if and $given (or $given.value $given.existingSecret) }}
+{{- if and (eq $key "api-key") $.Values.allowAnonymous }}
+{{- fail "allowAnonymous serves without a key, but apiKey gives one; set only one of them" }}
+{{- end }}
+{{- $_ := set $found $key (dict "name" ($given.existingSecret | default $name) "key" $given.key) }}
+{{- else if get $needed $key }}
+{{- $_ := set $found $key (dict "name" (printf "%s-%s" $name $key) "key" $key "isMade" true) }}
+{{- end }}
+{{- end }}
+{{- toJson $found -}}
+{{- end -}}
+
+{{/* Takes a key of `settings`, which Paddock reads in several spellings. */}}
+{{- define "paddock.setting" -}}
+{{ . | lower | replace "_" "-" | trimAll "-" }}
 {{- end -}}

@@ -7,7 +7,8 @@
 {{- $isController := eq .role "controller" -}}
 {{- $own := $isController | ternary $values.controller $values -}}
 {{- $labels := include ($isWorker | ternary "paddock.workers" "paddock.servers") $root -}}
-{{- $hasKey := and (not $isWorker) (or $values.apiKey.value $values.apiKey.existingSecret) -}}
+{{- $secrets := include "paddock.secrets" $root | fromJson -}}
+{{- $apiKey := and (not $isWorker) (get $secrets "api-key") -}}
 {{- $tls := and (not $isWorker) $values.tls.existingSecret -}}
 {{- $joinTls := and (ne .role "server") $values.tls.joinSecret -}}
 {{- /* Services take a moment to stop sending to a pod. No service sends to a worker pod. */ -}}
@@ -16,7 +17,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
   annotations:
     checksum/settings: {{ include (print $root.Template.BasePath "/settings.yaml") $root | sha256sum }}
-    checksum/secrets: {{ print $values.hubToken.value $values.joinSecret.value | sha256sum }}
+    checksum/secrets: {{ print $values.hubToken.value $values.joinSecret.value (($values.adminKey).value | default "") | sha256sum }}
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   # For a service named paddock, the links would be PADDOCK_* variables.
@@ -71,8 +72,10 @@ spec:
       env:
         - {name: PADDOCK_HOST, value: {{ quote $values.host }}}
         - {name: PADDOCK_SHUTDOWN_TIMEOUT, value: "{{ int $values.drainSeconds }}"}
-        {{- if $hasKey }}
+        {{- if $apiKey }}
         - {name: PADDOCK_API_KEY_FILE, value: /etc/paddock/api-key/keys}
+        {{- else if and $values.allowAnonymous (not $isWorker) }}
+        - {name: PADDOCK_ALLOW_ANONYMOUS, value: "true"}
         {{- end }}
         {{- if $tls }}
         - {name: PADDOCK_SSL_CERTFILE, value: /etc/paddock/tls/tls.crt}
@@ -84,19 +87,15 @@ spec:
         - {name: PADDOCK_JOIN_CERTFILE, value: /etc/paddock/join-tls/tls.crt}
         - {name: PADDOCK_JOIN_KEYFILE, value: /etc/paddock/join-tls/tls.key}
         {{- end }}
-        {{- if ne .role "server" }}
-        - name: PADDOCK_JOIN_SECRET
+        {{- range $variable, $source := dict
+          "PADDOCK_JOIN_SECRET" (and (ne .role "server") (get $secrets "join-secret"))
+          "PADDOCK_ADMIN_KEY" (and (not $isWorker) (get $secrets "admin-key"))
+          "HF_TOKEN" (get $secrets "hub-token") }}
+        {{- with $source }}
+        - name: {{ $variable }}
           valueFrom:
-            secretKeyRef:
-              name: {{ include "paddock.secretName" (list $root $values.joinSecret) }}
-              key: {{ quote $values.joinSecret.key }}
+            secretKeyRef: {name: {{ quote .name }}, key: {{ quote .key }}}
         {{- end }}
-        {{- if or $values.hubToken.value $values.hubToken.existingSecret }}
-        - name: HF_TOKEN
-          valueFrom:
-            secretKeyRef:
-              name: {{ include "paddock.secretName" (list $root $values.hubToken) }}
-              key: {{ quote $values.hubToken.key }}
         {{- end }}
         {{- with $values.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
@@ -145,7 +144,7 @@ spec:
         - {name: cache, mountPath: /cache}
         - {name: tmp, mountPath: /tmp}
         - {name: settings, mountPath: /etc/paddock/settings, readOnly: true}
-        {{- range $volume, $isUsed := dict "api-key" $hasKey "tls" $tls "join-tls" $joinTls }}
+        {{- range $volume, $isUsed := dict "api-key" $apiKey "tls" $tls "join-tls" $joinTls }}
         {{- if $isUsed }}
         - {name: {{ $volume }}, mountPath: /etc/paddock/{{ $volume }}, readOnly: true}
         {{- end }}
@@ -156,11 +155,11 @@ spec:
       {{- $values.cache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
     - {name: tmp, emptyDir: {}}
     - {name: settings, configMap: {name: {{ $name }}}}
-    {{- if $hasKey }}
+    {{- with $apiKey }}
     - name: api-key
       secret:
-        secretName: {{ include "paddock.secretName" (list $root $values.apiKey) }}
-        items: [{key: {{ quote $values.apiKey.key }}, path: keys}]
+        secretName: {{ quote .name }}
+        items: [{key: {{ quote .key }}, path: keys}]
     {{- end }}
     {{- if $tls }}
     - {name: tls, secret: {secretName: {{ quote $tls }}}}

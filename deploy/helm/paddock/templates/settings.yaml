@@ -1,10 +1,11 @@
 {{- $owned := dict
   "model" "model" "host" "host" "shutdown-timeout" "drainSeconds"
   "port" "service.httpPort" "http-port" "service.httpPort" "grpc-port" "service.grpcPort"
-  "api-key" "apiKey" "join-secret" "joinSecret" "join-port" "shape" "ray" "shape"
+  "api-key" "apiKey" "admin-key" "adminKey" "allow-anonymous" "allowAnonymous"
+  "join-secret" "joinSecret" "join-port" "shape" "ray" "shape"
   "ssl-certfile" "tls.existingSecret" "join-certfile" "tls.joinSecret" -}}
 {{- range $key, $_ := .Values.settings }}
-{{- with get $owned ($key | lower | replace "_" "-" | trimAll "-") }}
+{{- with get $owned (include "paddock.setting" $key) }}
 {{- fail (printf "settings.%s is the chart's to set; use the value %s" $key .) }}
 {{- end }}
 {{- end -}}
