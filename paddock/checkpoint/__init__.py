@@ -31,6 +31,7 @@ class Checkpoint:
 
             source = open_gguf(path)
         config, tensors = read_config(source.folder), TensorIndex(source.folder, source.tensors)
+        config = replace(config, tied_embeddings=tensors.tie(config))
         tensors.check(config)
         if tensors.is_quantized:
             size = tensors.bytes_as_stored(config.tied_embeddings)

@@ -24,7 +24,8 @@ def read_config(folder: AnyPath) -> ModelConfig:
     text: dict[str, Any] = stored
     if "text_config" in outer.values:
         Fields(stored["text_config"], path)
-        tying = {key: value for key, value in outer.values.items() if key == "tie_word_embeddings"}
+        whole = {**family.defaults, **outer.values}  # the output layer is not the text model's
+        tying = {key: value for key, value in whole.items() if key == "tie_word_embeddings"}
         text = stored["text_config"] | tying
     fields = Fields({**family.defaults, **text}, path)
     _refuse_features(fields, family)

@@ -265,6 +265,8 @@ def _gemma4_heads(fields: Fields, index: int, layer: LayerShape) -> LayerShape:
 
 
 def _gpt_oss(fields: Fields) -> ModelConfig:
+    fields.values.setdefault("rope_theta", 150000)
+    fields.values["rope_parameters"] = stored_rope(fields) or _GPT_OSS_ROPE
     config = replace(
         _with_windows(_decoder(fields), fields, lambda index: index % 2 == 1),
         family="gpt_oss",
@@ -285,8 +287,9 @@ class Family:
     read_vision: Callable[[Fields], VisionShape] | None = None
 
 
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
-_QWEN3_5 = _QWEN | {"head_dim": 256, "partial_rotary_factor": 0.25}
+_MISTRAL = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
+_QWEN3_5 = _QWEN | {"head_dim": 256, "partial_rotary_factor": 0.25, "num_key_value_heads": 4}
 _GEMMA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
@@ -298,17 +301,23 @@ _GEMMA3 = _GEMMA | {"vocab_size": 262208, "sliding_window": 4096}
 _GEMMA4 = _GEMMA | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
 _IDEFICS3 = {"max_position_embeddings": 2048, "num_attention_heads": 32}
 _BLOOM = {"max_position_embeddings": 2048, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
-_GPT_OSS = {"head_dim": 64, "attention_bias": True, "rms_norm_eps": 1e-5, "rope_theta": 150000}
+_GPT_OSS = {"head_dim": 64, "attention_bias": True, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
+_GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 # By model type. Where a model also sees images, this is the type of its text_config, less "_text".
 FAMILIES = {
     "llama": Family("Llama", _llama, {"max_position_embeddings": 2048}),
-    "mistral": Family("Mistral", _mistral, {"sliding_window": 4096}),
+    "mistral": Family("Mistral", _mistral, _MISTRAL),
     "qwen2": Family("Qwen2", _qwen2, _QWEN),
     "qwen3": Family("Qwen3", _qwen3, _QWEN | {"head_dim": 128}),
-    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN),
+    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN | {"num_key_value_heads": 4}),
     "qwen3_5": Family("Qwen3_5", _qwen3_5, _QWEN3_5),
-    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _QWEN3_5),
+    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _QWEN3_5 | {"num_key_value_heads": 2}),
     "bloom": Family("Bloom", _bloom, _BLOOM),
     "gemma3": Family("Gemma3", _gemma3, _GEMMA3),
     "gemma4": Family("Gemma4", _gemma4, _GEMMA4),

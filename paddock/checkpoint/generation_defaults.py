@@ -18,21 +18,26 @@ class GenerationDefaults:
 
 
 def read_generation_defaults(folder: AnyPath) -> GenerationDefaults:
-    path = folder / "generation_config.json"
-    fields = Fields(read_json(path, optional=True), path)
-    config = Fields(read_json(folder / "config.json"), folder / "config.json")
+    path, config = folder / "generation_config.json", folder / "config.json"
+    outer = Fields(read_json(config), config)
+    text = outer.section("text_config")
+    if path.exists():
+        fields = Fields(read_json(path), path)
+    else:  # as in transformers, the config then stands in for it
+        fields = Fields(text.values | outer.values, config)
+    temperature = fields.number("temperature", 1, zero_ok=True)
     top_p, min_p = fields.number("top_p", 1), fields.number("min_p", 0, zero_ok=True)
     for name, value in [("top_p", top_p), ("min_p", min_p)]:
         if value > 1:
             raise fields.error(f"{name} must be at most 1, not {value:g}")
     return GenerationDefaults(
-        temperature=fields.number("temperature", 1, zero_ok=True),
+        temperature=temperature if fields.flag("do_sample", True) else 0,
         top_k=0 if fields.values.get("top_k") == -1 else fields.count("top_k", 0, zero_ok=True),
         top_p=top_p,
         min_p=min_p,
         repetition_penalty=fields.number("repetition_penalty", 1),
         max_tokens=fields.count("max_new_tokens", 0, zero_ok=True) or None,
-        end_tokens=_end_tokens(fields) | _end_tokens(config),
+        end_tokens=_end_tokens(fields) | _end_tokens(outer) | _end_tokens(text),
     )
 
 

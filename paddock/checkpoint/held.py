@@ -45,7 +45,10 @@ class HeldFile:
         return os.fdopen(self.descriptor, mode, buffering=0, closefd=False)
 
     def read(self, offset: int, length: int) -> bytes:
-        return os.pread(self.descriptor, length, offset)
+        try:
+            return os.pread(self.descriptor, length, offset)
+        except OSError as error:
+            raise self.unreadable(error) from None
 
     def unreadable(self, error: OSError) -> PaddockError:
         return PaddockError(f"cannot read {self}: {error.strerror or error}")

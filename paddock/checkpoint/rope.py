@@ -8,11 +8,15 @@ from paddock.checkpoint.files import Fields
 from paddock.checkpoint.shape import Rope
 
 _KNOWN = {
-    *("type", "rope_type", "rope_theta", "factor", "partial_rotary_factor", "divisors"),
+    *("type", "rope_type", "rope_theta", "factor", "partial_rotary_factor"),
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
     # These share the waves out among an image's axes. In text, all axes have one position.
     *("mrope_section", "mrope_interleaved"),
+    # Of YaRN's first code. transformers passes over them.
+    *("attn_factor", "extrapolation_factor", "finetuned"),
+    # In the config that we make for a GGUF file.
+    *("divisors", "extra_gain"),
 }
 
 
@@ -39,21 +43,28 @@ def read_rope(fields: Fields, stored: Any, theta: float) -> Rope:
                 rope,
                 kind=kind,
                 factor=settings.number("factor"),
-                original_context=settings.count("original_max_position_embeddings"),
+                original_context=_original_context(fields, settings),
                 low_turns=settings.number("low_freq_factor"),
                 high_turns=settings.number("high_freq_factor"),
             )
         case "yarn":
-            rope = _yarn(rope, settings, fields.count("max_position_embeddings"))
+            rope = _yarn(rope, fields, settings)
         case _:
             raise fields.error(f"the rope scaling {kind!r} is not supported")
     if unknown := sorted(settings.values.keys() - _KNOWN):
         raise fields.error(f"the rope setting {unknown[0]} is not supported")
-    return replace(rope, divisors=settings.numbers("divisors"))
+    gain = rope.gain * settings.number("extra_gain", 1)
+    return replace(rope, gain=gain, divisors=settings.numbers("divisors"))
 
 
-def _yarn(rope: Rope, settings: Fields, context: int) -> Rope:
-    original = settings.count("original_max_position_embeddings", context)
+def _original_context(fields: Fields, settings: Fields) -> int:
+    """One beside the rope's settings outranks one among them."""
+    key = "original_max_position_embeddings"
+    return fields.count(key, settings.count(key, fields.count("max_position_embeddings")))
+
+
+def _yarn(rope: Rope, fields: Fields, settings: Fields) -> Rope:
+    context, original = fields.count("max_position_embeddings"), _original_context(fields, settings)
     factor = settings.number("factor", context / original)
 
     def gain(strength: float) -> float:

@@ -9,6 +9,7 @@ from paddock.checkpoint.held import HeldFile
 FLOAT_FORMATS = ("bf16", "f16", "f32")
 # The kernels have a scale for each so many inputs.
 GROUP = 32
+_PIECE = 1 << 20
 
 # The bits of the integers, in formats that keep their scales in tensors of their own.
 INTEGER_BITS = {
@@ -92,6 +93,16 @@ class StoredTensor:
     def transposed(self) -> "StoredTensor":
         *stack, rows, columns = self.shape
         return replace(self, shape=(*stack, columns, rows), is_transposed=True)
+
+    def has_values_of(self, other: "StoredTensor") -> bool:
+        """Byte for byte, so it is false for equal values in another format, or with scales."""
+        if self.scales or (self.format, self.shape) != (other.format, other.shape):
+            return False
+        pieces = ((at, min(_PIECE, self.length - at)) for at in range(0, self.length, _PIECE))
+        return all(
+            self.file.read(self.offset + at, size) == other.file.read(other.offset + at, size)
+            for at, size in pieces
+        )
 
     def read(self) -> bytes:
         """For small tensors."""

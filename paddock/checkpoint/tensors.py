@@ -66,13 +66,23 @@ class TensorIndex:
             raise PaddockError(f"{tensor.file}: {name} is {tensor.format}, which is not supported")
         return tensor
 
+    def tie(self, config: ModelConfig) -> bool:
+        """Whether the embedding is the output layer too. As in transformers, the tensors decide.
+
+        Either may stand for both, and two that differ stay apart whatever the config says.
+        """
+        head = self._tensors.get("lm_head.weight")
+        if head is None or not config.tied_embeddings:
+            return config.tied_embeddings
+        embedding = self._tensors.setdefault(_embedding_name(config), head)
+        return embedding is head or embedding.has_values_of(head)
+
     def check(self, config: ModelConfig) -> None:
         """Memory is planned from the config, so one that is far from the weights must stop here.
 
         The loader then checks each tensor before it allocates for it.
         """
-        embedding = next((name for name in _EMBEDDINGS if f"model.{name}" in self), _EMBEDDINGS[0])
-        self.find(f"model.{embedding}", config.vocab_size, config.hidden_size)
+        self.find(_embedding_name(config), config.vocab_size, config.hidden_size)
         layers = len({found[1] for found in map(_LAYER.match, self._tensors) if found})
         stored = sum(tensor.size for tensor in self._tensors.values())
         for what, wanted, held, is_wrong in [
@@ -116,6 +126,10 @@ class TensorIndex:
         )
 
 
+def _embedding_name(config: ModelConfig) -> str:
+    return "model." + _EMBEDDINGS[config.family == "bloom"]
+
+
 def _describe(tensor: StoredTensor) -> str:
     if tensor.format.startswith(GGUF):
         return tensor.format.removeprefix(GGUF).upper()
@@ -128,7 +142,8 @@ def _describe(tensor: StoredTensor) -> str:
 
 def _language_model(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Leaves out what else the checkpoint holds, such as a vision tower that we cannot run."""
-    found = (one for one in _PREFIXES if any(one + name in tensors for name in _EMBEDDINGS))
+    marks = *_EMBEDDINGS, "norm.weight", "ln_f.weight"  # the output layer may be the only table
+    found = (one for mark in marks for one in _PREFIXES if one + mark in tensors)
     prefix, kept = next(found, "model."), {}
     for name, tensor in tensors.items():
         if (head := name.removeprefix("language_model.")).startswith(("lm_head.", "score.")):

@@ -1,9 +1,13 @@
+import copy
 import json
 import re
 
+import numpy as np
 import pytest
+import transformers
 from engines import make_engine
 from safetensors.torch import load_file
+from tiny_families import FAMILIES
 from tiny_models import copy_model, save_tiny_model
 
 from paddock.checkpoint import Checkpoint, sizes
@@ -94,6 +98,51 @@ def test_generation_defaults(tiny_model, tmp_path):
     defaults = read_generation_defaults(tmp_path)
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 0, 0.9)
     assert (defaults.end_tokens, defaults.repetition_penalty) == ({2, 7, 8}, 1.1)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ({}, {"eos_token_id": 7, "temperature": 0.6, "do_sample": True}),
+        ({"eos_token_id": [7, 8], "top_k": 5}, {"eos_token_id": 7, "top_k": 9, "top_p": 0.5}),
+        ({"do_sample": False, "temperature": 0.6, "eos_token_id": 7}, {}),
+    ],
+)
+def test_without_a_generation_config_the_config_has_the_defaults(tmp_path, outer, inner):
+    stored = outer | {"text_config": inner}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    ours = read_generation_defaults(tmp_path)
+    theirs = transformers.GenerationConfig.from_model_config(stored)
+    assert ours.end_tokens == set(np.atleast_1d(theirs.eos_token_id))
+    assert ours.temperature == (0 if theirs.do_sample is False else theirs.temperature or 1)
+    assert (ours.top_k, ours.top_p) == (theirs.top_k or 0, theirs.top_p or 1)
+
+    (tmp_path / "generation_config.json").write_text("{}")
+    beside = read_generation_defaults(tmp_path)
+    assert (beside.temperature, beside.top_k, beside.end_tokens) == (1, 0, ours.end_tokens)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_leaves_out_is_what_transformers_fills_in(tmp_path, family):
+    def read(stored):
+        (tmp_path / "config.json").write_text(json.dumps(stored))
+        return read_config(tmp_path)
+
+    def filled(stored):
+        config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(stored))
+        return json.loads(config.to_json_string(use_diff=False))
+
+    kind, settings = FAMILIES[family]
+    whole, compared = filled(settings | {"num_attention_heads": 32, "hidden_size": 64}), 0
+    for key in whole:
+        less = {name: value for name, value in whole.items() if name != key}
+        try:
+            ours, theirs = read(less), read(filled(less))
+        except PaddockError:  # a refusal misreads nothing
+            continue
+        assert ours == theirs, key
+        compared += 1
+    assert compared > len(whole) / 2
 
 
 @pytest.mark.parametrize(

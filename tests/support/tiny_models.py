@@ -94,6 +94,8 @@ def copy_model(source, target, **config_changes):
 
 def oracle_logprobs(folder, tokens):
     """Every position's log-probabilities, by float32 transformers."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1)

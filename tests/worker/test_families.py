@@ -9,8 +9,8 @@ import torch
 import transformers
 from engines import make_engine, make_request, prompt_logprobs, run
 from safetensors.torch import load_file, save_file
-from tiny_families import FAMILIES, WINDOW, random_model, save_family
-from tiny_models import VOCAB_SIZE, copy_model
+from tiny_families import FAMILIES, LLAMA3_ROPE, WINDOW, YARN, random_model, save_family
+from tiny_models import VOCAB_SIZE, copy_model, oracle_logprobs
 
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.proto import worker_pb2 as pb
@@ -144,3 +144,37 @@ def test_the_text_model_is_taken_from_one_that_also_sees(
 )
 def test_an_older_config_means_the_same(saved, tmp_path, family, older):
     assert_same_model(copy_model(saved(family), tmp_path, **older), saved(family))
+
+
+def assert_follows_transformers(folder):
+    ours = prompt_logprobs(make_engine(folder, **EXACT), TOKENS[:100])
+    theirs = oracle_logprobs(folder, TOKENS[:100])[range(99), TOKENS[1:100]].numpy()
+    assert np.abs(ours - theirs).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "bloom"])
+@pytest.mark.parametrize("head", ["its own", "a copy", "the only table"])
+def test_a_stored_head_outranks_a_config_that_ties_it(saved, tmp_path, family, head):
+    file = copy_model(saved(family), tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(file)
+    [name] = [name for name in tensors if name.endswith(("tokens.weight", "embeddings.weight"))]
+    table = tensors.pop(name) if head == "the only table" else tensors[name].clone()
+    if head == "its own":
+        table[-1] += 1  # as when only an added token was trained
+    save_file(tensors | {"lm_head.weight": table}, file, {"format": "pt"})
+    assert Checkpoint.open(tmp_path).config.tied_embeddings == (head != "its own")
+    assert_follows_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.878, "extrapolation_factor": 1}}),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 0.878, "attn_factor": 2}}),
+        ("qwen3", {"original_max_position_embeddings": 32}),
+        ("llama3", {"rope_parameters": LLAMA3_ROPE, "original_max_position_embeddings": 32}),
+        ("gpt-oss", {"rope_parameters": None}),
+    ],
+)
+def test_a_rope_means_what_it_means_to_transformers(saved, tmp_path, family, changes):
+    assert_follows_transformers(copy_model(saved(family), tmp_path, **changes))

@@ -30,18 +30,19 @@ _ROPE = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.attn_factor": "extra_gain",
 }
 _READ_BELOW = {
     *("block_count", "nextn_predict_layers", "attention.recurrent_layers", "ssm.inner_size"),
     *("attention.key_length", "attention.value_length", "rope.dimension_count", "pooling_type"),
+    "rope.scale_linear",
 }
 _WITHOUT_EFFECT = {
     *("vocab_size", "rope.scaling.finetuned", "rope.dimension_sections"),
     "classifier.output_labels",
+    # Its converter writes these, but llama.cpp does not read them for these architectures.
+    *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "ext_factor", "truncate")),
+    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
 }
 _SAMPLING = {
     "temp": "temperature",
@@ -87,6 +88,7 @@ def make_config(header: Header) -> dict[str, Any]:
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": layers,
         "head_dim": head,
+        "num_key_value_heads": config.get("num_key_value_heads"),  # none is one for each head
         "rope_parameters": _rope(header, own, head),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
@@ -110,10 +112,11 @@ def make_config(header: Header) -> dict[str, Any]:
 
 def _rope(header: Header, own: Fields, head: int) -> dict[str, Any]:
     rope = {new: own.values[old] for old, new in _ROPE.items() if old in own.values}
+    rope.setdefault("factor", own.values.get("rope.scale_linear"))
     # As in llama.cpp, a factor alone is linear.
     kind = rope.get("rope_type", "linear") if rope.get("factor") else "none"
     if kind == "none" and rope.get("rope_type") != "longrope":
-        rope = {"rope_theta": rope.get("rope_theta")}
+        rope = {name: rope.get(name) for name in ("rope_theta", "extra_gain")}
     else:
         rope.setdefault("rope_type", kind)
     rope["partial_rotary_factor"] = own.count("rope.dimension_count", head) / head
