@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from gguf_files import convert, write_gguf
+from huggingface_hub import hf_hub_download
 from servers import assert_one_line_error, run_paddock
 from tiny_models import copy_model
 
@@ -22,6 +26,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.asked.append(path)
         name, rest = re.fullmatch(r"(?:/api/models)?/owner/([^/]+)/?(.*)", path).groups()
         folder = self.server.root / name
         files = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
@@ -57,8 +62,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.sent = tmp_path / "hub", []
-        env = {
+        server.root, server.sent, server.asked = tmp_path / "hub", [], []
+        server.env = env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "home/hub"),
@@ -111,3 +116,45 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, tiny_mo
     assert_one_line_error(hub.run("pull", "owner/phi"), "'Phi3ForCausalLM' is not supported")
     assert_one_line_error(hub.run("pull", "owner/phi:Q4_0"), "'phi3' is not supported in GGUF")
     assert hub.sent == ["config.json"]
+
+
+def start_with(hub, model, **env):
+    """What `serve` would open."""
+    script = "import sys; from paddock.checkpoint.locate import locate as f; print(f(sys.argv[1]))"
+    command, env = [sys.executable, "-c", script, model], os.environ | hub.env | env
+    return subprocess.run(command, capture_output=True, text=True, env=env)
+
+
+def fill_as_another_tool(hub, name, *files):
+    for file in files:
+        cache, url = hub.env["HF_HUB_CACHE"], hub.env["HF_ENDPOINT"]
+        found = Path(hf_hub_download(f"owner/{name}", file, cache_dir=cache, endpoint=url))
+    hub.sent.clear()
+    return found.parent
+
+
+def test_a_cache_that_another_tool_filled_in_part_is_completed(hub, tiny_model):
+    (copy_model(tiny_model, hub.root / "tiny") / "chat_template.jinja").write_text("Hi")
+    files = "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
+    folder = fill_as_another_tool(hub, "tiny", *files)
+    assert start_with(hub, "owner/tiny", HF_HUB_OFFLINE="1").stdout == f"{folder}\n"
+    assert start_with(hub, "owner/tiny").stdout == f"{folder}\n"
+    assert sorted(hub.sent) == ["chat_template.jinja", "generation_config.json"]
+
+    hub.asked.clear()
+    assert (start_with(hub, "owner/tiny").stdout, hub.asked) == (f"{folder}\n", [])
+    (folder / "chat_template.jinja").unlink()
+    assert "lacks chat_template.jinja" in start_with(hub, "owner/tiny", HF_HUB_OFFLINE="1").stderr
+
+
+def test_a_tag_is_not_taken_for_a_longer_one_that_is_cached(hub):
+    (hub.root / "many").mkdir(parents=True)
+    for tag in ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL"):
+        (hub.root / f"many/m-{tag}.gguf").write_text(tag)
+    folder = fill_as_another_tool(hub, "many", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf")
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert "hub cannot be reached" in start_with(hub, "owner/many:Q4_K_M", **offline).stderr
+    assert start_with(hub, "owner/many:Q4_K_M").stdout == f"{folder}/m-Q4_K_M.gguf\n"
+    # Now it is known that the hub has no other.
+    only = start_with(hub, "owner/many:Q4_K_XL", **offline)
+    assert (only.stdout, hub.sent) == (f"{folder}/m-UD-Q4_K_XL.gguf\n", ["m-Q4_K_M.gguf"])

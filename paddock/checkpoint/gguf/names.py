@@ -59,5 +59,10 @@ def choose(files: Iterable[str], tag: str, place: str) -> list[str]:
     raise PaddockError(f"{place} has {problem}; write {place}:NAME with one of {choices}")
 
 
+def is_named_in_full(name: str, tag: str) -> bool:
+    """Whether the tag that chose this file leaves out nothing of the file's own."""
+    return len(_ENDING.sub("", tag)) >= len(_tag_of(_ENDING.sub("", name)))
+
+
 def _tag_of(stem: str) -> str:
     return tag[0] if (tag := _TAG.search(stem)) else stem
