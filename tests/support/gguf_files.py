@@ -52,6 +52,7 @@ def convert(folder, family):
     save_byte_level_tokenizer(folder)
     config, rope = model.config, model.config.rope_parameters
     own = {key: getattr(config, name) for name, key in _KEYS.items() if hasattr(config, name)}
+    own["attention.value_length"] = config.head_dim
     own["rope.freq_base"] = float(rope["rope_theta"])
     own["rope.dimension_count"] = int(32 * rope.get("partial_rotary_factor", 1))
     if rope["rope_type"] == "yarn":
@@ -116,7 +117,8 @@ def write_gguf(path, values, tensors, types=lambda name: "F32", **options):
     writer = gguf.GGUFWriter(path, values["general.architecture"], **options)
     for key, value in values.items():
         if value is not None and key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     for name, weights in tensors.items():
         is_matrix = weights.ndim > 1 and weights.shape[-1] % 32 == 0 and "gate_inp" not in name
         kind = gguf.GGMLQuantizationType[types(name) if is_matrix else "F32"]

@@ -1,5 +1,6 @@
 """Rebuilds a GGUF file's tokenizer for the `tokenizers` library, to give llama.cpp's ids."""
 
+import re
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -7,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.processors import TemplateProcessing
 
 from paddock.checkpoint.gguf.header import Header
+from paddock.checkpoint.gguf.markers import find_markers
 
 
 class _Style(NamedTuple):
@@ -40,17 +42,26 @@ _STYLES = {
     "gpt-2": _Style((_GPT2,)),
     "tekken": _Style((_TEKKEN,), True, True),
 }
-# A file names one end token, and llama.cpp knows the others by their spelling.
-_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "</s>"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _SPACE = "\u2581"
+# A file may have this name in place of the template.
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class StoredTokenizer:
     def __init__(self, header: Header) -> None:
         self._header = header
         self._tokens = self._list("tokens", str)
-        self._types = self._list("token_type", int, len(self._tokens))
+        self._types = [int(TokenType.NORMAL)] * len(self._tokens)
+        if self._get("token_type") is not None:
+            self._types = self._list("token_type", int, len(self._tokens))
+        ids = {token: number for number, token in enumerate(self._tokens)}
+        controls, self._ends = find_markers(ids, self._id)
+        for number in controls:
+            self._types[number] = TokenType.CONTROL
 
     def build(self) -> Tokenizer:
         used = len(self._tokens)
@@ -65,39 +76,36 @@ class StoredTokenizer:
                         f"the pre-tokenizer {name!r} is not supported; Paddock has "
                         + ", ".join(_STYLES)
                     )
-                tokenizer, adds_start = self._byte_level(ids, style), style.adds_start
+                tokenizer = self._byte_level(ids, style)
             case "llama":
-                tokenizer, adds_start = self._sentence_piece(ids), True
+                tokenizer = self._sentence_piece(ids)
             case _:
                 raise self._header.error(f"the tokenizer model {kind!r} is not supported")
         tokenizer.add_tokens(
             [
-                AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+                self._added(token, kind)
                 for token, kind in zip(self._tokens, self._types, strict=True)
                 if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED) and token
             ]
         )
-        self._add_ends(tokenizer, adds_start)
+        self._add_ends(tokenizer)
         return tokenizer
 
     def settings(self) -> dict[str, Any]:
         """What tokenizer_config.json would hold."""
         named = {ours: self._id(theirs) for ours, theirs in _NAMED.items()}
-        templates = [
-            {"name": key.removeprefix("tokenizer.chat_template")[1:] or "default", "template": text}
-            for key, text in self._header.values.items()
-            if key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
-        ]
         spelt = {key: self._tokens[token] for key, token in named.items() if token is not None}
-        return {**spelt, "chat_template": templates}
+        default = self._header.values.get("tokenizer.chat_template")
+        for_tools = self._header.values.get("tokenizer.chat_template.tool_use")
+        if default in (None, "", "chatml"):
+            default = for_tools or (default and _CHATML)
+        templates = [{"name": "default", "template": default}]
+        templates += [{"name": "tool_use", "template": for_tools}] if for_tools else []
+        # Unlike transformers, llama.cpp starts a chat as it starts any other text.
+        return {**spelt, "chat_template": templates, "chat_starts_with_bos": self._adds_start()}
 
     def end_tokens(self) -> list[int]:
-        named = {self._id(name) for name in ("eos", "eot", "eom")}
-        return [
-            number
-            for number, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True))
-            if number in named or (token in _ENDS and kind == TokenType.CONTROL)
-        ]
+        return sorted(self._ends)
 
     def _byte_level(self, ids: dict[str, int], style: _Style) -> Tokenizer:
         merges = []
@@ -137,8 +145,20 @@ class StoredTokenizer:
         tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * starts])
         return tokenizer
 
-    def _add_ends(self, tokenizer: Tokenizer, adds_start: bool) -> None:
-        wanted = {"bos": self._get("add_bos_token", adds_start), "eos": self._get("add_eos_token")}
+    def _added(self, token: str, kind: int) -> AddedToken:
+        # Phi-3 is sometimes filed under Llama, and its markers take in the spaces after them.
+        is_phi = re.search("(?i)phi-?3", str(self._header.values.get("general.name")))
+        strips = bool(is_phi) and token not in ("<unk>", "<s>", "<|endoftext|>")
+        is_special = kind != TokenType.USER_DEFINED
+        return AddedToken(token, rstrip=strips, normalized=False, special=is_special)
+
+    def _adds_start(self) -> bool:
+        style = _STYLES.get(str(self._get("pre")), _Style(()))
+        usual = self._get("model") == "llama" or style.adds_start
+        return bool(self._get("add_bos_token", usual)) and self._id("bos") is not None
+
+    def _add_ends(self, tokenizer: Tokenizer) -> None:
+        wanted = {"bos": self._adds_start(), "eos": self._get("add_eos_token")}
         ends = {
             name: token for name in wanted if wanted[name] and (token := self._id(name)) is not None
         }
