@@ -19,6 +19,9 @@ class Results:
         # Whether each result that the file holds is a success, by id.
         self.done: dict[str, bool] = {}
         self._path = path
+        # Of its answers. An earlier release wrote no digests, and then names are all we have.
+        self._digests: set[str] = set()
+        self._names: set[str] = set()
         self._synced_at = 0.0
         self._is_regular = path.is_file() or not path.exists()
         try:
@@ -31,9 +34,29 @@ class Results:
         except OSError as error:
             raise PaddockError(f"cannot write {path}: {error.strerror}") from None
 
+    def check_model(self, digest: str, name: str | None = None) -> None:
+        """Raises if the file has answers of another model."""
+        if others := sorted(self._digests - {digest}):
+            raise PaddockError(
+                f"{self._path} has answers of the model with the digest {others[0][:12]}, but the "
+                f"server's is {digest[:12] or 'not known'}; serve that model, or name a new file"
+            )
+        if name is None or self._digests:
+            return
+        if others := sorted(one for one in self._names if Path(one).name != Path(name).name):
+            raise PaddockError(
+                f"{self._path} has answers of {others[0][:200]!r}, but the server has {name!r}; "
+                "name a new file, or if the two are one model, give --served-model-name"
+            )
+
     def add(
-        self, entry: Entry, response: dict[str, Any] | None, fault: tuple[str, str] | None
+        self,
+        entry: Entry,
+        response: dict[str, Any] | None,
+        fault: tuple[str, str] | None,
+        digest: str = "",
     ) -> None:
+        """`digest` is of the model that answered."""
         error = {"code": fault[0], "message": fault[1], "line": entry.line} if fault else None
         result = {
             "id": entry.id,
@@ -41,6 +64,9 @@ class Results:
             "response": response,
             "error": error,
         }
+        if not fault:
+            self.check_model(digest)
+            result["model_digest"] = digest
         data = json.dumps(result).encode() + b"\n"
         try:
             while data:
@@ -49,7 +75,7 @@ class Results:
                 self._sync()
         except OSError as error:
             raise PaddockError(f"cannot write {self._path}: {error.strerror}") from None
-        self.done[entry.id] = not fault
+        self._note(result)
 
     def __enter__(self) -> Self:
         return self
@@ -87,5 +113,13 @@ class Results:
         except (ValueError, RecursionError):
             return False
         if is_ours := isinstance(result, dict) and str(result.get("id")).startswith(ID_PREFIX):
-            self.done[result["id"]] = not result.get("error")
+            self._note(result)
         return is_ours
+
+    def _note(self, result: dict[str, Any]) -> None:
+        self.done[result["id"]] = not result.get("error")
+        match result:
+            case {"model_digest": str(digest)} if digest:
+                self._digests.add(digest)
+            case {"response": {"body": {"model": str(name)}}}:
+                self._names.add(name)

@@ -40,15 +40,16 @@ async def send_all(
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else None,
     ) as session:
-        workers = await _count_workers(session, server.url)
+        workers, name, usual_digest = await _ask_status(session, server.url)
+        results.check_model(usual_digest, name)
 
         async def work(waiting: Iterator[Entry]) -> None:
             for entry in waiting:
                 if entry.fault:
                     results.add(entry, None, ("invalid_request", entry.fault))
                 else:
-                    response = await _send(session, server.url + entry.url, entry)
-                    results.add(entry, response, _fault(response))
+                    response, digest = await _send(session, server.url + entry.url, entry)
+                    results.add(entry, response, _fault(response), digest or usual_digest)
                 on_result()
 
         waiting = iter(entries)
@@ -62,20 +63,27 @@ async def send_all(
                 task.cancel()
 
 
-async def _count_workers(session: aiohttp.ClientSession, url: str) -> int:
+async def _ask_status(session: aiohttp.ClientSession, url: str) -> tuple[int, str, str]:
+    """How many workers it has, and its model's name and digest."""
     try:
         async with session.get(f"{url}/status") as reply:
             if reply.status == 401:
                 raise PaddockError(f"{url} wants an API key that it knows; give one with --api-key")
-            return len((await reply.json())["workers"])
+            status = await reply.json()
+            return len(status["workers"]), str(status["model"]), str(status.get("model_digest", ""))
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
         raise PaddockError(
             f"no Paddock answers at {url} ({one_line(error)}); start one, or give --model"
         ) from None
 
 
-async def _send(session: aiohttp.ClientSession, url: str, entry: Entry) -> dict[str, Any]:
-    """Waits out a busy or absent server, since neither says anything about the request."""
+async def _send(
+    session: aiohttp.ClientSession, url: str, entry: Entry
+) -> tuple[dict[str, Any], str]:
+    """Waits out a busy or absent server, since neither says anything about the request.
+
+    It may come back with another model, so this also returns the digest that the reply names.
+    """
     body = json.loads(entry.body) | {"stream": False}
     if body.get("priority") is None:
         body["priority"] = LOW_PRIORITY
@@ -86,7 +94,8 @@ async def _send(session: aiohttp.ClientSession, url: str, entry: Entry) -> dict[
                 status, hint = reply.status, reply.headers.get("retry-after", "")
                 if status not in (401, 429, 502, 503):
                     answer = await reply.json(content_type=None)
-                    return {"status_code": status, "request_id": entry.id, "body": answer}
+                    response = {"status_code": status, "request_id": entry.id, "body": answer}
+                    return response, reply.headers.get("x-model-digest", "")
                 cause = (await reply.text())[:300]
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             status, hint, cause = 0, "", one_line(error)
