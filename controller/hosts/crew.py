@@ -17,6 +17,7 @@ from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.observing import observe
 from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
+from paddock.checkpoint.handover import Handover
 from paddock.checkpoint.locate import locate
 from paddock.controller.deployment import plan_and_claim
 from paddock.controller.fleet.process import WorkerProcess
@@ -50,6 +51,7 @@ class Crew:
         self._claims = Claims()
         self._terms = join.Terms()
         self._offer = join.Offer()
+        self._models: list[Handover] = []
         self._members: list[_Member] = []
         self._idle: list[_Member] = []
         self._replanning: asyncio.Task[None] | None = None
@@ -79,7 +81,7 @@ class Crew:
             member.process.kill()
             break
         try:
-            process = WorkerProcess(placement, call)
+            process = WorkerProcess(placement, call, self._models)
         except OSError as error:
             self._report(start.token, 0, f"could not be started ({error.strerror})")
             return
@@ -125,6 +127,7 @@ class Crew:
         elif settings.revision:
             wanted[0] = models[0].name, settings.revision
         offer = join.Offer(instruction_set=settings.instruction_set)
+        self._models = []
         for name, revision in wanted:
             try:
                 checkpoint = Checkpoint.open(locate(name, revision, _log.info))
@@ -134,7 +137,8 @@ class Crew:
                 hint = "name this host's copy of the controller's model as MODEL"
                 raise PaddockError(f"{error}; {hint}") from None
             offer.models.append(identify(name, revision, checkpoint))
-            offer.folders.append(str(checkpoint.folder))
+            self._models.append(Handover(checkpoint))
+            offer.folders.append(self._models[-1].address)
         return offer
 
     def _plan(self, size: ModelSize) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -147,6 +148,13 @@ def test_a_host_joins_beside_the_controllers_own_worker(tiny_model, tmp_path):
         main.client.drain(0)
         assert main.client.generate("a", seed=1, max_tokens=20).choices == expected
         assert main.workers[1].generated_tokens
+
+        # The host holds on to its files, whatever becomes of their names.
+        before = main.workers[1].pid
+        shutil.rmtree(own_copy)
+        main.client.restart(1)
+        assert main.workers[1].pid != before
+        assert main.client.generate("a", seed=1, max_tokens=20).choices == expected
 
 
 def test_without_a_host_it_is_alive_but_not_ready(lonely):
