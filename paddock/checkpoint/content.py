@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 
 from paddock.checkpoint.hashing import Span, hash_spans
-from paddock.checkpoint.held import HeldFile, Stamp
+from paddock.checkpoint.held import HeldFile
 from paddock.checkpoint.stored import StoredTensor
 from paddock.errors import PaddockError
 
@@ -26,8 +26,8 @@ class Content:
         """
         self.files = files
         self._tensors = dict(sorted(tensors.items()))
-        self._stamps: dict[HeldFile, Stamp] = {}  # at which each was last seen to be right
-        ends = {file: file.stamp().size for file in files}
+        self._stamps = {file: file.stamp() for file in files}  # when each was last known right
+        ends = {file: stamp.size for file, stamp in self._stamps.items()}
         for tensor in tensors.values():
             ends[tensor.file] = min(ends[tensor.file], tensor.offset)
         headers = [Span(file, 0, end) for file, end in ends.items()]
@@ -42,12 +42,13 @@ class Content:
         """It is of tensors and not of files, so sharding makes no difference."""
         if self._digest:
             return self._digest
+        unsure = self.files
         for _ in range(ATTEMPTS):
-            self.verify(cpus)
-            if not (touched := self.touched()):
+            self._hash(unsure, cpus)
+            if not (unsure := self.touched()):
                 break
         else:
-            raise keeps_changing(touched[0])
+            raise keeps_changing(unsure[0])
         listed: list[object] = [(name, found.hex()) for name, found in self._settings]
         for name, one in self._tensors.items():
             listed.append((name, one.format, one.shape, self._sums[_span(one)].hex()))
@@ -55,12 +56,15 @@ class Content:
         return self._digest
 
     def touched(self) -> list[HeldFile]:
-        """The files that may have been written to since `verify` began to read them."""
-        return [file for file in self.files if file.stamp() != self._stamps.get(file)]
+        """The files that may have been written to since they were last known to be right."""
+        return [file for file, stamp in self._stamps.items() if file.stamp() != stamp]
 
     def verify(self, cpus: Collection[int]) -> None:
         """Hashes those files, and raises if one is not what it was when it was first hashed."""
-        stamps = {file: file.stamp() for file in self.touched()}
+        self._hash(self.touched(), cpus)
+
+    def _hash(self, files: Sequence[HeldFile], cpus: Collection[int]) -> None:
+        stamps = {file: file.stamp() for file in files}
         known = dict.fromkeys([*self._sums, *map(_span, self._tensors.values())])
         spans = [span for span in known if span.file in stamps]
         places = {file: place for place, file in enumerate(self.files)}

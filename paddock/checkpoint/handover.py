@@ -38,7 +38,7 @@ class Handover:
 
 
 def receive(address: str, digest: str, cpus: Collection[int]) -> Checkpoint:
-    """`address` is a handover's, or a path. Raises unless the model is the one with that digest."""
+    """`address` is a handover's, or a path. Raises if the model has not that digest, if any."""
     if address.startswith(_PREFIX):
         descriptor = int(address.removeprefix(_PREFIX))
         checkpoint: Checkpoint = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
@@ -50,7 +50,7 @@ def receive(address: str, digest: str, cpus: Collection[int]) -> Checkpoint:
             checkpoint = again
     else:
         checkpoint = Checkpoint.open(Path(address))
-    if (found := checkpoint.hash_on(cpus)) != digest and digest:
+    if digest and (found := checkpoint.hash_on(cpus)) != digest:
         raise PaddockError(
             f"{checkpoint.folder} holds the model {found[:12]}, but {digest[:12]} is served"
         )
