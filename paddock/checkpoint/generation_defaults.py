@@ -15,6 +15,7 @@ class GenerationDefaults:
     repetition_penalty: float
     max_tokens: int | None
     end_tokens: frozenset[int]
+    suppressed: frozenset[int]  # never sampled
 
 
 def read_generation_defaults(folder: AnyPath) -> GenerationDefaults:
@@ -37,13 +38,16 @@ def read_generation_defaults(folder: AnyPath) -> GenerationDefaults:
         min_p=min_p,
         repetition_penalty=fields.number("repetition_penalty", 1),
         max_tokens=fields.count("max_new_tokens", 0, zero_ok=True) or None,
-        end_tokens=_end_tokens(fields) | _end_tokens(outer) | _end_tokens(text),
+        end_tokens=frozenset().union(
+            *(_tokens(one, "eos_token_id") for one in (fields, outer, text))
+        ),
+        suppressed=_tokens(fields, "suppress_tokens"),
     )
 
 
-def _end_tokens(fields: Fields) -> frozenset[int]:
-    stored = fields.values.get("eos_token_id", [])
+def _tokens(fields: Fields, key: str) -> frozenset[int]:
+    stored = fields.values.get(key, [])
     tokens = stored if isinstance(stored, list) else [stored]
     if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
-        raise fields.error(f"eos_token_id must be a token id or a list of them, not {stored!r}")
+        raise fields.error(f"{key} must be a token id or a list of them, not {stored!r}")
     return frozenset(int(token) for token in tokens if 0 <= token < 2**31)

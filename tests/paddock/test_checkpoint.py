@@ -94,10 +94,12 @@ def test_the_parameter_count_is_the_checkpoints(tiny_model):
 
 def test_generation_defaults(tiny_model, tmp_path):
     settings = {"temperature": 0.6, "top_p": 0.9, "eos_token_id": [7, 8], "repetition_penalty": 1.1}
+    settings["suppress_tokens"] = [5, 6]
     (copy_model(tiny_model, tmp_path) / "generation_config.json").write_text(json.dumps(settings))
     defaults = read_generation_defaults(tmp_path)
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 0, 0.9)
     assert (defaults.end_tokens, defaults.repetition_penalty) == ({2, 7, 8}, 1.1)
+    assert defaults.suppressed == {5, 6}
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,7 @@ def _rope(header: Header, own: Fields, head: int) -> dict[str, Any]:
 
 def make_sampling(header: Header) -> dict[str, Any]:
     stored = {new: header.values.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
+    stored["suppress_tokens"] = header.values.get("tokenizer.ggml.suppress_tokens")
     return {name: value for name, value in stored.items() if value is not None}
 
 
