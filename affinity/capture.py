@@ -9,12 +9,14 @@ from pathlib import Path
 
 from paddock.affinity import sysfs
 from paddock.affinity.cgroups import Cgroups
+from paddock.affinity.free_memory import ARC_FILE
 
 _VERSION_FILE, _VERSION = "paddock-capture-version", "1"
 _CPU, _NODE = "sys/devices/system/cpu", "sys/devices/system/node"
 _PATTERNS = [
     *(f"proc/{name}" for name in ("cpuinfo", "meminfo", "self/cgroup", "self/cpuset")),
     *(f"proc/driver/nvidia/gpus/*/{name}" for name in ("information", "numa_status")),
+    ARC_FILE,
     "sys/bus/pci/devices/*/numa_node",
     "sys/devices/cpu_atom/cpus",
     *(f"{folder}/{name}" for folder in (_CPU, _NODE) for name in ("online", "possible")),
@@ -28,7 +30,8 @@ _PATTERNS = [
 # These files also tell of paths and addresses, which are nobody's business.
 _EXCERPTS = {
     "proc/self/status": r"^(?:Cpus|Mems)_allowed.*",
-    "proc/self/mountinfo": r"^.* - (?:cgroup2?|cpuset) .*",
+    "proc/self/mountinfo": r"^.* - (?:cgroup2?|cpuset) .*|^.* /proc/meminfo .*",
+    "proc/zoneinfo": r"^Node .*|^ +(?:high|managed|protection:) .*",
     "proc/mounts": r"^\S+ \S+ (?:cgroup2?|cpuset) .*",
     "proc/self/numa_maps": r"(?<=\w) (?:prefer \(many\)|weighted interleave|\w+)\S*",
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from paddock.affinity import sysfs
+from paddock.affinity import free_memory, sysfs
 
 # cgroup v1 writes "no limit" as a number near 2^63.
 _NO_LIMIT = 1 << 60
@@ -60,13 +60,18 @@ class Cgroups:
         return min(bounds, key=lambda bound: bound.value, default=None)
 
     def free_memory(self) -> Bound | None:
-        """In bytes. Inactive file pages count as free."""
+        """In bytes."""
         bounds = []
         for name, folder in self._lineage("memory"):
-            for file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-                limit = sysfs.read_int(folder / file)
+            stat = sysfs.read_counters(folder / "memory.stat")
+            files = ("memory.max", "memory.high", "memory.limit_in_bytes")
+            limits = {file: sysfs.read_int(folder / file) for file in files}
+            # In v1, this also tells of the ancestors that we cannot see.
+            limits["hierarchical_memory_limit"] = stat.get("hierarchical_memory_limit")
+            for source, limit in limits.items():
                 if limit is not None and limit < _NO_LIMIT:
-                    bounds.append(Bound(max(0, limit - _in_use(folder)), f"{file} of {name}"))
+                    free = max(0, limit - _in_use(folder, stat))
+                    bounds.append(Bound(free, f"{source} of {name}"))
         return min(bounds, key=lambda bound: bound.value, default=None)
 
     def throttled_seconds(self) -> float:
@@ -95,11 +100,10 @@ class Cgroups:
             yield mount.shown / step, self._root / mount.point.lstrip("/") / step
 
 
-def _in_use(folder: Path) -> int:
+def _in_use(folder: Path, stat: dict[str, int]) -> int:
     used = sysfs.read_int(folder / "memory.current")
     used = used or sysfs.read_int(folder / "memory.usage_in_bytes") or 0
-    stat = sysfs.read_counters(folder / "memory.stat")
-    return max(0, used - stat.get("total_inactive_file", stat.get("inactive_file", 0)))
+    return max(0, used - free_memory.of_cgroup(stat))
 
 
 def _read_mounts(root: Path) -> Iterator[_Mount]:

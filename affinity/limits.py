@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paddock.affinity import sysfs
+from paddock.affinity import free_memory, sysfs
 from paddock.affinity.cgroups import Bound, Cgroups
 from paddock.affinity.mempolicy import MemoryPolicy, read_policy
 from paddock.affinity.notation import parse_list, parse_mask
@@ -36,9 +36,15 @@ def read_limits(root: Path = Path("/")) -> Limits:
         cpuset=cgroups.cpuset("cpus"),
         memory_nodes=_common(_status_ids(root, "Mems_allowed"), cgroups.cpuset("mems")),
         cpu_quota=cgroups.cpu_quota(),
-        free_memory=cgroups.free_memory(),
+        free_memory=_least_free(root, cgroups),
         policy=read_policy(root),
     )
+
+
+def _least_free(root: Path, cgroups: Cgroups) -> Bound | None:
+    shown = free_memory.of_container(root)
+    bounds = cgroups.free_memory(), None if shown is None else Bound(shown, "/proc/meminfo")
+    return min(filter(None, bounds), key=lambda bound: bound.value, default=None)
 
 
 def read_mask(root: Path) -> frozenset[int] | None:

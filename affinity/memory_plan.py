@@ -1,10 +1,12 @@
 """Chooses each worker's memory nodes, and sizes its KV cache from what is free there."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
+from paddock.affinity.cgroups import Bound
 from paddock.affinity.errors import PlacementError
 from paddock.affinity.gpus import Gpu
 from paddock.affinity.limits import Limits
@@ -16,7 +18,7 @@ from paddock.affinity.topology import Topology
 # Nodes that are used alike. A worker fills one tier before it goes on to the next.
 Tier = tuple[int, ...]
 
-# A node's last pages are below the kernel's watermarks, and cannot be had.
+# Page tables take some of the rest, and not every cache gives way in full.
 _USABLE_SHARE = 0.95
 # On a GPU, the rest is for attention's copies and the allocator's slack.
 _GPU_SHARE = 0.9
@@ -35,6 +37,7 @@ class WorkerMemory:
     weights: tuple[Extent, ...]
     cache: tuple[Extent, ...]
     needs_policy: bool
+    overhead: int
 
 
 def gpu_cache(gpu: Gpu, model: ModelSize, wanted: int | None) -> int:
@@ -70,15 +73,24 @@ class MemoryPlanner:
         self.keeps_policy = policy is not None and wishes.memory_nodes is None
         self._known_tiers: dict[tuple[frozenset[int | None], bool], list[Tier]] = {}
 
-    def fit(self, groups: list[Group], go_far: bool) -> list[WorkerMemory]:
+    def fit(self, groups: list[Group], threads: list[int], go_far: bool) -> list[WorkerMemory]:
         """With `go_far`, workers may spill to other workers' nodes."""
         all_tiers = [self._tiers(frozenset(core.node for core in g), go_far) for g in groups]
         users = Counter(node for tiers in all_tiers for node in chain(*tiers))
-        share = {n: int(self._topology.nodes[n].free * _USABLE_SHARE / users[n]) for n in users}
+        share = {node: usable // users[node] for node, usable in self._usable(users).items()}
         return [
-            self._fit_one([Extent(t, sum(share[n] for n in t)) for t in tiers], len(groups))
-            for tiers in all_tiers
+            self._fit_one([Extent(t, sum(share[n] for n in t)) for t in tiers], count, len(groups))
+            for tiers, count in zip(all_tiers, threads, strict=True)
         ]
+
+    def _usable(self, ids: Iterable[int]) -> dict[int, int]:
+        """If more is stated than seems free, the rest is taken to be among what seems in use."""
+        nodes = [self._topology.nodes[node] for node in ids]
+        free = {node.id: int(node.free * _USABLE_SHARE) for node in nodes}
+        used = {node.id: node.total - free[node.id] for node in nodes}
+        in_use = max(1, sum(used.values()))
+        missing = min(in_use, max(0, (self._wishes.memory or 0) - sum(free.values())))
+        return {node: free[node] + math.ceil(missing * used[node] / in_use) for node in free}
 
     def _narrow(self, wanted: str | frozenset[int]) -> set[int]:
         allowed = format_list(self._allowed)
@@ -141,27 +153,31 @@ class MemoryPlanner:
         own = {node for node in self._allowed if self._topology.nodes[node].owners & homes}
         return [self._nearest(homes, self._allowed), own, spill if go_far else set()]
 
-    def _fit_one(self, rooms: list[Extent], workers: int) -> WorkerMemory:
-        model, limit = self._model, self._limits.free_memory
+    def _fit_one(self, rooms: list[Extent], threads: int, workers: int) -> WorkerMemory:
+        model, stated = self._model, self._wishes.memory
+        limit = self._limits.free_memory if stated is None else Bound(stated, "--memory")
         nodes = tuple(node for room in rooms for node in room.nodes)
         room, where = sum(room.size for room in rooms), f"on node {format_list(nodes)}"
-        if limit and limit.value / workers < room:
+        if limit and limit.value / workers <= room:
             room, where = int(limit.value / workers), f"under {limit.source}"
-        spare = room - model.weights - model.overhead
-        least = self._wishes.kv_bytes or model.kv_minimum
-        if spare < least:
+        controller, least = model.controller // workers, self._wishes.kv_bytes or model.kv_minimum
+        to_run = model.to_run(threads, least)
+        if (needed := model.weights + least + to_run + controller) > room:
             each = "each of " + counted(workers, "worker") if workers > 1 else "a worker"
             raise DoesNotFit(
-                f"not enough memory: {each} needs {format_size(room - spare + least)} "
+                f"not enough memory: {each} needs {format_size(needed)} "
                 f"({format_size(model.weights)} of weights, {format_size(least)} of KV cache, "
-                f"{format_size(model.overhead)} to run), but has {format_size(room)} free {where}"
+                f"{format_size(to_run)} to run, {format_size(controller)} for the controller), "
+                f"but has {format_size(room)} free {where}"
             )
+        spare = least + ((room - needed) << 20) // ((1 << 20) + model.kv_upkeep)
         # Half is left for the page cache and the neighbours, unless one context needs more.
         generous = max(spare // 2, min(model.kv_one_context, spare * 9 // 10))
         kv_bytes = self._wishes.kv_bytes or max(least, min(generous, model.kv_plenty))
+        to_run = model.to_run(threads, kv_bytes)
 
         home = next((r.nodes for r in rooms if self._of_kind(r.nodes, "ddr")), rooms[0].nodes)
-        left = {r.nodes: max(0, r.size - model.overhead * (r.nodes == home)) for r in rooms}
+        left = {r.nodes: max(0, r.size - (to_run + controller) * (r.nodes == home)) for r in rooms}
         beyond_touch = any(not self._topology.nodes[node].cpus for node in rooms[0].nodes)
         return WorkerMemory(
             nodes=nodes,
@@ -169,6 +185,7 @@ class MemoryPlanner:
             weights=_fill(left, model.weights),
             cache=_fill(left, kv_bytes),
             needs_policy=beyond_touch and self._wishes.memory_nodes not in (None, "ddr"),
+            overhead=to_run,
         )
 
 

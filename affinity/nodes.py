@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from paddock.affinity import sysfs
+from paddock.affinity import free_memory, sysfs
 
 Kind = Literal["ddr", "hbm", "cxl", "persistent", "gpu", "slow", "unknown", "none"]
 
@@ -36,7 +36,7 @@ def read_nodes(root: Path) -> dict[int, Node]:
     paths = sysfs.numbered(folder, "node")
     host_total, host_free = _memory(root / "proc/meminfo") or (UNKNOWN_SIZE, UNKNOWN_SIZE)
     if not paths:  # a kernel without NUMA
-        return {0: Node(0, frozenset(), host_total, host_free, {0: LOCAL})}
+        return _corrected({0: Node(0, frozenset(), host_total, host_free, {0: LOCAL})}, root)
 
     possible = sorted(sysfs.read_ids(folder / "possible") or [])
     nodes = {}
@@ -48,17 +48,27 @@ def read_nodes(root: Path) -> dict[int, Node]:
         distances = {node_id: LOCAL} | _distances(path, list(paths), possible)
         nodes[node_id] = Node(node_id, cpus, total, free, distances, "unknown", owners, bandwidth)
     nodes = {node.id: replace(node, owners=_owners(node, nodes)) for node in nodes.values()}
-    return _with_kinds(nodes, _device_kinds(root), _hbm_distance(root))
+    return _corrected(_with_kinds(nodes, _device_kinds(root), _hbm_distance(root)), root)
 
 
 def _memory(path: Path) -> tuple[int, int] | None:
-    """Total and free. The page cache gives way to a worker, so it counts as free."""
+    """Total and free."""
     counters = sysfs.read_counters(path)
     if "MemTotal" not in counters:
         return None
-    total = counters["MemTotal"]
-    cached = counters.get("Active(file)", 0) + counters.get("Inactive(file)", 0)
-    return total, min(total, counters.get("MemFree", total) + cached)
+    return counters["MemTotal"], free_memory.of_meminfo(counters)
+
+
+def _corrected(nodes: dict[int, Node], root: Path) -> dict[int, Node]:
+    """For what meminfo leaves out. ZFS does not say where its cache is, so it goes by use."""
+    reserved, cache = free_memory.reserved_by_node(root), free_memory.in_zfs_cache(root)
+    used = {node.id: node.total - node.free for node in nodes.values() if node.kind == "ddr"}
+    in_all = max(1, cache, sum(used.values()))
+
+    def free(node: Node) -> int:
+        return max(0, node.free + cache * used.get(node.id, 0) // in_all - reserved[node.id])
+
+    return {node.id: replace(node, free=free(node)) for node in nodes.values()}
 
 
 def _distances(path: Path, online: list[int], possible: list[int]) -> dict[int, int]:

@@ -8,7 +8,7 @@ from paddock.affinity.gpus import Gpu
 
 @dataclass(frozen=True)
 class Wishes:
-    """The operator's choices. They can only narrow what the process was given."""
+    """The operator's choices. All but `memory` can only narrow what the process was given."""
 
     workers: int | None = None
     cores_per_worker: int | None = None
@@ -22,13 +22,27 @@ class Wishes:
 
 @dataclass(frozen=True)
 class ModelSize:
-    """What one worker needs, in bytes."""
+    """What one worker needs, and the controller, in bytes."""
 
     weights: int = 0
     overhead: int = 0  # the process and its activations
     kv_minimum: int = 0  # with less, a worker is not worth starting
     kv_one_context: int = 0
     kv_plenty: int = 0  # more than this is not taken unasked
+    requests: int = 0  # the most that they hold, with their grammars and pictures; never on a GPU
+    per_thread: int = 0
+    # A step grows with the threads, from what `overhead` includes up to a limit.
+    step_per_thread: int = 0
+    step_included: int = 0
+    step_most: int = 0
+    kv_upkeep: int = 0  # tokens and tables, for each MiB of KV cache
+    controller: int = 0  # once for all workers
+
+    def to_run(self, threads: int, kv_bytes: int = 0) -> int:
+        """All that a worker holds besides its weights and its KV cache."""
+        step = max(0, min(self.step_most, threads * self.step_per_thread) - self.step_included)
+        upkeep = kv_bytes * self.kv_upkeep >> 20
+        return self.overhead + self.requests + threads * self.per_thread + step + upkeep
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Placement:
     needs_policy: bool = False
     gpu: str | None = None  # its UUID
     gpu_cache: int = 0  # with a GPU, the KV cache is there and has this many bytes
+    overhead: int = 0  # the most that it holds besides weights and cache
 
     @property
     def threads(self) -> int:
@@ -64,6 +79,11 @@ class Placement:
     @property
     def kv_bytes(self) -> int:
         return self.gpu_cache + sum(extent.size for extent in self.cache)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the host's memory."""
+        return self.overhead + sum(extent.size for extent in self.weights + self.cache)
 
     @property
     def leaves_home(self) -> bool:
@@ -89,6 +109,7 @@ class Placement:
             needs_policy=fields["needs_policy"],
             gpu=fields["gpu"],
             gpu_cache=fields.get("gpu_cache", 0),
+            overhead=fields.get("overhead", 0),
         )
 
 
@@ -98,3 +119,4 @@ class Plan:
     controller_cpus: tuple[int, ...]
     reasons: tuple[str, ...]
     warnings: tuple[str, ...]
+    controller_bytes: int = 0

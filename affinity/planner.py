@@ -11,7 +11,7 @@ from paddock.affinity.cores import Core
 from paddock.affinity.errors import PlacementError
 from paddock.affinity.limits import Limits
 from paddock.affinity.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory, gpu_cache
-from paddock.affinity.notation import counted, format_list
+from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
 from paddock.affinity.splitting import Group
 from paddock.affinity.topology import Topology
@@ -44,7 +44,9 @@ class _Planner:
         self._thread_limit = self._find_thread_limit()
         self._gpu_caches = [gpu_cache(gpu, model, wishes.kv_bytes) for gpu in wishes.gpus]
         if wishes.gpus:  # the host holds only the processes
-            wishes, model = replace(wishes, kv_bytes=None), ModelSize(overhead=model.overhead)
+            wishes = replace(wishes, kv_bytes=None)
+            model = replace(model, weights=0, kv_minimum=0, kv_one_context=0, kv_plenty=0)
+        self._controller_bytes = model.controller
         self._memory = MemoryPlanner(topology, limits, wishes, model)
         self._check_counts()
 
@@ -70,7 +72,7 @@ class _Planner:
             warnings += (
                 f"{holders}; both servers will be slow, so give each its own with --cores",
             )
-        return Plan(workers, allowed, tuple(self._reasons), warnings)
+        return Plan(workers, allowed, tuple(self._reasons), warnings, self._controller_bytes)
 
     def _find_thread_limit(self) -> int | None:
         quota = self._limits.cpu_quota
@@ -112,7 +114,8 @@ class _Planner:
 
         def overflows(workers: int) -> bool:
             try:
-                self._memory.fit(groups_for(workers), go_far=False)
+                groups = groups_for(workers)
+                self._memory.fit(groups, self._share_threads(groups), go_far=False)
             except DoesNotFit:
                 return True
             return False
@@ -130,7 +133,7 @@ class _Planner:
         groups = groups_for(workers)
         if not self._wishes.gpus:
             groups = sorted(groups, key=_cpus_of)
-        return groups, self._memory.fit(groups, go_far)
+        return groups, self._memory.fit(groups, self._share_threads(groups), go_far)
 
     def _choices(self, domains: list[Group]) -> tuple[int, Callable[[int], list[Group]]]:
         """How many workers are wanted, and how to group the cores for that many or fewer."""
@@ -197,11 +200,14 @@ class _Planner:
             weights=memory.weights,
             cache=memory.cache,
             needs_policy=memory.needs_policy,
+            overhead=memory.overhead,
         )
 
     def _explain_memory(self, workers: tuple[Placement, ...]) -> None:
         used = set(chain(*(worker.memory_nodes for worker in workers)))
         nodes = self._topology.nodes.values()
+        if self._wishes.memory is not None:
+            self._reasons.append(f"{format_size(self._wishes.memory)} in all, as --memory states")
         if self._memory.keeps_policy and (policy := self._limits.policy):
             self._reasons.append(
                 f"memory follows the inherited policy, {policy.mode} {format_list(policy.nodes)}"

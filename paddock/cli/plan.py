@@ -59,7 +59,8 @@ def _size(settings: Settings) -> ModelSize:
 
     draft = None
     if settings.draft_model:
-        draft = read_config(locate(settings.draft_model, config_only=True))
+        found = locate(settings.draft_model, config_only=True)
+        draft = Checkpoint.open(found).config if has_weights(found) else read_config(found)
     folder = locate(settings.model, settings.revision, config_only=True)
     if not has_weights(folder):
         config = read_config(folder)

@@ -26,11 +26,14 @@ def plan_json(plan: Plan, topology: Topology, gpus: tuple[Gpu, ...]) -> dict[str
                 "memory_nodes": worker.memory_nodes,
                 "weights": [{"nodes": e.nodes, "bytes": e.size} for e in worker.weights],
                 "kv_cache": [{"nodes": e.nodes, "bytes": e.size} for e in worker.cache],
+                "overhead_bytes": worker.overhead,
+                "peak_bytes": worker.peak_bytes,
                 "gpu": worker.gpu,
             }
             for worker in plan.workers
         ],
         "controller_cpus": plan.controller_cpus,
+        "controller_bytes": plan.controller_bytes,
         "nodes": [
             {"id": node.id, "kind": node.kind, "free_bytes": node.free}
             for node in topology.nodes.values()
@@ -63,6 +66,8 @@ def _machine(topology: Topology, limits: Limits, gpus: tuple[Gpu, ...]) -> Tree:
         f"Machine: {counted(len(topology.cores), 'core')}, {counted(len(topology.cpus), 'CPU')}, "
         f"allowed on CPUs {format_list(allowed)}"
     )
+    if limit := limits.free_memory:
+        tree.add(f"{format_size(limit.value)} free under {limit.source}")
     branches: dict[int | None, Tree] = {}
     for package in group_by(topology.cores, lambda core: core.package):
         socket = tree.add(f"socket {max(0, package[0].package)}")
@@ -105,7 +110,11 @@ def _workers(plan: Plan) -> Tree:
         for name, extents in (("weights", worker.weights), ("KV cache", worker.cache)):
             if extents:
                 branch.add(f"{name}: {', '.join(map(_extent, extents))}")
-    tree.add(f"controller: CPUs {format_list(plan.controller_cpus)}")
+        if worker.overhead:
+            peak = format_size(worker.peak_bytes)
+            branch.add(f"to run: up to {format_size(worker.overhead)}, so {peak} at its peak")
+    memory = f", up to {format_size(plan.controller_bytes)}" * bool(plan.controller_bytes)
+    tree.add(f"controller: CPUs {format_list(plan.controller_cpus)}{memory}")
     return tree
 
 

@@ -110,7 +110,7 @@ def test_cgroup_v2_limits_are_the_least_over_all_ancestors(tmp_path):
     limits = read_limits(write(tmp_path, V2 | files))
     assert (limits.allowed(ONLINE), limits.memory_nodes) == (set(range(2, 8)), {0, 1})
     assert limits.cpu_quota == Bound(6.5, "cpu.max of /pod")
-    assert limits.free_memory == Bound(500, "memory.high of /pod")
+    assert limits.free_memory == Bound(550, "memory.high of /pod")
 
 
 def test_a_container_on_a_mixed_host_sees_only_its_own_v1_groups(tmp_path):

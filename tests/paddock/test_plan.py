@@ -74,6 +74,17 @@ def test_this_host_can_be_captured(tmp_path):
     assert planned("--sysroot", tmp_path)["workers"] == original["workers"]
 
 
+def test_a_plan_keeps_within_the_memory_that_is_stated(machine, tiny_model):
+    found = planned(tiny_model, "--sysroot", machine, "--memory", "1GiB")
+    [worker] = found["workers"]
+    held = sum(extent["bytes"] for extent in worker["weights"] + worker["kv_cache"])
+    assert (
+        worker["peak_bytes"] == held + worker["overhead_bytes"] <= GIB - found["controller_bytes"]
+    )
+    result = run_paddock("plan", tiny_model, "--sysroot", machine, "--memory", "100MiB")
+    assert_one_line_error(result, "not enough memory", "100 MiB free under --memory")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
