@@ -1,6 +1,7 @@
 """A worker's life: load, then step for as long as there is work."""
 
 import contextlib
+import copy
 import gc
 from typing import NoReturn
 
@@ -71,7 +72,7 @@ def _take(work: pb.Work, engine: Engine) -> None:
             confine({cpu for cpus in threads for cpu in cpus})
             engine.backend.set_threads(threads)
     if work.HasField("vocabulary"):
-        engine.grammars.vocabulary = work.vocabulary
+        engine.grammars.vocabulary = copy.deepcopy(work.vocabulary)  # apart from the rest of it
     for request_id in work.aborts:
         engine.abort(request_id)
     contents = {content.digest: content for content in work.contents}

@@ -8,8 +8,15 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, TypeVar
 
 from paddock.affinity import Placement
+from paddock.checkpoint.sizes import TOKENS_PER_STATE
 from paddock.controller.fleet.host import Host, Process
 from paddock.controller.fleet.job import Job
+from paddock.controller.overhead import (
+    REQUEST_BYTES,
+    TOKEN_BYTES,
+    URGENT_REQUEST_BYTES,
+    bytes_in_worker,
+)
 from paddock.proto import worker_pb2 as pb
 
 State = Literal["starting", "ready", "restarting", "stopped"]
@@ -57,6 +64,12 @@ class Worker:
         # The blocks of its jobs' prompts: it has them, or is about to.
         self._held_blocks = Counter[bytes]()
         self._priorities = Counter[int]()
+        # What it holds for each job, and for all. Its plan has room for a cache full of tokens.
+        self._job_bytes: dict[int, int] = {}
+        self._excess_bytes = -TOKEN_BYTES * load.blocks * load.block_size
+        # The snapshots that jobs will leave while their prompts are computed.
+        self._promises: dict[int, list[bytes]] = {}
+        self._promised_snapshots = Counter[bytes]()
         self.forget_engine()
 
     def forget_engine(self) -> None:
@@ -66,6 +79,7 @@ class Worker:
         self.age_at_last_step = 0.0
         self.progress = 0
         self.cached_blocks: set[bytes] = set()
+        self._snapshots: set[bytes] = set()
         self._has_vocabulary = False
         # The pictures that its encoder's cache should hold, oldest first, with their tokens.
         self._pictures = OrderedDict[bytes, int]()
@@ -104,16 +118,17 @@ class Worker:
         """Whether to send a job now. If not, it stays free to go to any worker."""
         if not self.jobs:
             return True
-        if self._unsent_bytes > _MOST_UNSENT_BYTES:
+        if self._unsent_bytes > _MOST_UNSENT_BYTES or self._excess_bytes > URGENT_REQUEST_BYTES:
             return False
-        if self.backlog < self._most_backlog and self.spare_places > 0 and self.spare_blocks > 0:
+        has_memory = self.spare_blocks > 0 and self._excess_bytes <= REQUEST_BYTES
+        if self.backlog < self._most_backlog and self.spare_places > 0 and has_memory:
             return True
         if max(self._priorities) <= priority:
             return False
         # Less urgent jobs will make way, so only the others count.
         jobs = sum(count for level, count in self._priorities.items() if level <= priority)
         unstarted = sum(self.jobs[one].priority <= priority for one in self._unstarted)
-        return jobs < self.load.max_sequences and unstarted < _STEPS_AHEAD
+        return jobs < self._most_running and unstarted < _STEPS_AHEAD
 
     def need(self, job: Job, length: int) -> Need:
         size, hashes, held = self._block_size, job.hashes, self._held_blocks
@@ -124,10 +139,27 @@ class Worker:
             restored = bisect_left(hashes, True, shared, key=lambda name: name not in cached)
             if job.request.HasField("prompt_logprobs"):
                 shared = restored = 0
+            elif self._is_recurrent:
+                restored = self._last_snapshot(hashes, min(restored, (length - 1) // size))
+                shared = min(shared, restored)
         tokens, costs = length - restored * size or 1, job.encoder_costs
         if costs:
             tokens += sum(cost for name, cost in costs.items() if name not in self._pictures)
         return Need(tokens, -(-length // size) - shared or 1, bool(costs))
+
+    def _last_snapshot(self, hashes: list[bytes], blocks: int) -> int:
+        """A state cannot be wound back, so blocks after the last snapshot are computed again."""
+        kept, promised = self._snapshots, self._promised_snapshots
+        while blocks and hashes[blocks - 1] not in kept and hashes[blocks - 1] not in promised:
+            blocks -= 1
+        return blocks
+
+    def _promise_snapshots(self, job: Job) -> None:
+        """Those that the engine's StateCache keeps of any prompt."""
+        period = max(1, TOKENS_PER_STATE // self._block_size)
+        hashes = job.hashes[: (job.prompt_length - 1) // self._block_size]
+        self._promises[job.request.id] = [*hashes[period - 1 :: period], *hashes[-1:]]
+        self._promised_snapshots.update(self._promises[job.request.id])
 
     def start(self, job: Job) -> None:
         need = self._unstarted[job.request.id] = self.need(job, job.length)
@@ -141,6 +173,11 @@ class Worker:
             self._outbox.vocabulary.CopyFrom(job.vocabulary)
         self._outbox.requests.append(request := job.whole_request())
         self._unsent_bytes += request.ByteSize()
+        held = bytes_in_worker(request) + sum(content.ByteSize() for content in job.contents)
+        self._job_bytes[request.id] = held
+        self._excess_bytes += held
+        if self._is_recurrent:
+            self._promise_snapshots(job)
         if job.contents:
             self._send_contents(job)
         self._has_mail.set()
@@ -184,6 +221,8 @@ class Worker:
         self.count_as_started(job.request.id)
         _subtract(self._held_blocks, job.hashes)
         _subtract(self._priorities, [job.priority])
+        _subtract(self._promised_snapshots, self._promises.pop(job.request.id, []))
+        self._excess_bytes -= self._job_bytes.pop(job.request.id)
 
     def count_as_started(self, request_id: int) -> None:
         if need := self._unstarted.pop(request_id, None):
@@ -196,13 +235,20 @@ class Worker:
         self._most_backlog = _STEPS_AHEAD * load.token_budget
         self._started_backlog = room.backlog
         self._unclaimed_blocks = load.blocks - room.used_blocks - room.wanted_blocks
-        self._places = load.max_sequences + room.finishing
+        self._is_recurrent = bool(room.state_slots)
+        self._most_running = min(load.max_sequences, room.state_slots or load.max_sequences)
+        self._places = self._most_running + room.finishing
 
     def report_step(self, step: pb.Step) -> None:
         self.report_room(step.room)
         self.age_at_last_step = time.monotonic() - self.ready_at
         self.cached_blocks.difference_update(step.lost_blocks)
         self.cached_blocks.update(step.gained_blocks)
+        if self._is_recurrent:
+            self._snapshots.difference_update(step.lost_snapshots)
+            self._snapshots.update(step.gained_snapshots)
+            for update in step.updates if self._promises else ():
+                _subtract(self._promised_snapshots, self._promises.pop(update.id, []))
         if step.progress != self.progress:
             self.progress, self.paced_at = step.progress, time.monotonic()
             self.least_seconds, self.token_seconds = (

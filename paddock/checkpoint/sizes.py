@@ -9,6 +9,9 @@ _WEIGHT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _OFFSET_BITS = 0.5
 _KV_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
 
+# Logits are computed for this many rows at a time.
+MAX_LOGIT_ROWS = 64
+
 # A recurrent model has room for this many states, and one more for so many tokens of its cache.
 _LEAST_STATES = 8
 TOKENS_PER_STATE = 1024
@@ -103,11 +106,13 @@ def state_slots(config: ModelConfig, cache_tokens: int) -> int:
 
 
 def fixed_bytes(config: ModelConfig, context: int) -> int:
-    """What grows with neither the cache nor the step: first states, ropes, and the encoder."""
+    """What grows with neither the cache nor the step: first states, ropes, logits, the encoder."""
     ropes = {(layer.rope, layer.head_size) for layer in config.layer_shapes}
     angles = sum(rope.width(head_size) for rope, head_size in ropes if rope)
     encoder = vision.activation_bytes(config.vision) if config.vision else 0
-    return _LEAST_STATES * state_bytes(config) + 4 * context * angles + encoder
+    # Twice, for a model that caps or scales them.
+    logits = 2 * 4 * MAX_LOGIT_ROWS * (config.labels or config.vocab_size)
+    return _LEAST_STATES * state_bytes(config) + 4 * context * angles + logits + encoder
 
 
 def activation_bytes_per_token(config: ModelConfig) -> int:

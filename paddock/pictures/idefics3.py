@@ -1,12 +1,12 @@
 """Idefics3 and SmolVLM: a grid of square tiles, and then the whole picture in one more."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from paddock.checkpoint.files import Fields, read_json
+from paddock.checkpoint.held import AnyPath
 from paddock.checkpoint.shape import VisionShape
 from paddock.pictures.tiling import Tile
 
@@ -20,7 +20,7 @@ Size = tuple[int, int]
 class Idefics3Tiler:
     placeholder = "<image>"
 
-    def __init__(self, folder: Path, shape: VisionShape) -> None:
+    def __init__(self, folder: AnyPath, shape: VisionShape) -> None:
         fields = _read_preprocessor(folder)
         self._side = side = shape.tile_size
         self._run = self.placeholder * shape.tile_tokens
@@ -93,7 +93,7 @@ def _shorter_side(size: Size, longer: int) -> int:
     return int(longer / aspect if size[0] >= size[1] else longer * aspect)
 
 
-def _read_preprocessor(folder: Path) -> Fields:
+def _read_preprocessor(folder: AnyPath) -> Fields:
     """Newer versions of transformers keep it inside the processor's file."""
     path = folder / "processor_config.json"
     if (nested := read_json(path, optional=True).get("image_processor")) is not None:

@@ -8,6 +8,8 @@ from PIL import Image
 
 # By row, column and colour.
 Tile = NDArray[np.uint8]
+# No family cuts a picture into more.
+MOST_TILES = 37
 
 
 class Tiler(Protocol):

@@ -1,5 +1,6 @@
 """Routing and replay, without processes."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -241,3 +242,42 @@ def test_a_picture_goes_where_it_has_been_encoded():
 def test_text_does_not_queue_behind_a_picture():
     router, _ = make_router(1)
     assert send(router, picture_job(b"cat", 1), Job()) == [0, 0]
+
+
+RECURRENT = pb.Room(state_slots=3)
+
+
+def test_a_worker_without_a_free_state_slot_has_no_room():
+    router, workers = make_router(8, 1)
+    for worker in workers:
+        step(router, worker, room=RECURRENT)
+    jobs = [Job([n]) for n in range(7)]
+    assert sorted(send(router, *jobs), key=str) == [0, 0, 0, 1, 1, 1, None]
+    step(router, workers[1], list(workers[1].jobs.values())[:1], room=RECURRENT)
+    assert jobs[-1].worker is workers[1]
+
+
+def test_a_recurrent_prefix_is_a_hit_only_up_to_its_last_snapshot():
+    router, workers = make_router(1, 1)
+    names, prompt = hashes_of(PREFIX), [*PREFIX, 1]
+    step(router, workers[0], room=RECURRENT, gained_blocks=names)
+    step(router, workers[1], room=RECURRENT, gained_blocks=names[:20], gained_snapshots=[names[9]])
+    assert [worker.need(Job(prompt), 641).tokens for worker in workers] == [641, 481]
+    assert send(router, first := Job(prompt)) == [1]
+    assert workers[1].need(Job(prompt), 641).tokens == 1  # it is about to have that snapshot
+    step(router, workers[1], room=RECURRENT, lost_snapshots=[names[9]])
+    assert (first.worker, workers[1].need(Job(prompt), 641).tokens) == (workers[1], 641)
+
+
+def test_large_requests_wait_until_the_worker_has_memory_for_them():
+    router, [worker] = make_router(1, places=256, blocks=1000)
+    jobs = [Job(grammar="a" * (1 << 20)) for _ in range(100)]
+    router.submit(jobs)
+    for _ in range(20):
+        worker.ping()
+        asyncio.run(worker.next_work())
+        step(router, worker)
+    assert 40 < (held := len(worker.jobs)) < 50
+    assert send(router, Job(priority=-1)) == [0]
+    step(router, worker, jobs[:5])
+    assert (router.queued, any(one.error for one in jobs)) == (100 - held - 5, False)

@@ -1,13 +1,13 @@
 """One step: schedule, run the model, sample, report."""
 
-import concurrent.futures
+import copy
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from paddock.checkpoint import Checkpoint, sizes
+from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 from paddock.worker.engine.batch import Batch, Draft
 from paddock.worker.engine.grammars import Grammars
@@ -22,9 +22,6 @@ from paddock.worker.engine.speculation.draft_model import DraftModel
 from paddock.worker.engine.speculation.speculator import Speculator
 from paddock.worker.engine.summaries import check_summary, summarize
 from paddock.worker.ops.interface import MAX_LOGIT_ROWS, Backend
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 # With nothing to do but wait for a grammar, the engine looks up this often for new requests.
 _WAIT_SECONDS = 0.02
@@ -48,13 +45,13 @@ class Engine:
         self._cache = PagedCache(load.blocks, load.block_size, load.prefix_caching, states)
         self.scheduler = Scheduler(self._cache, load.token_budget, load.max_sequences)
         self.sampler = sampler
-        self.grammars = Grammars()
         self.speculator: Speculator | None = None
         if load.speculation.prompt_lookup or draft_model:
             self.speculator = Speculator(
                 load.speculation, draft_model, config.vocab_size, rewinds=not states
             )
         self._inserts = Inserts(config.hidden_size, sight)
+        self.grammars = Grammars(self._inserts.cached_bytes)
         self._pace = Pace(load.target_token_gap)
         self._vocab_size = config.vocab_size
         self._generates = checkpoint.generates
@@ -62,14 +59,15 @@ class Engine:
         # A sequence larger than the whole cache would preempt itself for ever.
         self._max_length = min(load.max_model_len, load.blocks * load.block_size)
         self._sequences: dict[int, Sequence] = {}
-        self._compiling: dict[Sequence, concurrent.futures.Future[LLMatcher]] = {}
+        self._unscheduled: set[Sequence] = set()  # those that wait for their grammar
         self._report = pb.Step()
         self._updates: dict[Sequence, pb.Update] = {}  # of the step that is being computed
 
     def add(self, request: pb.Request, contents: Mapping[bytes, pb.Content] | None = None) -> None:
         """`contents` has, by digest, all that its inserts name."""
         self.abort(request.id)
-        sequence = Sequence(request)
+        # A part of a message would keep all of it alive.
+        sequence = Sequence(copy.deepcopy(request))
         try:
             self._check(sequence)
             sequence.guide = Guide(request, self._vocab_size) if needs_guide(request) else None
@@ -85,8 +83,9 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
-            if compiling := self._compiling.pop(sequence, None):
-                compiling.cancel()
+            self.grammars.remove(sequence)
+            if sequence in self._unscheduled:
+                self._unscheduled.remove(sequence)
             elif sequence in self._inserts.waiting:
                 self._inserts.remove(sequence)
             else:
@@ -102,6 +101,8 @@ class Engine:
             self.abort(request_id)
         self._report = pb.Step()
         self._cache.pool.repeat_events()
+        if self._cache.states:
+            self._cache.states.pool.repeat_events()
 
     def is_idle(self) -> bool:
         return not self._sequences
@@ -124,23 +125,28 @@ class Engine:
             wanted_blocks=sum(map(cache.blocks_for, preempted)),
             finishing=finishing,
             empty_slots=empty_slots,
+            state_slots=cache.states.pool.total if cache.states else 0,
         )
 
     def step(self) -> pb.Step:
-        if self._compiling:
-            self._take_compiled()
+        self._take_matchers()
         streams = sum(sequence.has_reported for sequence in self.scheduler.running)
         schedule = self.scheduler.schedule(self._pace.budget(streams))
         seconds = self._compute(schedule) if schedule.chunks else 0.0
+        self._set_aside()
         if self._inserts.waiting:
             self._encode(seconds)
         report, self._report = self._report, pb.Step()
         lost, gained = self._cache.pool.take_events()
         report.lost_blocks.extend(lost)
         report.gained_blocks.extend(gained)
+        if self._cache.states:
+            lost, gained = self._cache.states.pool.take_events()
+            report.lost_snapshots.extend(lost)
+            report.gained_snapshots.extend(gained)
         report.room.CopyFrom(self.room())
         report.progress = self.backend.progress()
-        report.preemptions = schedule.preemptions
+        report.preemptions += schedule.preemptions
         report.admitted.extend(sequence.request.id for sequence in schedule.admitted)
         report.pace.CopyFrom(self._pace.measured)
         return report
@@ -161,25 +167,37 @@ class Engine:
             raise ValueError("temperature or top_p is out of range")
         if not 0 <= sampling.min_p <= 1:
             raise ValueError("min_p is out of range")
-        if sequence.request.grammar and self.grammars.vocabulary is None:
+        if sequence.has_grammar and self.grammars.vocabulary is None:
             raise ValueError("a grammar came before the vocabulary")
 
     def _start(self, sequence: Sequence) -> None:
-        if sequence.request.grammar:
-            self._compiling[sequence] = self.grammars.start(sequence.request)
+        if sequence.has_grammar:
+            self.grammars.add(sequence)
+            self._unscheduled.add(sequence)
         else:
             self.scheduler.add(sequence)
 
-    def _take_compiled(self) -> None:
-        if len(self._compiling) == len(self._sequences):
-            concurrent.futures.wait(self._compiling.values(), _WAIT_SECONDS, "FIRST_COMPLETED")
-        for sequence in [one for one, future in self._compiling.items() if future.done()]:
-            assert sequence.guide is not None
-            if fault := sequence.guide.follow(self._compiling[sequence].result()):
-                self._refuse(sequence, fault)
-            else:
-                del self._compiling[sequence]
+    def _take_matchers(self) -> None:
+        if self._unscheduled and len(self._unscheduled) == len(self._sequences):
+            self.grammars.wait(_WAIT_SECONDS)
+        finished = self.grammars.work()
+        self._set_aside()
+        for sequence, fault in finished:
+            if sequence.request.id not in self._sequences:
+                continue
+            if fault:
+                self._refuse(sequence, RequestError(fault))
+            elif sequence in self._unscheduled:
+                self._unscheduled.remove(sequence)
                 self.scheduler.add(sequence)
+
+    def _set_aside(self) -> None:
+        """Preempts the sequences that have lost their matchers."""
+        for sequence in self.grammars.take_suspended():
+            if sequence.request.id in self._sequences and sequence not in self._unscheduled:
+                self._report.preemptions += bool(sequence.blocks)
+                self.scheduler.remove(sequence)
+                self._unscheduled.add(sequence)
 
     def _encode(self, step_seconds: float) -> None:
         """The encoder takes turns with the batch, and gets about as much time."""
@@ -192,9 +210,11 @@ class Engine:
                 self._inserts.remove(sequence)
                 self._start(sequence)
 
-    def _refuse(self, sequence: Sequence, fault: str) -> None:
+    def _refuse(self, sequence: Sequence, fault: RequestError) -> None:
         update = self._start_update(sequence)
-        update.finish, update.error = pb.FINISH_REFUSED, fault
+        is_its_own = fault.code == "INVALID_ARGUMENT"
+        update.finish = pb.FINISH_REFUSED if is_its_own else pb.FINISH_ERROR
+        update.error = str(fault)
         self.abort(update.id)
 
     def _compute(self, schedule: Schedule) -> float:
@@ -246,7 +266,7 @@ class Engine:
                 continue
             if guess >= 0:
                 # A guess counts only if it is the very token that was sampled for its position.
-                if sequence.tokens[position:] != [guess]:
+                if sequence.tokens[position:] != [guess] or not self.grammars.is_ready(sequence):
                     continue
                 if sequence.guide:  # whose rules have moved on since the batch was sampled
                     [answer] = self.sampler.answer(logits[index : index + 1], [question])
@@ -284,8 +304,12 @@ class Engine:
                 update.finish = pb.FINISH_STOP
         if not update.finish and len(sequence.tokens) == sequence.max_length:
             update.finish = pb.FINISH_LENGTH
-        if not update.finish and sequence.guide and (fault := sequence.guide.accept(answer.token)):
-            update.finish, update.error = pb.FINISH_REFUSED, fault
+        if not update.finish and sequence.guide:
+            started = time.perf_counter()
+            if fault := sequence.guide.accept(answer.token):
+                update.finish, update.error = pb.FINISH_REFUSED, fault
+            if sequence.has_grammar:
+                self.grammars.count(time.perf_counter() - started)
 
     def _start_update(self, sequence: Sequence) -> pb.Update:
         request = sequence.request
@@ -296,5 +320,5 @@ class Engine:
             sequence.has_reported = True
             update.cached_tokens = sequence.cached_tokens or 0
             update.prompt_scores.extend(sequence.prompt_scores)
-            sequence.prompt_scores.clear()
+            sequence.prompt_scores = pb.Update().prompt_scores
         return update

@@ -49,6 +49,10 @@ class Guide:
             return f"the grammar cannot be followed: {one_line(matcher.get_error())}"
         return None
 
+    def drop_matcher(self) -> None:
+        """What it has allowed still holds for the next token, and for no later one."""
+        self._matcher = None
+
     def accept(self, token: int) -> str | None:
         """Moves past a token. Returns why it cannot go on, if so."""
         self.rules.accept(token)

@@ -5,15 +5,15 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from hashlib import sha256
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from paddock.errors import RequestError
-from paddock.pictures.decoding import decode
+from paddock.pictures.cutting import cut
 from paddock.pictures.tiling import Tile, Tiler
 from paddock.proto import worker_pb2 as pb
+from paddock.worker.engine.helper_threads import leave_the_engines_core
 from paddock.worker.engine.sequence import Sequence
 from paddock.worker.models.vision.encoder import Encoder
 from paddock.worker.ops.interface import Floats
@@ -35,9 +35,9 @@ class Sight:
 class _Picture:
     """One that sequences are waiting for."""
 
-    file: pb.Picture
+    file: bytes
+    longest_edge: int
     waiting: list[Sequence] = field(default_factory=list)
-    tiles: concurrent.futures.Future[list[tuple[bytes, Tile]]] | None = None
     parts: list[Floats] = field(default_factory=list)
 
 
@@ -56,10 +56,17 @@ class Inserts:
         self._tile_names = OrderedDict[_Name, list[bytes]]()
         self._encoded = OrderedDict[_Name, Floats]()
         self._encoded_tokens = 0
+        # Those that have left the cache, and that sequences still hold.
+        self._evicted = WeakValueDictionary[int, Floats]()
+        # One picture at a time has its pixels in memory.
+        self._cut: tuple[_Name, concurrent.futures.Future[list[tuple[bytes, Tile]]]] | None = None
         self._encoding: tuple[_Name, Generator[None, None, Floats]] | None = None
-        self._finished: list[tuple[Sequence, str | None]] = []
-        # Pillow releases the GIL, so streams flow while a file is decoded and scaled.
+        self._finished: list[tuple[Sequence, RequestError | None]] = []
+        # Streams flow while a file is decoded and scaled.
         self._cutter = concurrent.futures.ThreadPoolExecutor(1, "pictures")
+
+    def cached_bytes(self) -> int:
+        return 4 * self._width * self._encoded_tokens
 
     def add(self, sequence: Sequence, contents: Mapping[bytes, pb.Content]) -> bool:
         """Returns whether it has all its rows already. Raises ValueError if they cannot fit."""
@@ -80,8 +87,10 @@ class Inserts:
                 _fill(sequence, inserts, parts)
             else:
                 lacking[name] = content.picture
-        for name, file in lacking.items():
-            self._pictures.setdefault(name, _Picture(file)).waiting.append(sequence)
+        for name, picture in lacking.items():
+            if name not in self._pictures:
+                self._pictures[name] = _Picture(picture.file, picture.longest_edge)
+            self._pictures[name].waiting.append(sequence)
             self.waiting[sequence] = len(lacking)
         return not lacking
 
@@ -95,7 +104,7 @@ class Inserts:
         if not self._pictures:
             self._encoding = None
 
-    def work(self, seconds: float, may_wait: bool) -> list[tuple[Sequence, str | None]]:
+    def work(self, seconds: float, may_wait: bool) -> list[tuple[Sequence, RequestError | None]]:
         """Encodes for about so long. Returns the sequences that are ready, or at fault and why.
 
         They count as waiting until they are removed.
@@ -133,13 +142,19 @@ class Inserts:
         name, picture = min(
             self._pictures.items(), key=lambda item: min(one.priority for one in item[1].waiting)
         )
-        picture.tiles = picture.tiles or self._cutter.submit(_cut, self._sight.tiler, picture.file)
+        if self._cut and self._cut[0] != name:
+            if not concurrent.futures.wait([self._cut[1]], patience).done:
+                return False
+            self._cut = None
+        if self._cut is None:
+            self._cut = name, self._cutter.submit(_cut, self._sight.tiler, picture)
         try:
-            tiles = picture.tiles.result(patience)
+            tiles = self._cut[1].result(patience)
         except TimeoutError:
             return False
         except RequestError as error:
-            self._finished += [(sequence, str(error)) for sequence in picture.waiting]
+            self._cut = None
+            self._finished += [(one, _naming(error, name[1], one)) for one in picture.waiting]
             return True
         for digest, tile in tiles[len(picture.parts) :]:
             if (name[0], digest) not in self._encoded:
@@ -147,7 +162,7 @@ class Inserts:
                 return True
             self._encoded.move_to_end((name[0], digest))
             picture.parts.append(self._encoded[name[0], digest])
-        self._tile_names[name] = [digest for digest, _ in tiles]
+        self._tile_names[name], self._cut = [digest for digest, _ in tiles], None
         while len(self._tile_names) > len(self._encoded):
             self._tile_names.popitem(last=False)
         self._hand_out(name[1], self._pictures.pop(name))
@@ -159,10 +174,19 @@ class Inserts:
             next(pieces)
         except StopIteration as done:
             self._encoding = None
-            while self._encoded and self._encoded_tokens >= self._sight.cache_tokens:
-                self._encoded_tokens -= len(self._encoded.popitem(last=False)[1])
+            self._evict(self._sight.cache_tokens)
             self._encoded[name] = done.value
             self._encoded_tokens += len(done.value)
+
+    def _evict(self, most_tokens: int) -> None:
+        held = sum(map(len, self._evicted.values()))
+        while self._encoded and self._encoded_tokens + held >= most_tokens:
+            _, rows = self._encoded.popitem(last=False)
+            key, tokens = id(rows), len(rows)
+            self._evicted[key] = rows
+            del rows
+            self._encoded_tokens -= tokens
+            held += tokens * (key in self._evicted)
 
     def _hand_out(self, digest: bytes, picture: _Picture) -> None:
         for sequence in picture.waiting:
@@ -171,14 +195,21 @@ class Inserts:
             try:
                 _fill(sequence, inserts, picture.parts)
             except ValueError as fault:
-                self._finished.append((sequence, str(fault)))
+                self._finished.append((sequence, RequestError(str(fault))))
             else:
                 self._finished += [] if self.waiting[sequence] else [(sequence, None)]
 
 
-def _cut(tiler: Tiler, picture: pb.Picture) -> list[tuple[bytes, Tile]]:
-    tiles = tiler.cut(decode(picture.file), picture.longest_edge)
-    return [(sha256(repr(tile.shape).encode() + tile.tobytes()).digest(), tile) for tile in tiles]
+def _cut(tiler: Tiler, picture: _Picture) -> list[tuple[bytes, Tile]]:
+    leave_the_engines_core()
+    return cut(tiler, picture.file, picture.longest_edge)
+
+
+def _naming(error: RequestError, digest: bytes, sequence: Sequence) -> RequestError:
+    digests = [insert.digest for insert in sequence.request.inserts if not insert.part]
+    if len(digests) < 2 or digest not in digests:
+        return error
+    return RequestError(f"picture {digests.index(digest) + 1}: {error}", error.code)
 
 
 def _fill(sequence: Sequence, inserts: list[pb.Insert], parts: list[Floats]) -> None:

@@ -17,6 +17,7 @@ class Sequence:
         self.max_length = self.prompt_length + request.max_tokens
         self.stop_tokens = frozenset(request.stop_tokens)
         self.priority = request.priority
+        self.has_grammar = bool(request.grammar)
         self.guide: Guide | None = None
         # By position, the rows that the model reads in place of some of the prompt's tokens.
         self.inserts: dict[int, NDArray[np.float32]] = {}
@@ -25,7 +26,7 @@ class Sequence:
         self.hashes: list[bytes] = []
         # How much of the prompt came from the cache when it was first admitted.
         self.cached_tokens: int | None = None
-        self.prompt_scores: list[pb.Score] = []
+        self.prompt_scores = pb.Update().prompt_scores  # far smaller than a list of messages
         self.has_reported = False
         # For a mean: the final hidden states of the first `summed` tokens.
         self.feature_sum: NDArray[np.float64] = np.zeros(1)

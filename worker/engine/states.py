@@ -73,7 +73,6 @@ class StateCache:
                 self.pool.publish(slot, name)
                 self.pool.release(slot)
                 snapshots.append(((index + 1) * self._block_size, slot))
-        self.pool.take_events()  # the controller routes by the names of blocks alone
         restore, holding.restore = holding.restore, -1
         return StateMoves(holding.slot, restore, tuple(snapshots))
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from paddock.checkpoint import sizes
 from paddock.checkpoint.shape import DeltaShape, ExpertShape
 from paddock.checkpoint.stored import StoredTensor
 
@@ -14,7 +15,7 @@ Rows = TypeVar("Rows")
 Floats = NDArray[np.float32]
 
 # Logits are taken this many rows at a time, which bounds their memory whatever the prompt.
-MAX_LOGIT_ROWS = 64
+MAX_LOGIT_ROWS = sizes.MAX_LOGIT_ROWS
 
 # With a constant c, these are: (a + b) c; a b; a sigmoid(b); a silu(b); a c; and tanh(a / c) c.
 PointwiseKind = Literal["add", "multiply", "sigmoid_gate", "silu_gate", "scale", "soft_cap"]

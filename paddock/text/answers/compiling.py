@@ -12,7 +12,8 @@ from paddock.pictures.capped import CHILD_BYTES, OverCap, run_capped
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-KEPT_GRAMMARS = 32
+# For all that a worker's grammars hold: compiled ones, those being compiled, and matchers.
+WORKER_GRAMMAR_BYTES = 256 << 20
 # Several, so that a small grammar need not wait for a large one.
 _THREADS = 4
 # llguidance recurses along a grammar's references, and an overflow would end the process.

@@ -85,6 +85,10 @@ class DraftModel:
 
         `is_worth` says whether a pass for so many sequences pays, if it gains so many tokens.
         """
+        # Nobody routes by this cache, and its events would pile up.
+        self.cache.pool.take_events()
+        if self.cache.states:
+            self.cache.states.pool.take_events()
         for preempted in [sequence for sequence in self._shadows if not sequence.blocks]:
             self.forget(preempted)
         most = {self._follow(sequence).sequence: count for sequence, count in wanted.items()}

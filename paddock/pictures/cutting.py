@@ -1,0 +1,28 @@
+"""From a picture's file to its tiles, in a child process whose memory is capped."""
+
+from hashlib import sha256
+
+import numpy as np
+
+import paddock.pictures.families  # noqa: F401  (so that the child has the tilers before its cap)
+from paddock.checkpoint.shape import VisionShape
+from paddock.pictures.decoding import BYTES_TO_DECODE, decode, read_capped
+from paddock.pictures.tiling import MOST_TILES, Tile, Tiler
+
+# The child has NumPy too. Scaling holds less than decoding.
+BYTES_TO_CUT = BYTES_TO_DECODE + (64 << 20)
+
+
+def bytes_of_tiles(shape: VisionShape) -> int:
+    """In the worker: those of one picture, and those of the next as they arrive."""
+    return 3 * MOST_TILES * 3 * shape.tile_size**2
+
+
+def cut(tiler: Tiler, file: bytes, longest_edge: int) -> list[tuple[bytes, Tile]]:
+    """Each with the digest of its pixels."""
+    return read_capped(BYTES_TO_DECODE, _cut, tiler, file, longest_edge)
+
+
+def _cut(tiler: Tiler, file: bytes, longest_edge: int) -> list[tuple[bytes, Tile]]:
+    tiles = map(np.ascontiguousarray, tiler.cut(decode(file), longest_edge))
+    return [(sha256(repr(tile.shape).encode() + tile.tobytes()).digest(), tile) for tile in tiles]
