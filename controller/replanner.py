@@ -74,11 +74,18 @@ class Replanner:
             _log.warning("%s", warning)
 
         def fits_beside_the_old(added: list[Placement]) -> bool:
-            needs = [size.weights + size.overhead + one.kv_bytes for one in added]
-            nodes = {node for one in added for node in one.memory_nodes}
-            free = sum(fresh.nodes[node].free for node in nodes if node in fresh.nodes)
-            return sum(needs) <= min(free, now.free_memory.value if now.free_memory else free)
+            """It may be asked again much later."""
+            nodes, limit = read_topology().nodes, read_limits().free_memory
+            used = {node for one in added for node in one.memory_nodes}
+            free = sum(nodes[node].free for node in used if node in nodes)
+            if limit:
+                free = min(free, int(limit.value))
+            if wishes.memory is not None:
+                free = min(free, wishes.memory - held)
+            return sum(one.peak_bytes for one in added) <= free
 
+        # The old plan was made from the same memory, and so takes about as much.
+        held = chosen.controller_bytes + sum(one.peak_bytes for one in chosen.workers)
         await self.rearrange(chosen.workers, fits_beside_the_old)
         confine(chosen.controller_cpus)
 

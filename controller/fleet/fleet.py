@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-import math
+import logging
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import grpc
@@ -12,6 +13,7 @@ import grpc
 from paddock.affinity import Placement
 from paddock.controller.deployment import Deployment
 from paddock.controller.fleet.host import Host, OwnHost
+from paddock.controller.fleet.rearranging import compare, stand_ins
 from paddock.controller.fleet.router import Router
 from paddock.controller.fleet.supervisor import Stream, Supervisor
 from paddock.controller.fleet.worker import Worker
@@ -20,6 +22,10 @@ from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 from paddock.proto.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 
+_log = logging.getLogger("paddock")
+
+# The first and the longest wait before a plan whose workers could not start is tried again.
+_RETRY_SECONDS = 30.0, 1800.0
 # Scores for a long prompt are far above gRPC's default of 4 MiB.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 
@@ -42,6 +48,8 @@ class Fleet(WorkerServiceServicer):
         self._none_starting = asyncio.Event()
         self._none_starting.set()
         self._rolling = asyncio.Lock()
+        self._rearranging = defaultdict[Host, asyncio.Lock](asyncio.Lock)
+        self._retries: dict[Host, asyncio.Task[None]] = {}
 
     @property
     def warnings(self) -> list[str]:
@@ -79,11 +87,13 @@ class Fleet(WorkerServiceServicer):
         return [worker for worker in self.workers if worker.host is host]
 
     def admit(self, host: Host, placements: Sequence[Placement]) -> list[asyncio.Task[None]]:
-        """Adds another host's workers. The task of one that cannot start raises."""
+        """Adds workers on a host. The task of one that cannot start raises."""
         return [self._add(host, placement, must_start=True) for placement in placements]
 
     async def dismiss(self, host: Host) -> None:
         """Forgets a host that has gone, and replays its requests."""
+        self._stop_retrying(host)
+        self._rearranging.pop(host, None)
         workers = self.workers_of(host)
         for worker in workers:
             worker.state = "stopped"
@@ -97,33 +107,85 @@ class Fleet(WorkerServiceServicer):
         fits_beside: Callable[[list[Placement]], bool],
         host: Host | None = None,
     ) -> None:
-        """Moves to a new plan. Requests on a worker that goes are replayed, as after a crash."""
+        """Moves to a new plan. Requests on a worker that goes are replayed, as after a crash.
+
+        If a new worker cannot start, the old ones stay or come back, and it is tried again later.
+        """
         host = host or self._own_host
-        leaving, added = self.workers_of(host), []
-        is_more = len(placements) > len(leaving)
-        for placement in placements:
-            # More workers on the same memory may each get less, and a cache cannot shrink.
-            most = placement.kv_bytes if is_more else math.inf
-            alike = [
-                worker
-                for worker in leaving
-                if worker.placement.memory_nodes == placement.memory_nodes
-                and worker.placement.kv_bytes <= most
-            ]
-            if not alike:
-                added.append(placement)
-                continue
-            shared = [len(set(worker.placement.cpus) & set(placement.cpus)) for worker in alike]
-            kept = alike[shared.index(max(shared))]
-            kept.repin(placement)
-            leaving.remove(kept)
-        if not fits_beside(added):
-            await self._retire(leaving)
-            leaving = []
-        for placement in added:
-            self._add(host, placement, must_start=False)
-        await self._none_starting.wait()
-        await self._retire(leaving)
+        lock = self._rearranging[host]
+
+        async def retry() -> None:
+            seconds, longest = _RETRY_SECONDS
+            while True:
+                await asyncio.sleep(seconds)
+                async with lock:
+                    if await self._move(host, placements, fits_beside):
+                        return
+                seconds = min(2 * seconds, longest)
+
+        async with lock:
+            self._stop_retrying(host)
+            if not await self._move(host, placements, fits_beside):
+                self._retries[host] = asyncio.create_task(retry())
+
+    async def _move(
+        self,
+        host: Host,
+        placements: Sequence[Placement],
+        fits_beside: Callable[[list[Placement]], bool],
+    ) -> bool:
+        """Returns whether there is nothing left to try."""
+        change = compare(self.workers_of(host), placements)
+        for worker, placement in change.kept.items():
+            worker.repin(placement)
+        if change.added and not fits_beside(change.added):
+            await self._retire(change.leaving)
+        tasks = self.admit(host, change.added)
+        added = [worker for worker, task in self._tasks.items() if task in tasks]
+        cause = await self._first_failure(added)
+        if any(worker.state == "stopped" for worker in added):  # with the server, or their host
+            return True
+        if cause is None:
+            await self._retire(change.leaving)
+            return True
+        _log.warning("the old workers stay for now, since under the new plan, %s", cause)
+        if not change.leaving:
+            await self._retire([worker for worker in added if worker.state != "ready"])
+            return False
+        await self._retire(added)
+        for worker, placement in zip(change.leaving, stand_ins(change), strict=True):
+            if worker in self._tasks:
+                worker.repin(placement)
+            else:
+                self._add(host, placement, must_start=False)
+        return False
+
+    async def _first_failure(self, workers: list[Worker]) -> str | None:
+        """Waits until all these new workers are ready at once, or one is lost."""
+        tasks, changed = [self._tasks[worker] for worker in workers], asyncio.Event()
+
+        def wake(_: object) -> None:
+            changed.set()
+
+        for task in tasks:
+            task.add_done_callback(wake)
+        self.observers.append(wake)
+        try:
+            while not all(worker.state == "ready" for worker in workers):
+                for worker, task in zip(workers, tasks, strict=True):
+                    if worker.state in ("restarting", "stopped"):
+                        return f"worker {worker.id} was lost as soon as it had started"
+                    if task.done():
+                        return str(task.exception())
+                await changed.wait()
+                changed.clear()
+        finally:
+            self.observers.remove(wake)
+        return None
+
+    def _stop_retrying(self, host: Host) -> None:
+        if retry := self._retries.pop(host, None):
+            retry.cancel()
 
     def drain(self, worker_id: int, resume: bool = False) -> None:
         """Moves a worker's streams to the others, and sends it no more until it is resumed."""
@@ -155,6 +217,8 @@ class Fleet(WorkerServiceServicer):
 
     async def stop(self) -> None:
         """Ends every worker, and fails the requests that are still open."""
+        for host in list(self._retries):
+            self._stop_retrying(host)
         for worker in self.workers:
             worker.state = "stopped"
         self.router.refuse("the server is shutting down")
