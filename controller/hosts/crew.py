@@ -32,6 +32,9 @@ _Result = TypeVar("_Result")
 
 _log = logging.getLogger("paddock")
 
+# This process, which takes the controller's place in its host's plan.
+_OWN_BYTES = 128 << 20
+
 
 @dataclass(eq=False)
 class _Member:
@@ -58,6 +61,7 @@ class Crew:
 
     async def prepare(self, terms: join.Terms) -> join.Offer:
         """The same terms get the same offer, so that its workers can be used again."""
+        terms.size["controller"] = _OWN_BYTES
         if (terms.models, terms.size) != (self._terms.models, self._terms.size):
             await self.stop()
             self._offer = await _in_thread(lambda: self._fetch(terms.models))
