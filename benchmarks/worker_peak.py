@@ -93,7 +93,7 @@ def pictures_at_once() -> list[Body]:
         picture("GIF", "P", frames=2, disposal=2, transparency=3, optimize=False),
         picture("BMP", "1"),
         picture("WEBP", "RGBA", method=0),
-        picture("WEBP", "RGBA", frames=2, lossless=True, method=0, quality=0),
+        picture("WEBP", "RGBA", frames=2, lossless=True, method=1, quality=0),
     ]
 
 

@@ -181,6 +181,16 @@ def test_inserts_that_do_not_fit_fail_alone(tiny_vision_model, tiny_model):
     assert "cannot see" in blind.error
 
 
+def test_damage_that_only_the_worker_finds_names_its_picture(tiny_vision_model):
+    large = as_file(Image.linear_gradient("L").resize((1100, 1000)))
+    prompt = picture_prompt(tiny_vision_model, "<image><image>", [noise(1), large])
+    prompt.contents[1].picture.file = large[: len(large) // 2]
+    assert measure(prompt.contents[1].picture.file) == (1100, 1000)
+    [outcome], _ = answer(vision_engine(tiny_vision_model), [prompt])
+    assert outcome.finish == pb.FINISH_REFUSED
+    assert outcome.error.startswith("picture 2: the picture is corrupt or cut short")
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("family", ["llama3", "bloom", "qwen3.5", "gemma3"])
 def test_the_embeddings_of_tokens_give_their_answer(tmp_path, family, backend):
