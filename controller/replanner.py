@@ -75,17 +75,15 @@ class Replanner:
 
         def fits_beside_the_old(added: list[Placement]) -> bool:
             """It may be asked again much later."""
+            if wishes.memory is not None:  # either plan may take all of it
+                return False
             nodes, limit = read_topology().nodes, read_limits().free_memory
             used = {node for one in added for node in one.memory_nodes}
             free = sum(nodes[node].free for node in used if node in nodes)
             if limit:
                 free = min(free, int(limit.value))
-            if wishes.memory is not None:
-                free = min(free, wishes.memory - held)
             return sum(one.peak_bytes for one in added) <= free
 
-        # The old plan was made from the same memory, and so takes about as much.
-        held = chosen.controller_bytes + sum(one.peak_bytes for one in chosen.workers)
         await self.rearrange(chosen.workers, fits_beside_the_old)
         confine(chosen.controller_cpus)
 

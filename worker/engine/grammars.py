@@ -96,8 +96,8 @@ class Grammars:
     def wait(self, seconds: float) -> None:
         """Until a grammar is compiled, if nothing else can go on."""
         if (cache := self._cache) is not None and not self._reading:
-            awaited = [*cache.compiling] if cache.tokenizer.done() else [cache.tokenizer]
-            concurrent.futures.wait(awaited, seconds, "FIRST_COMPLETED")  # type: ignore[arg-type]
+            concurrent.futures.wait([cache.tokenizer], seconds)
+            concurrent.futures.wait(cache.compiling, seconds, "FIRST_COMPLETED")
 
     def work(self) -> list[tuple[Sequence, str | None]]:
         """Returns the sequences that have got their matcher, or are at fault and why."""

@@ -24,7 +24,8 @@ _mallinfo.restype = _Counts
 class Heap:
     def __init__(self) -> None:
         self.seconds = 0.0  # that the last look took: it walks every list of free chunks
-        self._last = self._grown = self._highest = 0
+        self._last = self._highest = 0
+        self._grown: int = 0
 
     def look(self) -> int:
         """Bytes in use, counted from some fixed point."""
