@@ -11,18 +11,15 @@ from paddock.affinity.notation import format_size
 from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.config import ModelConfig
 from paddock.checkpoint.handover import Handover
+from paddock.controller.overhead import token_budget, with_overhead
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
 from paddock.proto import worker_pb2 as pb
 
-_PROCESS_BYTES = {"native": 128 << 20, "torch": 768 << 20}
 # Unless the operator says otherwise, a cache holds at least this many tokens...
 _LEAST_USEFUL_CONTEXT = 1024
 # ...and at most this many full contexts.
 _PLENTY_OF_CONTEXTS = 16
-# A longer one needs so large a cache that the tables of its ropes no longer matter.
-_LONGEST_LIKELY_CONTEXT = 1 << 18
-_GPU_BUDGET = 2048
 
 
 @dataclass(frozen=True)
@@ -169,19 +166,14 @@ def model_size(
     if draft:
         formats.append((draft, _draft_weights(settings, weights, draft)))
     configs = [one for one, _ in formats]
-    step_tokens = settings.max_num_batched_tokens or (
-        _GPU_BUDGET if settings.device == "cuda" else 512
-    )
     least = settings.max_model_len or min(context, _LEAST_USEFUL_CONTEXT)
-    return ModelSize(
+    size = ModelSize(
         weights=sum(sizes.weight_bytes(one, _held_as(settings, form)) for one, form in formats),
-        overhead=_PROCESS_BYTES["torch" if settings.uses_torch else "native"]
-        + step_tokens * sum(map(sizes.activation_bytes_per_token, configs))
-        + sum(sizes.fixed_bytes(one, min(context, _LONGEST_LIKELY_CONTEXT)) for one in configs),
         kv_minimum=_kv_bytes(settings, configs, least),
         kv_one_context=_kv_bytes(settings, configs, context),
         kv_plenty=_kv_bytes(settings, configs, config.context_length) * _PLENTY_OF_CONTEXTS,
     )
+    return with_overhead(size, settings, configs, context)
 
 
 def _held_as(settings: Settings, weights: str) -> str:
@@ -196,13 +188,6 @@ def _draft_weights(settings: Settings, served: str, draft: ModelConfig) -> str:
     if settings.uses_torch or draft.stored_format.startswith("int"):
         return draft.stored_format
     return "int4" if served == "int4" else "int8"
-
-
-def token_budget(settings: Settings, threads: int) -> int:
-    if settings.device == "cuda":
-        return settings.max_num_batched_tokens or _GPU_BUDGET
-    # Enough for the kernels to reach their peak; more only makes streams wait behind a prefill.
-    return settings.max_num_batched_tokens or min(2048, max(256, 64 * threads))
 
 
 def _blocks(settings: Settings, configs: Sequence[ModelConfig], placement: Placement) -> int:
