@@ -1,8 +1,9 @@
 """The digest of what a model's files hold, and whether they still hold it."""
 
-import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
+
+from blake3 import blake3
 
 from paddock.checkpoint.hashing import Span, hash_spans
 from paddock.checkpoint.held import HeldFile
@@ -35,7 +36,7 @@ class Content:
         self._settings = [("header", self._sums[headers[0]])]
         if small_files is not None:
             named = sorted(small_files.items())
-            self._settings = [(name, hashlib.sha256(data).digest()) for name, data in named]
+            self._settings = [(name, blake3(data).digest()) for name, data in named]
         self._digest = ""
 
     def digest(self, cpus: Collection[int]) -> str:
@@ -52,7 +53,7 @@ class Content:
         listed: list[object] = [(name, found.hex()) for name, found in self._settings]
         for name, one in self._tensors.items():
             listed.append((name, one.format, one.shape, self._sums[_span(one)].hex()))
-        self._digest = hashlib.sha256(json.dumps(listed).encode()).hexdigest()
+        self._digest = blake3(json.dumps(listed).encode()).hexdigest()
         return self._digest
 
     def touched(self) -> list[HeldFile]:

@@ -1,12 +1,13 @@
 """Hashes stretches of files on many cores."""
 
 import contextlib
-import hashlib
 import os
 from collections import deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+from blake3 import blake3
 
 from paddock.checkpoint.held import HeldFile
 
@@ -45,12 +46,12 @@ def hash_spans(spans: Sequence[Span], cpus: Collection[int] = ()) -> list[bytes]
                 task.result()
         finally:
             waiting.clear()  # so that Ctrl-C need not wait for the rest
-    return [hashlib.sha256(b"".join(own)).digest() for own in sums]
+    return [blake3(b"".join(own)).digest() for own in sums]
 
 
 def _hash_piece(span: Span, piece: int, buffer: memoryview) -> bytes:
     """It reads and does not map, since a mapped file that is cut short kills the process."""
-    at, digest = span.offset + piece * _PIECE_BYTES, hashlib.sha256()
+    at, digest = span.offset + piece * _PIECE_BYTES, blake3()
     end = min(at + _PIECE_BYTES, span.offset + span.length)
     try:
         while at < end and (count := os.preadv(span.file.descriptor, [buffer[: end - at]], at)):
