@@ -21,13 +21,14 @@ from paddock.affinity import read_limits, read_topology
 from paddock.affinity.claims import Claims
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
+from paddock.controller.access import Access
 from paddock.controller.api.http_server import serving_http
 from paddock.controller.deployment import fit
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.metrics import Metrics
 from paddock.controller.ports import claim_ports
-from paddock.controller.server import settle_garbage_collector
+from paddock.controller.server import settle_interpreter
 from paddock.controller.settings import Settings
 from paddock.controller.status import StatusReporter
 
@@ -76,9 +77,9 @@ async def measure(arguments: argparse.Namespace) -> None:
         tokens = metrics.registry.get_sample_value("paddock_generated_tokens_total")
         return tokens or 0, time.process_time(), time.perf_counter()
 
-    async with serving_http(ports, service, reporter), fleet.running():
+    async with serving_http(ports, Access(settings), service, reporter), fleet.running():
         await fleet.started()
-        settle_garbage_collector()
+        settle_interpreter()
         await asyncio.sleep(10)
         with patch.object(router, "submit", timed(router.submit, decisions)):
             before = counts()

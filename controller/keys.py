@@ -1,14 +1,15 @@
-"""API keys. Only their digests are kept, and no message ever holds one."""
+"""API keys and admin keys. Only their digests are kept, and no message ever holds one."""
 
 import hmac
 import logging
+import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
 
 from paddock.checkpoint.files import read_text
-from paddock.errors import PaddockError, RequestError
+from paddock.errors import PaddockError
 
 _log = logging.getLogger("paddock")
 
@@ -16,8 +17,8 @@ _REREAD_SECONDS = 1.0
 
 
 class Keys:
-    def __init__(self, given: Iterable[str], file: Path | None) -> None:
-        self._given = _digests(given, "--api-key")
+    def __init__(self, given: Iterable[str], file: Path | None, flag: str) -> None:
+        self._given = _digests(given, flag)
         self._file = file
         self._stored = _digests(read_keys(file), str(file)) if file else []
         self._read_at = time.monotonic()
@@ -25,22 +26,20 @@ class Keys:
         if file and not self._stored:
             raise PaddockError(f"{file} holds no key")
 
-    def check(self, headers: Mapping[str, str]) -> None:
-        """Takes OpenAI's header or Anthropic's, by its name in small letters."""
-        if not (self._given or self._file):
-            return
+    def __bool__(self) -> bool:
+        return bool(self._given or self._file)
+
+    def find(self, offered: Sequence[str]) -> bytes | None:
+        """The digest of the first of these that is a key."""
         if self._file and time.monotonic() - self._read_at > _REREAD_SECONDS:
             self._reread(self._file)
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         matches = [
-            hmac.compare_digest(_digest(one.strip()), known)
-            for one in offered
+            known
+            for one in map(_digest, map(str.strip, offered))
             for known in (*self._given, *self._stored)
+            if hmac.compare_digest(one, known)
         ]
-        if not any(matches):
-            cause = "the API key is wrong" if any(offered) else "this server needs an API key"
-            raise RequestError(cause, "UNAUTHENTICATED")
+        return matches[0] if matches else None
 
     def _reread(self, file: Path) -> None:
         """An emptied file revokes its keys. One that cannot be read is probably being replaced."""
@@ -49,13 +48,20 @@ class Keys:
             self._stored, self._problem = _digests(read_keys(file), str(file)), ""
         except PaddockError as error:
             if str(error) != self._problem:
-                _log.warning("keeping the old API keys: %s", error)
+                _log.warning("keeping the old keys: %s", error)
             self._problem = str(error)
 
 
 def read_keys(file: Path) -> list[str]:
-    lines = (line.strip("\ufeff \t\xa0") for line in read_text(file).splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+    lines = (
+        without_comment(line.lstrip("\ufeff")).strip() for line in read_text(file).splitlines()
+    )
+    return list(filter(None, lines))
+
+
+def without_comment(line: str) -> str:
+    """As in a shell, a # within a word is part of it."""
+    return re.sub(r"(^|\s)#.*", "", line)
 
 
 def _digests(keys: Iterable[str], source: str) -> list[bytes]:

@@ -62,6 +62,8 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens sent to clients.")
         self.failovers = counter("failovers", "Sequences replayed because their worker was lost.")
         self.rejected = counter("rejected_requests", "Requests turned away by a full queue.")
+        self.refused = counter("refused_requests", "Requests refused for any reason.", "reason")
+        self.request_memory = gauge("request_memory_bytes", "What is charged to --request-memory.")
         self.time_to_first_token = times(
             "time_to_first_token", "From accepting a request to its first token."
         )

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import grpc
 
-from paddock.controller.keys import Keys
 from paddock.controller.settings import Settings
 from paddock.controller.tls import Tls, load_tls
 from paddock.errors import PaddockError
@@ -18,9 +17,7 @@ class Ports(NamedTuple):
 
     grpc: socket.socket
     http: socket.socket
-    keys: Keys
     tls: Tls | None
-    origins: tuple[str, ...]
 
 
 def claim_ports(settings: Settings) -> Ports:
@@ -30,9 +27,7 @@ def claim_ports(settings: Settings) -> Ports:
     ports = Ports(
         bind(settings.host, settings.grpc_port, "--grpc-port"),
         bind(settings.host, settings.http_port, "--http-port"),
-        Keys(settings.api_key, settings.api_key_file),
         load_tls(settings),
-        settings.allowed_origins,
     )
     _check_is_guarded(settings, ports)
     return ports

@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+import sys
 import warnings
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
@@ -19,11 +20,13 @@ from paddock.affinity.notation import counted
 from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
+from paddock.controller.access import Access
 from paddock.controller.deployment import Deployment, fit
 from paddock.controller.drafting import open_draft
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.fleet.worker import Worker
 from paddock.controller.generation.service import GenerationService
+from paddock.controller.heap import tune_allocator
 from paddock.controller.hosts.opening import Opening, opening_to_hosts
 from paddock.controller.metrics import Metrics
 from paddock.controller.ports import Ports, address_of, claim_ports
@@ -52,26 +55,29 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     """Serves until SIGINT or SIGTERM."""
     # What Pillow has to say about a client's file, the client is told.
     warnings.filterwarnings("ignore", module="PIL")
+    tune_allocator()
     # A bad flag or a busy port should not cost a download.
     if settings.has_own_workers:
         plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None))
-    ports = claim_ports(settings)
+    access, ports = Access(settings), claim_ports(settings)
     # Each stream is a socket, and the usual soft limit of 1,024 is below even one worker's queue.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
         checkpoint = Checkpoint.open(locate(settings.model, settings.revision, onlooker.say))
         draft = open_draft(settings, checkpoint, onlooker.say)
+        onlooker.say(f"Loading {settings.served_model_name or settings.model}")
         # Read again, since a download takes long enough for the free memory to change.
         claims = Claims()
         deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims, draft)
-        onlooker.say(f"Loading {deployment.model_name}")
         confine(deployment.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(_run(deployment, claims, ports, opening, onlooker))
+            uvloop.run(_run(deployment, claims, ports, access, opening, onlooker))
 
 
-def settle_garbage_collector() -> None:
+def settle_interpreter() -> None:
+    # The event loop waits this long for the GIL, many times a step, while a thread has work.
+    sys.setswitchinterval(0.001)
     gc.freeze()
     # A step of many streams makes thousands of objects that die by their counts, uncollected.
     gc.set_threshold(50_000, 10, 10)
@@ -95,6 +101,7 @@ async def _run(
     deployment: Deployment,
     claims: Claims,
     ports: Ports,
+    access: Access,
     opening: Opening | None,
     onlooker: Onlooker,
 ) -> None:
@@ -113,15 +120,16 @@ async def _run(
         service = GenerationService(deployment, fleet.router, metrics)
         reporter = StatusReporter(deployment, fleet.router, metrics)
         fleet.observers.append(lambda _: reporter.notify())
-        await stack.enter_async_context(serving_grpc(ports, service, reporter, fleet))
-        await stack.enter_async_context(serving_http(ports, service, reporter))
+        await stack.enter_async_context(serving_grpc(ports, access, service, reporter, fleet))
+        await stack.enter_async_context(serving_http(ports, access, service, reporter))
         # First on the way out, so that open requests get their error while the ports still answer.
         stack.push_async_callback(fleet.stop)
+        stack.callback(service.calls.end_the_unaccepted)
 
         await fleet.started()
         if opening:
             await stack.enter_async_context(opening.receiving(deployment, fleet, onlooker.say))
-        settle_garbage_collector()
+        settle_interpreter()
         for warning in (*deployment.notes, *fleet.warnings):
             onlooker.warn(warning)
         is_serving.set()
@@ -152,11 +160,11 @@ async def _drain(
     asked: asyncio.Event, service: GenerationService, reporter: StatusReporter, seconds: float
 ) -> None:
     await asked.wait()
-    service.is_closed = reporter.is_draining = True
+    service.calls.is_closed = reporter.is_draining = True
     reporter.notify()
-    if count := len(service.ledger):
+    if count := len(service.calls):
         _log.info("finishing %s before leaving, for up to %g s", counted(count, "request"), seconds)
     try:
-        await asyncio.wait_for(service.ledger.emptied(), seconds)
+        await asyncio.wait_for(service.calls.emptied(), seconds)
     except TimeoutError:
-        _log.warning("leaving with %s unfinished", counted(len(service.ledger), "request"))
+        _log.warning("leaving with %s unfinished", counted(len(service.calls), "request"))

@@ -12,7 +12,7 @@ import yaml
 from paddock.affinity import PlacementError
 from paddock.checkpoint.files import read_text
 from paddock.controller import setting_types as types
-from paddock.controller.settings import DEFINITIONS, Settings
+from paddock.controller.settings import DEFINITIONS, GUARDS, Settings
 from paddock.errors import PaddockError, one_line
 
 FORMAT_VERSION = 1
@@ -60,8 +60,7 @@ def from_environment(
         if not variable.startswith("PADDOCK_") or _SERVICE_LINK.match(text):
             continue
         if name := setting_of_variable(variable):
-            # An empty key is more likely a secret that went missing than a wish for none.
-            if text.strip() or key.startswith("api_key"):
+            if text.strip() or name in GUARDS:
                 given[name] = Given(text.strip(), variable)
         elif likely := _likeliest(key, _NAMES, 0.86):
             warn(f"{variable} is not a setting; did you mean PADDOCK_{likely.upper()}?")
@@ -91,6 +90,8 @@ def from_file(path: Path) -> dict[str, Given]:
                 raise PaddockError(f"{where}: this Paddock reads version {FORMAT_VERSION} only")
         elif (name := _name_of(key, where)) in given:
             raise PaddockError(f"{where}: {key} is set twice")
+        elif name in GUARDS and _is_missing(values[key]):
+            raise PaddockError(f"{where}: {key} is empty; give it a value, or remove the line")
         elif values[key] is not None:
             given[name] = Given(_text_of(name, node, values[key]), f"{where}: {key}")
     return given
@@ -111,6 +112,10 @@ def _name_of(key: str, where: str) -> str:
     likely = _likeliest(spelling, _NAMES, 0.6)
     hint = f"did you mean {likely.replace('_', '-')}?" if likely else "see `paddock serve --help`"
     raise PaddockError(f"{where}: {key[:60]!r} is not a setting; {hint}")
+
+
+def _is_missing(value: Any) -> bool:
+    return any(map(_is_missing, value)) if isinstance(value, list) else value in (None, {})
 
 
 def _text_of(name: str, node: yaml.Node, value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from paddock.affinity import PlacementError
 from paddock.affinity.notation import parse_list, parse_size
 from paddock.checkpoint.files import read_text
+from paddock.controller.keys import without_comment
 from paddock.text.conversation import check_template_kwargs
 from paddock.text.json_text import parse_json_object
 
@@ -101,6 +102,17 @@ def size(text: str) -> int:
     return amount
 
 
+def request_memory(text: str) -> int:
+    if (amount := size(text)) < 64 << 20:
+        raise ValueError("it must be at least 64MiB")
+    return amount
+
+
+def keys(text: str) -> tuple[str, ...]:
+    """An env file's reader may leave a comment in the value, and its words must not be keys."""
+    return words(without_comment(text))
+
+
 def words(text: str) -> tuple[str, ...]:
     """Separated by commas or white space, or a JSON list. Errors never quote them."""
     try:
@@ -123,6 +135,8 @@ def hosts(text: str) -> tuple[str, ...]:
 
 
 def file(text: str) -> Path:
+    if not text:
+        raise ValueError("it is empty")
     path = Path(text).expanduser()
     try:
         path.open("rb").close()

@@ -132,7 +132,7 @@ class Settings:
         None, "Sequences that may wait before requests are refused. [default: 1024 a worker]"
     )
     request_memory: int = _setting(
-        256 << 20, types.size, "SIZE", "The controller's memory for all requests. [default: 256MiB]"
+        256 << 20, types.request_memory, "SIZE", "The controller's memory for all open requests."
     )
     shutdown_timeout: float = _setting(
         25, types.duration, "TIME", "How long open requests may go on after SIGTERM."
@@ -174,9 +174,13 @@ class Settings:
     grpc_port: int = _setting(50051, types.port, "PORT", "For gRPC.")
     http_port: int = _setting(8000, types.port, "PORT", "For HTTP.", "port")
     api_key: tuple[str, ...] = _setting(
-        (), types.words, "KEY", "Requests must bring one of these. Repeat it for several."
+        (), types.keys, "KEY", "Requests must bring one of these. Repeat it for several."
     )
     api_key_file: Path | None = _file("More keys, one a line. It is read again when it changes.")
+    admin_key: tuple[str, ...] = _setting(
+        (), types.keys, "KEY", "Lets others than the server's own user drain and restart workers."
+    )
+    share_prefix_cache: bool = _flag(False, "Let different keys reuse each other's prefixes.")
     allow_anonymous: bool = _flag(False, "Serve beyond loopback without keys or certificates.")
     ssl_certfile: Path | None = _file("Serve TLS on both ports, with this PEM certificate chain.")
     ssl_keyfile: Path | None = _file("Its private key. [default: in the same file]")
@@ -184,16 +188,19 @@ class Settings:
     allowed_origins: tuple[str, ...] = _setting(
         (), types.words, "ORIGIN", "Web pages that may call the HTTP port, or *. Repeatable."
     )
+    allowed_hosts: tuple[str, ...] = _setting(
+        (), types.words, "NAME", "Names that a server without keys answers to, or *. Repeatable."
+    )
 
     join_port: int | None = _setting(None, types.port, "PORT", "Let other hosts join on this port.")
     join_host: str | None = _setting(
         None, str, "ADDRESS", "Its address. [default: --host, or this Ray node's]"
     )
-    join_secret: str | None = _setting(None, str, "KEY", "What both sides of a join must prove.")
+    join_secret: str | None = _setting(None, str, "KEY", "Both sides make their TLS keys from it.")
     join_secret_file: Path | None = _file("The same, from a file.")
-    join_certfile: Path | None = _file("Serve TLS on the join port, with this PEM chain.")
+    join_certfile: Path | None = _file("A PEM chain of your own for the join port.")
     join_keyfile: Path | None = _file("Its private key. [default: in the same file]")
-    join_ca_file: Path | None = _file("Hosts join with TLS, and trust these authorities.")
+    join_ca_file: Path | None = _file("Hosts want a certificate from these authorities.")
     join: str | None = _setting(None, types.address, "HOST:PORT", "The controller's join port.")
     join_timeout: float = _setting(
         0, types.duration, "TIME", "Give up after this long without a controller; 0 is never."
@@ -265,6 +272,11 @@ class Settings:
 DEFINITIONS: dict[str, Definition] = {
     one.name: one.metadata["definition"] for one in fields(Settings)
 }
+# Left empty, one of these is more likely a secret that went missing than a wish for none.
+GUARDS = (
+    *("api_key", "api_key_file", "admin_key", "ssl_certfile", "ssl_ca_certs"),
+    *("join_secret", "join_secret_file", "join_certfile", "join_ca_file"),
+)
 # What `paddock worker` alone takes, and what it shares with `serve`. Its controller sets the rest.
 JOINING_ONLY = ("join", "join_timeout", "host_name", "health_port")
 JOINING_SHARED = (

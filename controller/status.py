@@ -30,6 +30,7 @@ class StatusReporter:
         self._metrics = metrics
         self._constants = api.StatusResponse(
             model=deployment.model_name,
+            model_digest=deployment.checkpoint.digest,
             version=paddock.__version__,
             backend="torch" if deployment.settings.uses_torch else "native",
             weights=deployment.weights,

@@ -1,5 +1,6 @@
 """The Python clients of a Paddock server's gRPC port. Replies are `paddock.v1` messages."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from paddock import admin_key
 from paddock.client_requests import (
     ChatOptions,
     EmbedOptions,
@@ -33,6 +35,7 @@ class Security(TypedDict, total=False):
     """Any of the PEM files turns TLS on. `tls` alone trusts the public authorities."""
 
     api_key: str | None
+    admin_key: str | None  # the server's own user needs none, on its host
     tls: bool
     tls_ca: str | os.PathLike[str] | None
     tls_cert: str | os.PathLike[str] | None
@@ -44,8 +47,10 @@ class _Connection:
         if unknown := security.keys() - Security.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         self._address, key = address, security.get("api_key")
-        if key and not (key.isascii() and key.isprintable()):
-            raise PaddockError("the API key is not printable ASCII")
+        self._admin_key = security.get("admin_key")
+        for kind, one in [("API", key), ("admin", self._admin_key)]:
+            if one and not (one.isascii() and one.isprintable()):
+                raise PaddockError(f"the {kind} key is not printable ASCII")
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         ca, cert = _read(security.get("tls_ca")), _read(security.get("tls_cert"))
         private = _read(security.get("tls_key")) or cert
@@ -59,6 +64,10 @@ class _Connection:
 
     def _call(self, timeout: float | None) -> dict[str, Any]:
         return {"timeout": timeout, "metadata": self._metadata}
+
+    def _admin_call(self, timeout: float | None) -> dict[str, Any]:
+        key = self._admin_key or admin_key.ask_for(self._address)
+        return {"timeout": timeout, "metadata": (*self._metadata, ("x-admin-key", key or ""))}
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -148,12 +157,13 @@ class Client(_Connection):
     def drain(self, worker: int, *, resume: bool = False, timeout: float | None = None) -> None:
         """Moves a worker's streams to the others, or with `resume`, lets it serve again."""
         with self._translating_errors():
-            self._admin.Drain(api.DrainRequest(worker=worker, resume=resume), **self._call(timeout))
+            request = api.DrainRequest(worker=worker, resume=resume)
+            self._admin.Drain(request, **self._admin_call(timeout))
 
     def restart(self, *workers: int, timeout: float | None = None) -> None:
         """Replaces these workers' processes, or all, one at a time."""
         with self._translating_errors():
-            self._admin.Restart(api.RestartRequest(workers=workers), **self._call(timeout))
+            self._admin.Restart(api.RestartRequest(workers=workers), **self._admin_call(timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -241,11 +251,12 @@ class AsyncClient(_Connection):
     ) -> None:
         with self._translating_errors():
             request = api.DrainRequest(worker=worker, resume=resume)
-            await self._admin.Drain(request, **self._call(timeout))
+            await self._admin.Drain(request, **await asyncio.to_thread(self._admin_call, timeout))
 
     async def restart(self, *workers: int, timeout: float | None = None) -> None:
         with self._translating_errors():
-            await self._admin.Restart(api.RestartRequest(workers=workers), **self._call(timeout))
+            options = await asyncio.to_thread(self._admin_call, timeout)
+            await self._admin.Restart(api.RestartRequest(workers=workers), **options)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -14,12 +14,12 @@ from paddock.affinity.claims import Claims
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
 from paddock.client_requests import Options, Prompt, generate_request
-from paddock.controller.api.grpc_messages import to_choice, to_request
+from paddock.controller.api.grpc_messages import fill_choice, to_request
 from paddock.controller.deployment import fit
 from paddock.controller.drafting import open_draft
 from paddock.controller.generation.choice import Choice
 from paddock.controller.generation.preparer import Preparer, choose_seed
-from paddock.controller.generation.request import Piece, request_id
+from paddock.controller.generation.request import Joiner, Piece, request_id
 from paddock.controller.setting_sources import Given, to_settings
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError, RequestError
@@ -171,7 +171,7 @@ class Engine:
                 self._running[choice.request.id] = added, choice
                 if choice.vocabulary and self._core.grammars.vocabulary is None:
                     self._core.grammars.vocabulary = choice.vocabulary
-                self._core.add(choice.request, {one.digest: one for one in choice.contents})
+                self._core.add(choice.whole_request(), {one.digest: one for one in choice.contents})
 
         self._call(start)
         return added
@@ -190,28 +190,30 @@ class Engine:
                 self._core.abort(choice.request.id)
 
     def _whole(self, request: _Open) -> api.GenerateResponse:
-        by_choice: list[list[Piece]] = [[] for _ in request.choices]
+        joiners = list(map(Joiner, range(len(request.choices))))
         for piece in request.unread:
             if isinstance(piece, RequestError):
                 raise piece
-            by_choice[piece.index].append(piece)
-        return self._response(request, [Piece.join(*pair) for pair in enumerate(by_choice)])
+            joiners[piece.index].add(piece)
+        return self._response(request, [joiner.whole() for joiner in joiners])
 
     def _response(self, request: _Open, pieces: list[Piece]) -> api.GenerateResponse:
         first, usage = request.choices[0], None
         if request.is_over:
             usage = api.Usage(
-                prompt_tokens=len(first.request.prompt),
+                prompt_tokens=first.prompt_length,
                 completion_tokens=sum(len(choice.request.output) for choice in request.choices),
                 cached_tokens=first.cached_tokens or 0,
             )
-        return api.GenerateResponse(
+        response = api.GenerateResponse(
             id=request.name,
             model=self._preparer.model_name,
             seed=request.seed,
-            choices=map(to_choice, pieces),
             usage=usage,
         )
+        for piece in pieces:
+            fill_choice(response.choices.add(), piece)
+        return response
 
 
 def _to_settings(model: str | PathLike[str], values: Mapping[str, Any]) -> Settings:

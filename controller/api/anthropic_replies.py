@@ -5,11 +5,11 @@ import json
 from paddock.controller.api.anthropic_requests import MessagesBody
 from paddock.controller.api.block_replies import Block, BlockReply
 from paddock.controller.api.http_errors import anthropic_error
-from paddock.controller.api.http_responses import Json
+from paddock.controller.api.http_responses import Events, Json
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.service import GenerationService
 from paddock.errors import RequestError
-from paddock.text.json_text import parse_json_object
+from paddock.text.json_text import BadJson, parse_json_object
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -25,17 +25,17 @@ class MessagesReply(BlockReply):
     ) -> None:
         super().__init__(generation, service.model_name)
 
-    def opening(self) -> str:
+    def opening(self) -> Events:
         return self._write([{"type": "message_start", "message": self._result()}])
 
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> Events:
         return self._write([{"type": "ping"}])
 
-    def closing(self) -> str:
+    def closing(self) -> Events:
         delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         return self._write([delta, {"type": "message_stop"}])
 
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Events:
         return self._write([anthropic_error(error)])
 
     def _opened(self, block: Block) -> list[Json]:
@@ -102,6 +102,6 @@ def _input(arguments: str) -> Json:
     try:
         value = parse_json_object(arguments, "arguments")
         json.dumps(value, allow_nan=False)
-    except (RequestError, ValueError):
+    except (BadJson, ValueError):
         return {}
     return value

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from paddock.controller.api.bodies import Fields, GenerationBody
+from paddock.controller.api.bodies import Fields, GenerationBody, Many
 from paddock.controller.api.chat_parts import TemplateFields, parts_of, skip_tool, text_of
 from paddock.controller.generation.request import Request
 from paddock.text.conversation import (
@@ -35,7 +35,7 @@ class _Block(Fields):
 
 class _Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: list[_Block]
+    content: Many[_Block]
 
     @field_validator("content", mode="before")
     @classmethod
@@ -86,6 +86,7 @@ class _OutputConfig(Fields):
 
 
 class MessagesBody(GenerationBody, TemplateFields):
+    repeats_answer = True
     unsupported = {
         **GenerationBody.unsupported,
         "mcp_servers": ([],),
@@ -94,10 +95,10 @@ class MessagesBody(GenerationBody, TemplateFields):
     }
     harmless = GenerationBody.harmless | {"cache_control", "context_management"}
 
-    messages: list[_Turn]
+    messages: Many[_Turn]
     system: Any = ""
     max_tokens: int | None = None
-    tools: list[dict[str, Any]] = []
+    tools: Many[dict[str, Any]] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()

@@ -1,13 +1,14 @@
 """The base for APIs whose answer is a list of blocks: thinking, text and calls."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import Literal
 
-from paddock.controller.api.http_responses import Json, Reply, to_json
+from paddock.controller.api.http_responses import Events, Json, Reply, event
 from paddock.controller.generation.generation import Generation
-from paddock.controller.generation.request import Piece
+from paddock.controller.generation.request import Piece, text_buffer
 from paddock.text.answers.parts import Call
 
 Kind = Literal["reasoning", "text", "call"]
@@ -18,11 +19,11 @@ class Block:
     index: int
     kind: Kind
     call: Call
-    parts: list[str] = field(default_factory=list)
+    buffer: StringIO = field(default_factory=text_buffer)
 
     @property
     def text(self) -> str:
-        return "".join(self.parts)
+        return self.buffer.getvalue()
 
 
 class BlockReply(Reply):
@@ -38,9 +39,9 @@ class BlockReply(Reply):
         self.events(pieces[0])
         return self._result()
 
-    def events(self, piece: Piece) -> str:
+    def events(self, piece: Piece) -> Events:
         self._last = piece
-        return self._write(self._add(piece))
+        return self._write(list(self._add(piece)))
 
     def _add(self, piece: Piece) -> Iterator[Json]:
         if piece.reasoning:
@@ -64,11 +65,11 @@ class BlockReply(Reply):
             blocks.append(Block(len(blocks), kind, call))
             yield from self._opened(blocks[-1])
         if text:
-            blocks[-1].parts.append(text)
+            blocks[-1].buffer.write(text)
             yield self._grown(blocks[-1], text)
 
-    def _write(self, events: Iterator[Json] | list[Json]) -> str:
-        return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
+    def _write(self, events: Iterable[Json]) -> Events:
+        return (text for one in events for text in event(one, one["type"]))
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -15,16 +15,21 @@ from pydantic import (
 )
 
 from paddock.controller.api.constraints import ConstraintFields, constraint_of
-from paddock.controller.generation.request import Prompt, Request
+from paddock.controller.generation.request import MAX_BIASES, Prompt, Request
 from paddock.errors import RequestError
+from paddock.text.conversation import MAX_MESSAGES, MAX_TOOLS
 
 _log = logging.getLogger("paddock")
 
 # Bounded, so that a client cannot fill the log with made-up names.
 _MAX_REPORTED = 100
 _reported: set[str] = set()
+_MOST_ITEMS = {"messages": MAX_MESSAGES, "tools": MAX_TOOLS, "logit_bias": MAX_BIASES}
 
-OneOrMany = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_Item = TypeVar("_Item")
+# Without this, pydantic makes an error of every bad item, and only the first is told.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+OneOrMany = Annotated[Many[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class Fields(BaseModel):
@@ -70,6 +75,9 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
+        for name, most in _MOST_ITEMS.items():  # before any of them is looked at
+            if isinstance(items := given.get(name), list | dict) and len(items) > most:
+                raise RequestError(f"{name} is longer than the limit of {most}", field=name)
         try:
             body = cls.model_validate(given)
         except ValidationError as invalid:
@@ -96,10 +104,10 @@ class _Sampling(Fields):
     repetition_penalty: float | None = None
     frequency_penalty: float = 0
     presence_penalty: float = 0
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = Field({}, fail_fast=True)
     seed: int | None = None
     stop: OneOrMany = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
-    stop_token_ids: list[int] = []
+    stop_token_ids: Many[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -112,6 +120,9 @@ _SAMPLING = tuple(_Sampling.model_fields)
 
 
 class GenerationBody(Body, _Sampling, ConstraintFields):
+    # Whether the reply holds on to the whole answer even in a stream.
+    repeats_answer: ClassVar[bool] = False
+
     stream: bool = False
 
     def to_request(self) -> Request:

@@ -3,12 +3,14 @@
 from typing import Any, cast
 
 from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
-from paddock.controller.generation.request import Piece, Prompt, Request, ScoredToken
+from paddock.controller.generation.request import Piece, Prompt, Request
+from paddock.controller.generation.scores import Scores
 from paddock.errors import RequestError
 from paddock.pictures.picture import Picture, PicturedText
 from paddock.proto import inference_pb2 as api
 from paddock.text.answers.constraint import Constraint
 from paddock.text.conversation import (
+    MAX_MESSAGES,
     Conversation,
     Message,
     Mode,
@@ -70,6 +72,8 @@ def _constraint(request: api.GenerateRequest) -> Constraint | None:
 
 
 def _conversation(chat: api.Chat) -> Conversation:
+    if len(chat.messages) > MAX_MESSAGES:  # before any of them is looked at
+        raise RequestError(f"messages is longer than the limit of {MAX_MESSAGES}", field="messages")
     if (mode := chat.tool_choice or "auto") not in ("auto", "none", "required"):
         raise RequestError("tool_choice must be auto, none or required", field="tool_choice")
     return Conversation(
@@ -110,11 +114,12 @@ def _json_object(text: str, what: str) -> dict[str, Any] | None:
     return parse_json_object(text, what) if text else None
 
 
-def to_choice(piece: Piece) -> api.Choice:
-    choice = api.Choice(index=piece.index, text=piece.text, token_ids=piece.token_ids)
+def fill_choice(choice: api.Choice, piece: Piece) -> None:
+    choice.index, choice.text = piece.index, piece.text
+    choice.token_ids.extend(piece.token_ids)
     if piece.logprobs or piece.prompt_logprobs:
-        choice.logprobs.extend(map(_logprob, piece.logprobs))
-        choice.prompt_logprobs.extend(map(_logprob, piece.prompt_logprobs))
+        _fill_logprobs(choice.logprobs, piece.logprobs)
+        _fill_logprobs(choice.prompt_logprobs, piece.prompt_logprobs)
     choice.reasoning, choice.finish_reason = piece.reasoning, _FINISH[piece.finish]
     for number, call_id, name, arguments in piece.calls:
         choice.tool_calls.add(index=number, id=call_id, name=name, arguments=arguments)
@@ -122,12 +127,10 @@ def to_choice(piece: Piece) -> api.Choice:
         choice.stop_string = piece.stop_reason
     elif piece.stop_reason is not None:
         choice.stop_token_id = piece.stop_reason
-    return choice
 
 
-def _logprob(token: ScoredToken) -> api.TokenLogprob:
-    top = [
-        api.Alternative(token_id=other.id, token=other.bytes, logprob=other.logprob or 0.0)
-        for other in token.top
-    ]
-    return api.TokenLogprob(token_id=token.id, token=token.bytes, logprob=token.logprob, top=top)
+def _fill_logprobs(entries: Any, scores: Scores) -> None:
+    for token in scores:
+        entry = entries.add(token_id=token.id, token=token.bytes, logprob=token.logprob)
+        for other in token.top:
+            entry.top.add(token_id=other.id, token=other.bytes, logprob=other.logprob)

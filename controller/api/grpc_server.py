@@ -9,8 +9,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from paddock.admin_key import handing_out
+from paddock.controller.access import Access
 from paddock.controller.api.grpc_api import Admin, Inference
-from paddock.controller.api.grpc_calls import RefusingDamage
+from paddock.controller.api.grpc_calls import Gate
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.generation.request import MAX_REQUEST_BYTES
 from paddock.controller.generation.service import GenerationService
@@ -25,24 +27,26 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_send_message_length", -1),
+    # By default it hangs up on a client that pings more often than every five minutes.
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # With the probe, a call's window grows to megabytes that it can send before we ask for them.
+    ("grpc.http2.bdp_probe", 0),
 ]
 
 
 @contextlib.asynccontextmanager
 async def serving_grpc(
-    ports: Ports, service: GenerationService, reporter: StatusReporter, fleet: Fleet
+    ports: Ports, access: Access, service: GenerationService, reporter: StatusReporter, fleet: Fleet
 ) -> AsyncIterator[None]:
-    server = grpc.aio.server(interceptors=[RefusingDamage()], options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[Gate(access, service)], options=_OPTIONS)
     names = list(_SERVICES)
-    api_grpc.add_InferenceServiceServicer_to_server(
-        Inference(service, reporter, ports.keys), server
-    )
-    admin = Admin(fleet, ports.keys, ports.grpc.getsockname()[0])
-    api_grpc.add_AdminServiceServicer_to_server(admin, server)
+    api_grpc.add_InferenceServiceServicer_to_server(Inference(service, reporter), server)
+    api_grpc.add_AdminServiceServicer_to_server(Admin(fleet), server)
     if find_spec("smg_grpc_proto"):  # the `gateway` extra
         from paddock.controller.api import vllm_engine
 
-        vllm_engine.VllmEngine(service, reporter, ports.keys).add_to(server)
+        vllm_engine.VllmEngine(service, reporter).add_to(server)
         names.append(vllm_engine.SERVICE_NAME)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -63,13 +67,15 @@ async def serving_grpc(
             changed.clear()
             await publish_health()
 
+    host, port = ports.grpc.getsockname()[:2]
     listen_on(server, ports.grpc, ports.tls.grpc if ports.tls else None, "--grpc-port")
     await checks.set("liveness", states.SERVING)
     await publish_health()
     follower = asyncio.create_task(follow_readiness())
     await server.start()
     try:
-        yield
+        with handing_out(access.own_admin_key, host, port):
+            yield
     finally:
         follower.cancel()
         await server.stop(grace=1)

@@ -1,6 +1,5 @@
 """The gRPC calls for embeddings and reranking."""
 
-import asyncio
 from typing import Any
 
 from paddock.controller.generation.request import Piece, Request
@@ -8,12 +7,10 @@ from paddock.controller.generation.service import GenerationService
 from paddock.proto import inference_pb2 as api
 
 
-async def embed(
-    service: GenerationService, given: api.EmbedRequest, name: str
-) -> api.EmbedResponse:
+async def embed(service: GenerationService, given: api.EmbedRequest) -> api.EmbedResponse:
     service.check_model(given.model)
     dimensions = given.dimensions if given.HasField("dimensions") else None
-    request = await service.vectors.to_embed(
+    request = service.vectors.to_embed(
         given.inputs[:],
         dimensions,
         given.prompt_name,
@@ -21,20 +18,20 @@ async def embed(
         cache_salt=given.cache_salt,
         priority=given.priority,
     )
-    pieces, facts = await _run(service, request, name)
+    pieces, facts = await _run(service, request)
 
     def reply() -> api.EmbedResponse:
-        vectors = service.vectors.embeddings(pieces, dimensions)
-        return api.EmbedResponse(embeddings=[api.Embedding(values=one) for one in vectors], **facts)
+        response = api.EmbedResponse(**facts)
+        for piece in pieces:
+            response.embeddings.add(values=service.vectors.embedding(piece, dimensions))
+        return response
 
-    return await asyncio.to_thread(reply)
+    return await service.lanes.run(len(pieces) * len(pieces[0].vector) // 4, reply)
 
 
-async def rerank(
-    service: GenerationService, given: api.RerankRequest, name: str
-) -> api.RerankResponse:
+async def rerank(service: GenerationService, given: api.RerankRequest) -> api.RerankResponse:
     service.check_model(given.model)
-    request = await service.vectors.to_rerank(
+    request = service.vectors.to_rerank(
         given.query,
         given.documents[:],
         given.instruction,
@@ -42,7 +39,7 @@ async def rerank(
         cache_salt=given.cache_salt,
         priority=given.priority,
     )
-    pieces, facts = await _run(service, request, name)
+    pieces, facts = await _run(service, request)
     results = [
         api.RerankResult(index=place, relevance_score=score)
         for place, score in service.vectors.ranking(pieces, given.top_n)
@@ -50,10 +47,8 @@ async def rerank(
     return api.RerankResponse(results=results, **facts)
 
 
-async def _run(
-    service: GenerationService, request: Request, name: str
-) -> tuple[list[Piece], dict[str, Any]]:
-    with await service.prepare(request, name) as generation:
+async def _run(service: GenerationService, request: Request) -> tuple[list[Piece], dict[str, Any]]:
+    with await service.prepare(request, "message") as generation:
         pieces = await generation.whole()
     usage = api.Usage(**generation.usage._asdict())
     return pieces, {"id": generation.id, "model": service.model_name, "usage": usage}

@@ -5,17 +5,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
 from paddock.controller.api.anthropic_replies import MessagesReply
 from paddock.controller.api.anthropic_requests import MessagesBody
 from paddock.controller.api.bodies import GenerationBody
-from paddock.controller.api.http_body import read_json_body
-from paddock.controller.api.http_errors import error_response
+from paddock.controller.api.http_body import read_body
 from paddock.controller.api.http_responses import GenerationResponse, Reply
 from paddock.controller.api.openai_replies import ChatReply, CompletionReply
 from paddock.controller.api.openai_requests import ChatBody, CompletionBody
@@ -24,15 +21,14 @@ from paddock.controller.api.responses_requests import ResponsesBody
 from paddock.controller.api.tokenizer_routes import tokenizer_routes
 from paddock.controller.api.vector_routes import vector_routes
 from paddock.controller.generation.generation import Generation
-from paddock.controller.generation.service import GenerationService
+from paddock.controller.generation.service import GenerationService, Holds
 from paddock.controller.status import StatusReporter
-from paddock.errors import RequestError
 from paddock.status_json import status_json
 
 _Body = TypeVar("_Body", bound=GenerationBody)
 
 
-def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
+def make_app(service: GenerationService, reporter: StatusReporter) -> Router:
     card = {
         "id": service.model_name,
         "object": "model",
@@ -40,14 +36,20 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         "owned_by": "paddock",
         "max_model_len": service.max_model_len,
         "vocab_size": service.vocab_size,
+        "digest": service.model_digest,
     }
 
     def generating(
         path: str, kind: type[_Body], reply: Callable[[Generation, _Body, GenerationService], Reply]
     ) -> Route:
+        def check(given: dict[str, Any]) -> tuple[_Body, Any]:
+            body = kind.parse(given)
+            return body, body.to_request()
+
         async def generate(request: Request) -> Response:
-            body = kind.parse(await read_json_body(request))
-            generation = await service.prepare(body.to_request(), request.scope["request_id"])
+            body, wanted = await read_body(request, service.lanes, check)
+            holds: Holds = "piece" if body.stream and not body.repeats_answer else "whole"
+            generation = await service.prepare(wanted, holds)
             return GenerationResponse(generation, reply(generation, body, service), body.stream)
 
         return Route(path, generate, methods=["POST"])
@@ -73,11 +75,6 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         text = generate_latest((await reporter.fresh_metrics()).registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    handlers: dict[Any, Any] = {
-        RequestError: _refuse,
-        HTTPException: _no_such_route,
-        ClientDisconnect: _nobody_listens,
-    }
     routes = [
         generating("/v1/chat/completions", ChatBody, ChatReply),
         generating("/v1/completions", CompletionBody, CompletionReply),
@@ -92,19 +89,4 @@ def make_app(service: GenerationService, reporter: StatusReporter) -> Starlette:
         Route("/status", status),
         Route("/metrics", metrics),
     ]
-    return Starlette(routes=routes, exception_handlers=handlers)
-
-
-async def _refuse(request: Request, error: RequestError) -> Response:
-    return error_response(error, request.scope["path"])
-
-
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    cause = RequestError(f"{error.detail}: {request.method} {request.scope['path'][:200]!r}")
-    response = error_response(cause, request.scope["path"], error.status_code)
-    response.headers.update(error.headers or {})
-    return response
-
-
-async def _nobody_listens(request: Request, error: ClientDisconnect) -> Response:
-    return await _refuse(request, RequestError("the client went away", "CANCELLED"))
+    return Router(routes)

@@ -27,15 +27,29 @@ _MEANINGS = {
     "UNAVAILABLE": _Meaning(503, None, "overloaded_error"),
     "DEADLINE_EXCEEDED": _Meaning(504, "timeout", "timeout_error"),
 }
+# Where HTTP has a status of its own for the part at fault.
+_STATUSES = {
+    ("RESOURCE_EXHAUSTED", "headers"): 431,
+    ("DEADLINE_EXCEEDED", "headers"): 408,
+    ("DEADLINE_EXCEEDED", "body"): 408,
+    ("INVALID_ARGUMENT", "method"): 405,
+}
+_NO_SUCH_ROUTE = _Meaning(404, None, "not_found_error")
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUSES.get((error.code, error.field or "")) or _meaning(error).status
 
 
 def _meaning(error: RequestError) -> _Meaning:
+    if error.field == "path":
+        return _NO_SUCH_ROUTE
     is_busy = error.code == "RESOURCE_EXHAUSTED" and error.retry_after
     return _OVERLOADED if is_busy else _MEANINGS[error.code]
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
-    status, code, _ = _meaning(error)
+    status, code = status_of(error), _meaning(error).openai_code
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind
     # LangChain looks for this code in the message, which is all that OpenAI's client shows it.
@@ -49,9 +63,9 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": _meaning(error).anthropic_type, "message": message}}
 
 
-def error_response(error: RequestError, path: str, status: int | None = None) -> Response:
+def error_response(error: RequestError, path: str) -> Response:
     body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
     headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
     if error.code == "UNAUTHENTICATED":
         headers["www-authenticate"] = "Bearer"
-    return JSONResponse(body, status or _meaning(error).status, headers)
+    return JSONResponse(body, status_of(error), headers)

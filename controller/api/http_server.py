@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
+from paddock.controller.access import Access
 from paddock.controller.api.http_api import make_app
+from paddock.controller.api.http_connection import MAX_HEAD_BYTES, Connection
 from paddock.controller.api.http_gate import gated
-from paddock.controller.api.http_wire import WiredProtocol
 from paddock.controller.generation.service import GenerationService
 from paddock.controller.ports import Ports
 from paddock.controller.status import StatusReporter
@@ -16,6 +19,7 @@ from paddock.errors import PaddockError
 
 # Longer than load balancers and client pools keep a connection, so they never reuse a closed one.
 _KEEP_ALIVE_SECONDS = 620
+_LAST_WRITE_SECONDS = 1
 
 
 class _QuietServer(uvicorn.Server):
@@ -35,18 +39,21 @@ class _QuietServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving_http(
-    ports: Ports, service: GenerationService, reporter: StatusReporter
+    ports: Ports, access: Access, service: GenerationService, reporter: StatusReporter
 ) -> AsyncIterator[None]:
+    # It would warn of each bad request and each offer of HTTP/2, without limit.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     config = uvicorn.Config(
-        gated(make_app(service, reporter), ports.keys, ports.origins),
-        http=WiredProtocol,
+        gated(make_app(service, reporter), access, service.calls, service.model_digest),
+        http=functools.partial(Connection, service.calls),  # type: ignore[arg-type]
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        interface="asgi3",
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=1,
     )
     config.load()
     config.ssl, claimed = ports.tls.http if ports.tls else None, ports.http
@@ -61,4 +68,7 @@ async def serving_http(
         yield
     finally:
         server.stop.set()
+        if not (await asyncio.wait([task], timeout=_LAST_WRITE_SECONDS))[0]:
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
         await task

@@ -2,13 +2,17 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import chain
 from json.encoder import encode_basestring_ascii
 
 from paddock.controller.api.http_errors import openai_error
-from paddock.controller.api.http_responses import Json, Reply, to_json
+from paddock.controller.api.http_responses import Events, Json, Reply, event
+from paddock.controller.api.json_writer import Items, Text
 from paddock.controller.api.openai_requests import OpenAiBody
 from paddock.controller.generation.generation import Generation
-from paddock.controller.generation.request import Piece, ScoredToken
+from paddock.controller.generation.request import Piece
+from paddock.controller.generation.scores import ScoredToken, Scores
 from paddock.controller.generation.service import GenerationService
 from paddock.errors import RequestError
 from paddock.text.answers.parts import Call
@@ -17,6 +21,8 @@ from paddock.text.detokenizer import Detokenizer
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0
 _DONE = "data: [DONE]\n\n"
+# Entries with alternatives, and plain values, that are written at once.
+_ENTRIES, _VALUES = 16, 1024
 
 
 class _OpenAiReply(Reply):
@@ -42,39 +48,40 @@ class _OpenAiReply(Reply):
             "created": int(time.time()),
             "model": service.model_name,
             "seed": generation.seed,
+            "system_fingerprint": service.model_digest,
         }
 
     def whole(self, pieces: list[Piece]) -> Json:
-        choices = [self._choice(piece, streamed=False) for piece in pieces]
+        choices = Items(self._choice(piece, streamed=False) for piece in pieces)
         return self._envelope | {"object": self.whole_object, "choices": choices} | self._usage()
 
-    def opening(self) -> str:
-        return ""
+    def opening(self) -> Events:
+        return ()
 
-    def events(self, piece: Piece) -> str:
+    def events(self, piece: Piece) -> Events:
         frame = self._frames.get(piece.index)
         if frame and not (piece.finish or piece.reasoning or piece.calls):
-            return frame[0] + encode_basestring_ascii(piece.text) + frame[1]
-        event = self._chunk(piece)
+            return frame[0], encode_basestring_ascii(piece.text), frame[1]
+        chunk = self._chunk(piece)
         if not (frame or self._wants_logprobs or self.counts_as_it_goes):
-            before, _, after = self._chunk(Piece(piece.index)).rpartition('""')
+            before, _, after = "".join(self._chunk(Piece(piece.index))).rpartition('""')
             self._frames[piece.index] = before, after
-        return event
+        return chunk
 
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> Events:
         return self._chunk(self._generation.empty_piece())
 
-    def closing(self) -> str:
+    def closing(self) -> Events:
         if not self._body.stream_options.include_usage:
-            return _DONE
-        return _event(self._envelope | {"choices": []} | self._usage()) + _DONE
+            return [_DONE]
+        return [*event(self._envelope | {"choices": []} | self._usage()), _DONE]
 
-    def failure(self, error: RequestError) -> str:
-        return _event(openai_error(error)) + _DONE
+    def failure(self, error: RequestError) -> Events:
+        return [*event(openai_error(error)), _DONE]
 
-    def _chunk(self, piece: Piece) -> str:
+    def _chunk(self, piece: Piece) -> Events:
         usage = self._usage() if self.counts_as_it_goes else {}
-        return _event(self._envelope | {"choices": [self._choice(piece, streamed=True)]} | usage)
+        return event(self._envelope | {"choices": [self._choice(piece, streamed=True)]} | usage)
 
     def _usage(self) -> Json:
         prompt, completion, cached = self._generation.usage
@@ -109,55 +116,69 @@ class ChatReply(_OpenAiReply):
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if piece.calls:
             message["tool_calls"] = [_tool_call(call, streamed) for call in piece.calls]
-        logprobs = {"content": logprob_entries(piece)} if self._wants_logprobs else None
+        logprobs = {"content": logprob_entries(piece.logprobs)} if self._wants_logprobs else None
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
 class CompletionReply(_OpenAiReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    _last_prompt = -1, ""  # that was decoded, since its choices come together
 
     def _content(self, piece: Piece, streamed: bool) -> Json:
-        text, offsets = "", list[int]()
+        echo: str | None = None
         is_keep_alive = not (piece.token_ids or piece.finish)
+        prompt = piece.index // self._generation.request.n
         if self._body.echo and piece.index not in self._echoed and not is_keep_alive:
-            text, offsets = self._prompt_text(piece.index // self._generation.request.n)
-            self._echoed[piece.index] = len(text)
+            echo = self._prompt_text(prompt)
+            self._echoed[piece.index] = len(echo)
         logprobs = None
         if self._wants_logprobs:
-            tokens = [*piece.prompt_logprobs, *piece.logprobs]
-            offsets += [self._echoed.get(piece.index, 0) + token.offset for token in piece.logprobs]
-            logprobs = {
-                "tokens": list(map(_spelling, tokens)),
-                "token_logprobs": list(map(_logprob, tokens)),
-                "top_logprobs": list(map(_top_by_spelling, tokens)),
-                "text_offset": offsets,
-            }
-        return {"text": text + piece.text, "logprobs": logprobs}
+            scores, start = (
+                (piece.prompt_logprobs, piece.logprobs),
+                self._echoed.get(piece.index, 0),
+            )
+            offsets = chain(
+                () if echo is None else self._prompt_offsets(prompt, echo),
+                (start + offset for offset in piece.logprobs.offsets),
+            )
 
-    def _prompt_text(self, index: int) -> tuple[str, list[int]]:
-        """The prompt as it was given, and where each of its tokens starts."""
-        given = self._generation.request.prompts[index]
+            def tokens(with_top: bool = False) -> Iterator[ScoredToken]:
+                return chain.from_iterable(one.read(with_top) for one in scores)
+
+            logprobs = {
+                "tokens": Items(map(_spelling, tokens()), _VALUES),
+                "token_logprobs": Items(map(_logprob, tokens()), _VALUES),
+                "top_logprobs": Items(map(_top_by_spelling, tokens(with_top=True)), _ENTRIES),
+                "text_offset": Items(offsets, _VALUES),
+            }
+        return {"text": Text(echo + piece.text) if echo else piece.text, "logprobs": logprobs}
+
+    def _prompt_text(self, index: int) -> str:
+        """As it was given."""
+        if isinstance(given := self._generation.request.prompts[index], str):
+            return given
+        if index != self._last_prompt[0]:
+            self._last_prompt = index, "".join(self._prompt_parts(index))
+        return self._last_prompt[1]
+
+    def _prompt_parts(self, index: int) -> Iterator[str]:
         detokenizer = Detokenizer(self._vocabulary, keep=self._vocabulary.special)
-        parts = [detokenizer.add(token) for token in self._generation.prompts[index]]
-        text = given if isinstance(given, str) else "".join(parts)
-        offsets, at = [], 0
-        for part in parts:
-            offsets.append(at)
+        return map(detokenizer.add, self._generation.prompts[index])
+
+    def _prompt_offsets(self, index: int, text: str) -> Iterator[int]:
+        at = 0
+        for part in self._prompt_parts(index):
+            yield at
             # The tokenizer may have added a token, or a space, that the text does not have.
             at += len(next((p for p in (part, part[1:]) if text.startswith(p, at)), ""))
-        return text, offsets
 
 
-def logprob_entries(piece: Piece) -> list[Json]:
-    return [
-        _chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top))}
-        for token in piece.logprobs
-    ]
-
-
-def _event(data: Json) -> str:
-    return f"data: {to_json(data)}\n\n"
+def logprob_entries(scores: Scores) -> Items:
+    entries = (
+        _chat_entry(one) | {"top_logprobs": list(map(_chat_entry, one.top))} for one in scores
+    )
+    return Items(entries, _ENTRIES)
 
 
 def _tool_call(call: Call, streamed: bool) -> Json:

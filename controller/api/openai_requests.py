@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, field_validator
 
-from paddock.controller.api.bodies import Fields, GenerationBody
+from paddock.controller.api.bodies import Fields, GenerationBody, Many
 from paddock.controller.api.chat_parts import (
     TemplateFields,
     effort_variables,
@@ -45,7 +45,7 @@ class OpenAiBody(GenerationBody):
 
 class _Array(Fields):
     dtype: str = "float32"
-    shape: list[int]
+    shape: Many[int]
     data: str
 
     def to_prompt(self) -> PromptEmbeddings:
@@ -61,7 +61,7 @@ class CompletionBody(OpenAiBody):
     }
 
     prompt: Any = None
-    prompt_embeds: list[_Array] = []
+    prompt_embeds: Many[_Array] = []
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -112,7 +112,7 @@ class _ChatMessage(Fields):
     content: Any = ""
     name: str | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning", "reasoning_content"))
-    tool_calls: list[_ToolCall] = []
+    tool_calls: Many[_ToolCall] = []
     tool_call_id: str | None = None
 
     def to_message(self) -> Message:
@@ -122,8 +122,8 @@ class _ChatMessage(Fields):
 
 
 class ChatFields(TemplateFields):
-    messages: list[_ChatMessage]
-    tools: list[dict[str, Any]] = []
+    messages: Many[_ChatMessage]
+    tools: Many[dict[str, Any]] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

@@ -1,17 +1,17 @@
 """A generation in the shape of /v1/responses."""
 
 import itertools
-import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from paddock.controller.api.block_replies import Block, BlockReply
 from paddock.controller.api.http_errors import openai_error
-from paddock.controller.api.http_responses import Json
+from paddock.controller.api.http_responses import Events, Json
 from paddock.controller.api.openai_replies import logprob_entries
 from paddock.controller.api.responses_requests import ResponsesBody
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.request import Piece
+from paddock.controller.generation.scores import Scores
 from paddock.controller.generation.service import GenerationService
 from paddock.errors import RequestError
 
@@ -25,21 +25,9 @@ class ResponsesReply(BlockReply):
     ) -> None:
         super().__init__(generation, service.model_name)
         self._numbers = itertools.count()
-        self._logprobs: list[Json] = []
-        self._logprobs_sent = 0
+        self._logprobs, self._unsent_logprobs = Scores(), Scores()
         self._reasoning_tokens = 0
-        echoed = {
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "temperature": body.temperature,
-            "top_p": body.top_p,
-            "tools": body.tools,
-            "tool_choice": body.tool_choice,
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": body.text.format or {"type": "text"}},
-            "metadata": (body.model_extra or {}).get("metadata", {}),
-        }
-        self._envelope = {
+        self._envelope: Json = {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": int(time.time()),
@@ -50,33 +38,34 @@ class ResponsesReply(BlockReply):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            # Python reads NaN in a request, and no reply may have one.
-            **json.loads(json.dumps(echoed), parse_constant=lambda _: None),
+            **body.echoed,
         }
 
-    def opening(self) -> str:
+    def opening(self) -> Events:
         created = {"type": "response.created", "response": self._envelope}
-        return self._write([created]) + self.keep_alive()
+        return itertools.chain(self._write([created]), self.keep_alive())
 
-    def events(self, piece: Piece) -> str:
-        self._logprobs += logprob_entries(piece)
+    def events(self, piece: Piece) -> Events:
+        if piece.logprobs:
+            self._logprobs.extend(piece.logprobs)
+            self._unsent_logprobs.extend(piece.logprobs)
         self._reasoning_tokens += piece.reasoning_tokens
         return super().events(piece)
 
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> Events:
         return self._write([{"type": "response.in_progress", "response": self._envelope}])
 
-    def closing(self) -> str:
+    def closing(self) -> Events:
         result = self._result()
         return self._write([{"type": f"response.{result['status']}", "response": result}])
 
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Events:
         details = openai_error(error)["error"]
         cause = {"code": details["code"] or "server_error", "message": details["message"]}
         failed = self._envelope | {"status": "failed", "error": cause}
         return self._write([{"type": "response.failed", "response": failed}])
 
-    def _write(self, events: Iterator[Json] | list[Json]) -> str:
+    def _write(self, events: Iterable[Json]) -> Events:
         return super()._write([one | {"sequence_number": next(self._numbers)} for one in events])
 
     def _opened(self, block: Block) -> list[Json]:
@@ -91,8 +80,10 @@ class ResponsesReply(BlockReply):
     def _grown(self, block: Block, text: str) -> Json:
         event = self._about(block, f"{_STREAMS[block.kind]}.delta", delta=text)
         if block.kind == "text":
-            event["logprobs"] = self._logprobs[self._logprobs_sent :]
-            self._logprobs_sent = len(self._logprobs)
+            event["logprobs"] = []
+            if self._unsent_logprobs:
+                event["logprobs"] = logprob_entries(self._unsent_logprobs)
+                self._unsent_logprobs = Scores()
         return event
 
     def _closed(self, block: Block) -> list[Json]:
@@ -133,7 +124,9 @@ class ResponsesReply(BlockReply):
     def _part(self, block: Block) -> Json:
         part = {"type": _STREAMS[block.kind], "text": block.text}
         return part | (
-            {"annotations": [], "logprobs": self._logprobs} if block.kind == "text" else {}
+            {"annotations": [], "logprobs": logprob_entries(self._logprobs)}
+            if block.kind == "text"
+            else {}
         )
 
     def _item(self, block: Block) -> Json:

@@ -1,11 +1,14 @@
 """The body of /v1/responses. Nothing is stored, so a client sends the whole conversation."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic import field_validator
+from pydantic_core import to_json
 
-from paddock.controller.api.bodies import Fields, GenerationBody
+from paddock.budget import holding, keep
+from paddock.controller.api.bodies import Fields, GenerationBody, Many
 from paddock.controller.api.chat_parts import (
     TemplateFields,
     effort_variables,
@@ -14,9 +17,10 @@ from paddock.controller.api.chat_parts import (
     parts_of,
     text_of,
 )
+from paddock.controller.api.json_writer import Written
 from paddock.controller.generation.request import Request
 from paddock.errors import RequestError
-from paddock.text.conversation import Message, PastCall, make_message
+from paddock.text.conversation import Message, PastCall, characters_in, make_message
 
 
 class _Item(Fields):
@@ -53,6 +57,7 @@ class _Turn:
 
 
 class ResponsesBody(GenerationBody, TemplateFields):
+    repeats_answer = True
     unsupported = {
         **GenerationBody.unsupported,
         "previous_response_id": (),
@@ -64,15 +69,15 @@ class ResponsesBody(GenerationBody, TemplateFields):
     }
     harmless = GenerationBody.harmless | {"stream_options", "max_tool_calls"}
 
-    input: list[_Item]
+    input: Many[_Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[dict[str, Any]] = []
+    tools: Many[dict[str, Any]] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: int = 0
 
     @field_validator("input", mode="before")
@@ -80,7 +85,29 @@ class ResponsesBody(GenerationBody, TemplateFields):
     def _text_is_the_users(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
+    @cached_property
+    def echoed(self) -> dict[str, Written]:
+        """What every form of the response repeats. Python reads NaN, and no reply may have one."""
+        fields = {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "text": {"format": self.text.format or {"type": "text"}},
+            "metadata": (self.model_extra or {}).get("metadata", {}),
+        }
+        with holding(4 * characters_in(fields)):
+            texts = {
+                k: to_json(v, ensure_ascii=True, inf_nan_mode="null") for k, v in fields.items()
+            }
+            keep(sum(map(len, texts.values())))
+            return {name: Written(text.decode()) for name, text in texts.items()}
+
     def to_request(self) -> Request:
+        _ = self.echoed  # now, since a large body is checked on a thread
         chat = self._conversation(
             self._messages(),
             openai_tools(self.tools),

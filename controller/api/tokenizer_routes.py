@@ -1,14 +1,21 @@
 """vLLM's routes for the tokenizer, and Anthropic's for counting."""
 
+from typing import Any
+
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from paddock.controller.api.anthropic_requests import MessagesBody
-from paddock.controller.api.bodies import Body
-from paddock.controller.api.http_body import read_json_body
+from paddock.controller.api.bodies import Body, Many
+from paddock.controller.api.http_body import read_body
+from paddock.controller.api.http_responses import JsonResponse
+from paddock.controller.api.json_writer import Items, Text
 from paddock.controller.api.openai_requests import ChatFields
+from paddock.controller.generation.request import Prompt
 from paddock.controller.generation.service import GenerationService
+
+_TOKENS_AT_ONCE = 4096
 
 
 class _Tokenize(Body):
@@ -25,26 +32,40 @@ class _TokenizeChat(_Tokenize, ChatFields):
 
 
 class _Detokenize(Body):
-    tokens: list[int]
+    tokens: Many[int]
+
+
+def _to_tokenize(given: dict[str, Any]) -> tuple[_Tokenize, Prompt]:
+    body = _TokenizeChat.parse(given) if given.get("messages") else _TokenizeText.parse(given)
+    return body, body.prompt if isinstance(body, _TokenizeText) else body.to_conversation()
+
+
+def _to_count(given: dict[str, Any]) -> tuple[MessagesBody, Prompt]:
+    body = MessagesBody.parse(given)
+    return body, body.to_conversation()
 
 
 def tokenizer_routes(service: GenerationService) -> list[Route]:
-    tokenizer = service.tokenizer
+    tokenizer, lanes = service.tokenizer, service.lanes
 
     async def tokenize(request: Request) -> Response:
-        given = await read_json_body(request)
-        body = _TokenizeChat.parse(given) if given.get("messages") else _TokenizeText.parse(given)
+        body, prompt = await read_body(request, lanes, _to_tokenize)
         service.check_model(body.model)
-        prompt = body.prompt if isinstance(body, _TokenizeText) else body.to_conversation()
         tokens = await service.tokenize(prompt, body.add_special_tokens)
-        spelt = list(map(tokenizer.vocabulary.spelling, tokens)) if body.return_token_strs else None
-        sizes = {"count": len(tokens), "max_model_len": service.max_model_len}
-        return JSONResponse(sizes | {"tokens": tokens, "token_strs": spelt})
+        spelt = Items(map(tokenizer.vocabulary.spelling, tokens), _TOKENS_AT_ONCE)
+        return JsonResponse(
+            {
+                "count": len(tokens),
+                "max_model_len": service.max_model_len,
+                "tokens": Items(tokens, _TOKENS_AT_ONCE),
+                "token_strs": spelt if body.return_token_strs else None,
+            }
+        )
 
     async def detokenize(request: Request) -> Response:
-        body = _Detokenize.parse(await read_json_body(request))
+        body = await read_body(request, lanes, _Detokenize.parse)
         service.check_model(body.model)
-        return JSONResponse({"prompt": await service.detokenize(body.tokens)})
+        return JsonResponse({"prompt": Text(await service.detokenize(body.tokens))})
 
     async def tokenizer_info(request: Request) -> Response:
         facts = {
@@ -54,9 +75,9 @@ def tokenizer_routes(service: GenerationService) -> list[Route]:
         return JSONResponse({**tokenizer.named_tokens, **facts})
 
     async def count_tokens(request: Request) -> Response:
-        body = MessagesBody.parse(await read_json_body(request))
+        body, prompt = await read_body(request, lanes, _to_count)
         service.check_model(body.model)
-        return JSONResponse({"input_tokens": len(await service.tokenize(body.to_conversation()))})
+        return JSONResponse({"input_tokens": len(await service.tokenize(prompt))})
 
     return [
         Route("/tokenize", tokenize, methods=["POST"]),

@@ -1,22 +1,20 @@
 """OpenAI's route for embeddings, and Cohere's and Jina's for reranking."""
 
-import asyncio
 import base64
 import struct
 from array import array
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
-from paddock.controller.api.bodies import Body
-from paddock.controller.api.http_body import read_json_body
-from paddock.controller.api.http_responses import Json, watch_client
-from paddock.controller.generation.generation import Generation
-from paddock.controller.generation.request import Piece
+from paddock.controller.api.bodies import Body, Many
+from paddock.controller.api.http_body import read_body
+from paddock.controller.api.http_responses import Json, JsonResponse
+from paddock.controller.api.json_writer import Items, Text
+from paddock.controller.generation import request as wanted
 from paddock.controller.generation.service import GenerationService
 
 
@@ -44,7 +42,7 @@ class _VectorBody(Body):
 class _EmbeddingsBody(_VectorBody):
     unsupported = {"messages": (), "normalize": (), "add_special_tokens": (True,)}
 
-    input: Annotated[list[str | list[StrictInt]], BeforeValidator(_as_batch)]
+    input: Annotated[Many[str | Many[StrictInt]], BeforeValidator(_as_batch)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
@@ -59,7 +57,7 @@ class _RerankBody(_VectorBody):
     }
 
     query: str
-    documents: list[Annotated[str, BeforeValidator(_as_text)]]
+    documents: Many[Annotated[str, BeforeValidator(_as_text)]]
     top_n: int | None = Field(None, ge=0)
     return_documents: bool = True
     instruction: str | None = None
@@ -69,62 +67,38 @@ class _RerankBody(_VectorBody):
 def vector_routes(service: GenerationService) -> list[Route]:
     vectors = service.vectors
 
-    async def answer(
-        request: Request, generation: Generation, reply: Callable[[list[Piece]], Json]
-    ) -> Response:
-        watcher = asyncio.create_task(watch_client(request.receive, generation))
-        try:
-            with generation:
-                pieces = await generation.whole()
-        finally:
-            watcher.cancel()
+    async def run(request: wanted.Request) -> tuple[list[wanted.Piece], Json]:
+        with await service.prepare(request, "whole") as generation:
+            pieces = await generation.whole()
         tokens = generation.usage.prompt_tokens
-        facts = {"id": generation.id, "model": service.model_name}
-        usage = {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        # A large batch has millions of numbers, and streams must not wait for them.
-        return await asyncio.to_thread(lambda: JSONResponse(facts | reply(pieces) | usage))
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return pieces, {"id": generation.id, "model": service.model_name, "usage": usage}
 
     async def embeddings(request: Request) -> Response:
-        body = _EmbeddingsBody.parse(await read_json_body(request))
+        body = await read_body(request, service.lanes, _EmbeddingsBody.parse)
         service.check_model(body.model)
-        made = await vectors.to_embed(
-            body.input,
-            body.dimensions,
-            body.prompt_name,
-            body.truncate_prompt_tokens,
-            **body.shared,
+        options = body.dimensions, body.prompt_name, body.truncate_prompt_tokens
+        pieces, facts = await run(vectors.to_embed(body.input, *options, **body.shared))
+        write = _base64 if body.encoding_format == "base64" else _floats
+        written = (write(vectors.embedding(piece, body.dimensions)) for piece in pieces)
+        data = (
+            {"object": "embedding", "index": at, "embedding": v} for at, v in enumerate(written)
         )
-
-        def reply(pieces: list[Piece]) -> Json:
-            write = _base64 if body.encoding_format == "base64" else _floats
-            data = [
-                {"object": "embedding", "index": index, "embedding": write(vector)}
-                for index, vector in enumerate(vectors.embeddings(pieces, body.dimensions))
-            ]
-            return {"object": "list", "data": data}
-
-        return await answer(
-            request, await service.prepare(made, request.scope["request_id"]), reply
-        )
+        return JsonResponse(facts | {"object": "list", "data": Items(data)})
 
     async def rerank(request: Request) -> Response:
-        body = _RerankBody.parse(await read_json_body(request))
+        body = await read_body(request, service.lanes, _RerankBody.parse)
         service.check_model(body.model)
-        made = await vectors.to_rerank(
-            body.query, body.documents, body.instruction, body.max_tokens_per_doc, **body.shared
+        options = body.instruction, body.max_tokens_per_doc
+        pieces, facts = await run(
+            vectors.to_rerank(body.query, body.documents, *options, **body.shared)
         )
-
-        def reply(pieces: list[Piece]) -> Json:
-            results = [
-                {"index": place, "relevance_score": score}
-                | ({"document": {"text": body.documents[place]}} if body.return_documents else {})
-                for place, score in vectors.ranking(pieces, body.top_n)
-            ]
-            return {"results": results}
-
-        return await answer(
-            request, await service.prepare(made, request.scope["request_id"]), reply
-        )
+        results = [
+            {"index": place, "relevance_score": score}
+            | ({"document": {"text": Text(body.documents[place])}} if body.return_documents else {})
+            for place, score in vectors.ranking(pieces, body.top_n)
+        ]
+        return JsonResponse(facts | {"results": results})
 
     return [
         Route("/v1/embeddings", embeddings, methods=["POST"]),

@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,11 +14,12 @@ from smg_grpc_proto.generated import vllm_engine_pb2_grpc as vllm_grpc
 import paddock
 from paddock.checkpoint.files import read_json
 from paddock.checkpoint.generation_defaults import read_generation_defaults
-from paddock.controller.api.grpc_calls import Context, guarded
+from paddock.controller.api.grpc_calls import Context, made, translate, write
+from paddock.controller.generation.call import current_call
 from paddock.controller.generation.generation import Generation
-from paddock.controller.generation.request import Piece, Request, ScoredToken, request_id
+from paddock.controller.generation.request import Piece, Request, request_id
+from paddock.controller.generation.scores import Scores
 from paddock.controller.generation.service import GenerationService
-from paddock.controller.keys import Keys
 from paddock.controller.status import StatusReporter
 from paddock.errors import RequestError
 from paddock.text.answers.constraint import Constraint, Kind
@@ -38,98 +40,96 @@ _KINDS: dict[str, Kind] = {"json_schema": "json", "regex": "regex", "grammar": "
 
 
 class VllmEngine(vllm_grpc.VllmEngineServicer):  # type: ignore[misc]
-    def __init__(self, service: GenerationService, reporter: StatusReporter, keys: Keys) -> None:
+    def __init__(self, service: GenerationService, reporter: StatusReporter) -> None:
         self._service = service
         self._reporter = reporter
-        self._keys = keys
         self._started = time.monotonic()
-        # By the gateway's id, which need not be unique.
-        self._open: dict[str, list[Generation]] = {}
+        # By the gateway's key and its id, which need not be unique.
+        self._open: dict[tuple[bytes, str], list[Generation]] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
         vllm_grpc.add_VllmEngineServicer_to_server(self, server)
 
     async def Generate(self, request: Any, context: Context) -> None:
-        async with guarded(context, self._keys):
-            name = request.request_id
-            with await self._service.prepare(_to_request(request), request_id(name)) as generation:
-                self._open.setdefault(name, []).append(generation)
-                try:
-                    await _answer(generation, request.stream, context)
-                finally:
-                    self._open[name].remove(generation)
-                    if not self._open[name]:
-                        del self._open[name]
+        call, service = current_call.get(), self._service
+        name, call.id = (call.client, request.request_id), request_id(request.request_id)
+        wanted = await translate(service, partial(_to_request, request))
+        with await service.prepare(
+            wanted, "messages" if request.stream else "message"
+        ) as generation:
+            self._open.setdefault(name, []).append(generation)
+            try:
+                await _answer(service, generation, request.stream, context)
+            finally:
+                self._open[name].remove(generation)
+                if not self._open[name]:
+                    del self._open[name]
 
     async def Abort(self, request: Any, context: Context) -> Any:
-        async with guarded(context, self._keys):
-            for name in request.request_ids:
-                for generation in self._open.get(name, ()):
-                    generation.deliver(RequestError("the request was aborted", "CANCELLED"))
-            return vllm.AbortResponse()
+        for name in request.request_ids:
+            for generation in self._open.get((current_call.get().client, name), ()):
+                generation.deliver(RequestError("the request was aborted", "CANCELLED"))
+        return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Context) -> Any:
         is_ready = self._reporter.is_ready()
         return vllm.HealthCheckResponse(healthy=is_ready, message="" if is_ready else "not ready")
 
     async def GetModelInfo(self, request: Any, context: Context) -> Any:
-        async with guarded(context, self._keys):
-            service = self._service
-            deployment = service.deployment
-            config = read_json(deployment.checkpoint.folder / "config.json")
-            defaults = read_generation_defaults(deployment.checkpoint.folder)
-            sampling = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-            return vllm.GetModelInfoResponse(
-                model_path=deployment.settings.model,
-                tokenizer_path=deployment.settings.model,
-                served_model_name=service.model_name,
-                is_generation=True,
-                max_context_length=service.max_model_len,
-                max_req_input_len=service.max_model_len,
-                vocab_size=service.vocab_size,
-                model_type=str(config.get("model_type", "")),
-                architectures=[deployment.checkpoint.config.architecture],
-                eos_token_ids=service.end_tokens,
-                default_sampling_params_json=json.dumps(
-                    {name: getattr(defaults, name) for name in sampling}
-                ),
-            )
+        service = self._service
+        deployment = service.deployment
+        config = read_json(deployment.checkpoint.folder / "config.json")
+        defaults = read_generation_defaults(deployment.checkpoint.folder)
+        sampling = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        return vllm.GetModelInfoResponse(
+            model_path=deployment.settings.model,
+            tokenizer_path=deployment.settings.model,
+            served_model_name=service.model_name,
+            is_generation=True,
+            max_context_length=service.max_model_len,
+            max_req_input_len=service.max_model_len,
+            vocab_size=service.vocab_size,
+            model_type=str(config.get("model_type", "")),
+            architectures=[deployment.checkpoint.config.architecture],
+            eos_token_ids=service.end_tokens,
+            default_sampling_params_json=json.dumps(
+                {name: getattr(defaults, name) for name in sampling}
+            ),
+        )
 
     async def GetServerInfo(self, request: Any, context: Context) -> Any:
-        async with guarded(context, self._keys):
-            settings = self._service.deployment.settings
-            return vllm.GetServerInfoResponse(
-                server_type="vllm-grpc",
-                active_requests=len(self._service.ledger),
-                uptime_seconds=time.monotonic() - self._started,
-                data_parallel_size=1,  # our own router chooses among the workers
-                block_size=settings.block_size,
-                kv_cache_dtype=settings.kv_format,
-                constrained_decoding_start="first_token",
-            )
+        settings = self._service.deployment.settings
+        return vllm.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=len(self._service.ledger),
+            uptime_seconds=time.monotonic() - self._started,
+            data_parallel_size=1,  # our own router chooses among the workers
+            block_size=settings.block_size,
+            kv_cache_dtype=settings.kv_format,
+            constrained_decoding_start="first_token",
+        )
 
     async def GetLoads(self, request: Any, context: Context) -> Any:
-        async with guarded(context, self._keys):
-            status = self._reporter.own_view()
-            ready = [worker for worker in status.workers if worker.state == "ready"]
-            running = sum(worker.running for worker in ready)
-            waiting = status.queued + sum(worker.waiting for worker in ready)
-            used = sum(w.kv_cache.used_blocks * w.kv_cache.block_size for w in ready)
-            total = sum(w.kv_cache.total_blocks * w.kv_cache.block_size for w in ready)
-            load = vllm.SchedulerLoad(
-                num_running_reqs=running,
-                num_waiting_reqs=waiting,
-                num_total_reqs=running + waiting,
-                num_used_tokens=min(used, 2**31 - 1),
-                max_total_num_tokens=min(total, 2**31 - 1),
-                token_usage=used / total if total else 1,
-            )
-            return vllm.GetLoadsResponse(
-                timestamp=datetime.now(UTC).isoformat(),
-                version=paddock.__version__,
-                dp_rank_count=1,
-                loads=[load],
-            )
+        status = self._reporter.own_view()
+        ready = [worker for worker in status.workers if worker.state == "ready"]
+        running = sum(worker.running for worker in ready)
+        waiting = status.queued + sum(worker.waiting for worker in ready)
+        used = sum(w.kv_cache.used_blocks * w.kv_cache.block_size for w in ready)
+        total = sum(w.kv_cache.total_blocks * w.kv_cache.block_size for w in ready)
+        load = vllm.SchedulerLoad(
+            num_running_reqs=running,
+            num_waiting_reqs=waiting,
+            num_total_reqs=running + waiting,
+            num_used_tokens=min(used, 2**31 - 1),
+            max_total_num_tokens=min(total, 2**31 - 1),
+            token_usage=used / total if total else 1,
+        )
+        return vllm.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(),
+            version=paddock.__version__,
+            dp_rank_count=1,
+            loads=[load],
+        )
 
 
 def _to_request(request: Any) -> Request:
@@ -173,18 +173,28 @@ def _to_constraint(sampling: Any) -> Constraint | None:
     return Constraint(_KINDS[field], getattr(sampling, field), field) if field in _KINDS else None
 
 
-async def _answer(generation: Generation, streams: bool, context: Context) -> None:
+async def _answer(
+    service: GenerationService, generation: Generation, streams: bool, context: Context
+) -> None:
     """A stream's tokens come in chunks, and its `complete` repeats only the last of them."""
+
+    async def send(make: Callable[[Generation, Piece], Any], piece: Piece) -> None:
+        message = await made(service, generation, [piece], partial(make, generation, piece))
+        await write(context, message)
+
     if not streams:
         for piece in await generation.whole():
-            await context.write(_complete(generation, piece))
+            await send(_complete, piece)
     while not generation.is_finished:
         for piece in await generation.read():
             generation.count(piece)
-            chunk = vllm.GenerateStreamChunk(**_common(generation, piece))
-            await context.write(vllm.GenerateResponse(chunk=chunk))
+            await send(_chunk, piece)
             if piece.finish:
-                await context.write(_complete(generation, piece))
+                await send(_complete, piece)
+
+
+def _chunk(generation: Generation, piece: Piece) -> Any:
+    return vllm.GenerateResponse(chunk=vllm.GenerateStreamChunk(**_common(generation, piece)))
 
 
 def _complete(generation: Generation, piece: Piece) -> Any:
@@ -223,7 +233,7 @@ def _common(generation: Generation, piece: Piece) -> dict[str, Any]:
     return fields
 
 
-def _alternatives(scored: Sequence[ScoredToken]) -> list[Any]:
+def _alternatives(scored: Scores) -> list[Any]:
     return [
         vllm.TopLogProbs(
             token_ids=[one.id for one in token.top], values=[one.logprob for one in token.top]

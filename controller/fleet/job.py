@@ -22,11 +22,11 @@ class Job(ABC):
     """`request` is always up to date. What a request's jobs have in common is in `shared`, once."""
 
     def __init__(
-        self, request: pb.Request, hashes: list[bytes], shared: pb.Request | None = None
+        self, request: pb.Request, hashes: list[bytes], shared: Sequence[pb.Request] = ()
     ) -> None:
         self.request = request
         self._shared = shared
-        self.prompt_length = len((shared or request).prompt)
+        self.prompt_length = sum(len(part.prompt) for part in (request, *shared))
         self.hashes = hashes  # of the prompt's full blocks
         self.vocabulary: pb.Vocabulary | None = None  # if it has a grammar
         self.contents: Sequence[pb.Content] = ()  # that its inserts name
@@ -54,11 +54,9 @@ class Job(ABC):
 
     def whole_request(self) -> pb.Request:
         """What a worker is sent."""
-        if self._shared is None:
-            return self.request
         whole = pb.Request()
-        whole.CopyFrom(self._shared)
-        whole.MergeFrom(self.request)
+        for part in (*self._shared, self.request):
+            whole.MergeFrom(part)
         return whole
 
     @abstractmethod

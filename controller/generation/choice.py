@@ -1,15 +1,33 @@
 """One answer in the making. It keeps all that a worker would need to go on with it."""
 
+from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from paddock.controller.fleet.job import Job
-from paddock.controller.generation.request import Piece, ScoredToken
+from paddock.controller.generation.request import Piece
+from paddock.controller.generation.scores import NO_SCORES, Scores
 from paddock.controller.generation.transcriber import Transcriber
 from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 from paddock.text.vocabulary import Vocabulary
 
 _ERROR_CODES = {pb.FINISH_ERROR: "INTERNAL", pb.FINISH_REFUSED: "INVALID_ARGUMENT"}
+
+
+@dataclass
+class Prepared:
+    """A prompt, and all that its choices share."""
+
+    tokens: list[int]
+    end: str
+    order: pb.Request  # each choice gets a copy of this, and of nothing else
+    shared: tuple[pb.Request, ...]
+    hashes: list[bytes]
+    contents: Sequence[pb.Content]
+    encoder_costs: dict[bytes, int]
+    copies: list[pb.Request] = field(default_factory=list)
+    scores: Scores = NO_SCORES
 
 
 class Choice(Job):
@@ -19,17 +37,19 @@ class Choice(Job):
         self,
         index: int,
         request: pb.Request,
-        hashes: list[bytes],
+        prompt: Prepared,
         vocabulary: Vocabulary,
         transcriber: Transcriber,
     ) -> None:
-        super().__init__(request, hashes)
+        super().__init__(request, prompt.hashes, prompt.shared)
+        self.contents, self.encoder_costs = prompt.contents, prompt.encoder_costs
+        self._prompt = prompt
         self.cached_tokens: int | None = None
         self.is_finished = False
         self._index = index
         self._vocabulary = vocabulary
         self._transcriber = transcriber
-        self._position = len(request.prompt)
+        self._position = self.prompt_length
         self._append = request.output.append
         self._is_scored = request.HasField("logprobs")
 
@@ -44,10 +64,12 @@ class Choice(Job):
 
         piece = Piece(self._index)
         if self.cached_tokens is None:
-            self.cached_tokens, piece.vector = update.cached_tokens, update.vector[:]
+            self.cached_tokens = update.cached_tokens
+            if update.vector:
+                piece.vector = array("f", update.vector[:])
             if self.request.HasField("prompt_logprobs"):
-                piece.prompt_logprobs = self._score_prompt(update.prompt_scores)
-                self.request.ClearField("prompt_logprobs")  # a replay need not score it again
+                self._score_prompt(update.prompt_scores)
+            piece.prompt_logprobs = self._prompt.scores
         self._add_tokens(update, piece, finish == pb.FINISH_STOP)
         if finish and piece.finish is None:
             self._transcriber.end(piece, is_cut=True)
@@ -61,12 +83,13 @@ class Choice(Job):
     def _add_tokens(self, update: pb.Update, piece: Piece, ends_with_stop_token: bool) -> None:
         transcriber, tokens = self._transcriber, update.tokens[:]
         piece.token_ids = tokens
+        if self._is_scored:
+            piece.logprobs = Scores(self._vocabulary.bytes_of)
         for count, token in enumerate(tokens, 1):
             self._append(token)
             self._position += 1
             if self._is_scored:
-                scored = self._scored(token, update.scores[count - 1], transcriber.length)
-                piece.logprobs = *piece.logprobs, scored
+                piece.logprobs.append(token, update.scores[count - 1], transcriber.length)
             if ends_with_stop_token and count == len(tokens):
                 transcriber.add_stop_token(token, piece)
             else:
@@ -75,17 +98,9 @@ class Choice(Job):
                 piece.token_ids = tokens[:count]
                 return
 
-    def _score_prompt(self, scores: Sequence[pb.Score]) -> list[ScoredToken]:
-        first, *rest = self.request.prompt
-        return [
-            ScoredToken(first, self._vocabulary.bytes_of(first), None, []),
-            *(self._scored(token, score) for token, score in zip(rest, scores, strict=True)),
-        ]
-
-    def _scored(self, token: int, score: pb.Score, offset: int = 0) -> ScoredToken:
-        bytes_of = self._vocabulary.bytes_of
-        top = [
-            ScoredToken(other, bytes_of(other), logprob, [])
-            for other, logprob in zip(score.top_tokens, score.top_logprobs, strict=True)
-        ]
-        return ScoredToken(token, bytes_of(token), score.logprob, top, offset)
+    def _score_prompt(self, scores: Sequence[pb.Score]) -> None:
+        """They are the same for every choice, so no other needs them, and nor does a replay."""
+        prompt = self._prompt
+        prompt.scores = Scores(self._vocabulary.bytes_of, prompt.tokens, scores)
+        for request in prompt.copies:
+            request.ClearField("prompt_logprobs")

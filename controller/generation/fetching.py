@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from yarl import URL
 
+from paddock.budget import keep
 from paddock.errors import RequestError, one_line
 
 _SECONDS = 10
@@ -53,6 +54,7 @@ class Fetcher:
                             raise RequestError(f"{url.host} answered with status {reply.status}")
                         file = bytearray()
                         async for chunk in reply.content.iter_any():
+                            keep(2 * len(chunk))
                             file += chunk
                             if max(len(file), reply.content_length or 0) > most_bytes:
                                 raise RequestError(f"the file is larger than {most_bytes} bytes")

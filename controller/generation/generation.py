@@ -6,12 +6,17 @@ from collections.abc import Callable
 from typing import Self
 
 from paddock.controller.fleet.router import Router
+from paddock.controller.generation.call import Call
 from paddock.controller.generation.choice import Choice
-from paddock.controller.generation.request import Piece, Request, Usage
+from paddock.controller.generation.request import Joiner, Piece, Request, Usage
+from paddock.controller.generation.scores import NO_SCORES, bytes_per_score
 from paddock.errors import RequestError
 
 # With more unread pieces than this, a request gives up its places until its client has caught up.
 _UNREAD_PIECES, _UNREAD_PER_CHOICE = 512, 8
+_PIECE_BYTES, _SCORES_BYTES = 500, 1500
+# An answer's length is not known, so it is paid for this many tokens and pieces ahead.
+_TOKENS_AHEAD, _PIECES_AHEAD = 64, 16
 
 
 class Generation:
@@ -19,16 +24,18 @@ class Generation:
 
     def __init__(
         self,
-        name: str,
+        call: Call,
         request: Request,
         prompts: list[list[int]],
         seed: int,
         choices: list[Choice],
         router: Router,
         keep_alive: float,
+        token_bytes: int,
         on_change: Callable[["Generation"], None],
     ) -> None:
-        self.id = name
+        """`token_bytes` is what each token of the answers adds to what the request holds."""
+        self.id = call.id
         self.request = request
         self.prompts = prompts
         self.seed = seed
@@ -37,10 +44,16 @@ class Generation:
         self.outcome: str | None = None
         # The tokens that have been handed out.
         self.completion_tokens = 0
-        # While `read` waits, a piece that ends nothing is offered to this first. It saves waking a
+        # While `read` waits, a piece in mid-answer is offered to this first. It saves waking a
         # task for each token, and returns whether it has sent the piece on.
         self.shortcut: Callable[[Piece], bool] | None = None
+        self._call = call
         self._choices = choices
+        self._prompt_tokens = sum(map(len, prompts))
+        self._token_bytes, self._piece_bytes = token_bytes, _PIECE_BYTES
+        if request.logprobs is not None:
+            self._piece_bytes += _SCORES_BYTES + bytes_per_score(request.logprobs)
+        self._tokens_paid = self._pieces_paid = 0
         self._router = router
         self._keep_alive = keep_alive
         self._on_change = on_change
@@ -62,15 +75,18 @@ class Generation:
     @property
     def usage(self) -> Usage:
         return Usage(
-            prompt_tokens=sum(map(len, self.prompts)),
+            prompt_tokens=self._prompt_tokens,
             completion_tokens=self.completion_tokens,
             cached_tokens=sum(c.cached_tokens or 0 for c in self._choices[:: self.request.n]),
         )
 
     def __enter__(self) -> Self:
+        self._pay_ahead()
+        self._router.make_room(self.request.priority, len(self._choices))
+        self._call.charge.is_under_way = True
         if timeout := self.request.timeout:
-            late = RequestError(f"the timeout of {timeout:g} s has passed", "DEADLINE_EXCEEDED")
-            self._deadline = self._loop.call_later(timeout, self.deliver, late)
+            left = self._call.arrived + timeout - time.monotonic()
+            self._deadline = self._loop.call_later(left, self.deliver, timed_out(timeout))
         if self._keep_alive:
             self._tick()
         for choice in self._choices:
@@ -88,11 +104,20 @@ class Generation:
             del choice.deliver  # a cycle, which would keep it all until a full collection
         has_failed = self._error and self._error.code not in ("CANCELLED", "DEADLINE_EXCEEDED")
         self.outcome = "completed" if self.is_finished else "failed" if has_failed else "cancelled"
+        self._error = None  # its traceback is another cycle
         self._on_change(self)
 
     def deliver(self, item: Piece | RequestError) -> None:
         if isinstance(item, Piece):
-            if self._is_reading and not item.finish and self.shortcut and self.shortcut(item):
+            self._tokens_paid -= len(item.token_ids)
+            if self._tokens_paid < 0 or len(self._unread) >= self._pieces_paid:
+                try:
+                    self._pay_ahead()
+                except RequestError as error:
+                    self.deliver(error)
+                    return
+            is_plain = not item.finish and item.prompt_logprobs is NO_SCORES
+            if self._is_reading and is_plain and self.shortcut and self.shortcut(item):
                 self.completion_tokens += len(item.token_ids)
                 self._was_read = True
                 return
@@ -132,12 +157,21 @@ class Generation:
         return Piece(min(self._unfinished))
 
     async def whole(self) -> list[Piece]:
-        by_choice: list[list[Piece]] = [[] for _ in self._choices]
+        joiners = list(map(Joiner, range(len(self._choices))))
         while not self.is_finished:
             for piece in await self.read():
                 self.count(piece)
-                by_choice[piece.index].append(piece)
-        return [Piece.join(index, pieces) for index, pieces in enumerate(by_choice)]
+                joiners[piece.index].add(piece)
+        return [joiner.whole() for joiner in joiners]
+
+    def _pay_ahead(self) -> None:
+        if self._tokens_paid <= 0:
+            tokens = sum(min(_TOKENS_AHEAD, one.request.max_tokens) for one in self._choices)
+            self._call.charge.add(tokens * self._token_bytes)
+            self._tokens_paid += tokens
+        if len(self._unread) >= self._pieces_paid:
+            self._call.charge.add(_PIECES_AHEAD * self._piece_bytes)
+            self._pieces_paid += _PIECES_AHEAD
 
     def _wake_reader(self) -> None:
         self._is_reading = False
@@ -154,3 +188,7 @@ class Generation:
             self._wake_reader()
         self._was_read = self._ticker is None
         self._ticker = self._loop.call_later(self._keep_alive / 2, self._tick)
+
+
+def timed_out(seconds: float) -> RequestError:
+    return RequestError(f"the timeout of {seconds:g} s has passed", "DEADLINE_EXCEEDED")

@@ -1,6 +1,5 @@
 """Keeps count of the requests under way, and reports each to the metrics and the log."""
 
-import asyncio
 import logging
 import time
 
@@ -12,10 +11,12 @@ from paddock.text.vocabulary import Vocabulary
 
 _log = logging.getLogger("paddock")
 
+# They are decoded on the event loop.
+_MOST_LOGGED_TOKENS = 1 << 18
+
 
 class Ledger:
     def __init__(self, settings: Settings, metrics: Metrics, vocabulary: Vocabulary) -> None:
-        self.preparing = 0
         self._open: dict[Generation, int] = {}  # with the tokens that the metrics have counted
         self._settings = settings
         self._metrics = metrics
@@ -23,11 +24,7 @@ class Ledger:
         metrics.before_scrape.append(self._count_all_tokens)
 
     def __len__(self) -> int:
-        return self.preparing + len(self._open)
-
-    async def emptied(self) -> None:
-        while len(self):
-            await asyncio.sleep(0.02)
+        return len(self._open)
 
     def note(self, generation: Generation) -> None:
         """A generation has started, had its first token, or ended."""
@@ -59,5 +56,12 @@ class Ledger:
         details = {"request_id": generation.id, **generation.usage._asdict()}
         details["seconds"] = round(seconds, 3)
         if self._settings.log_prompts:
-            details["prompts"] = [decode(self._vocabulary, one) for one in generation.prompts]
+            details["prompts"] = self._prompts(generation)
         _log.info("request %s", generation.outcome, extra={"details": details})
+
+    def _prompts(self, generation: Generation) -> list[str]:
+        texts, room = [], _MOST_LOGGED_TOKENS
+        for tokens in generation.prompts:
+            texts.append(decode(self._vocabulary, tokens[:room]))
+            room = max(0, room - len(tokens))
+        return texts

@@ -21,38 +21,43 @@ class Orders:
         self._defaults = defaults
         self._end_tokens = end_tokens
 
-    def make(self, request: Request, prompt: list[int], seed: int) -> pb.Request:
-        """For the first choice of one prompt, and without an id."""
+    def common(self, request: Request) -> pb.Request:
+        """What may be large, and is the same for all of a request's prompts."""
         if request.summary is None and not self._generates:
             raise RequestError(
                 "this model embeds or reranks texts, and cannot generate", "FAILED_PRECONDITION"
             )
+        self.check_tokens(request.stop_token_ids, "stop_token_ids")
+        self.check_tokens(request.logit_bias, "logit_bias")
+        ends = () if request.ignore_eos else self._end_tokens
+        return pb.Request(
+            stop_tokens=[*ends, *request.stop_token_ids],
+            sampling=pb.Sampling(logit_bias=request.logit_bias),
+        )
+
+    def make(self, request: Request, prompt: list[int], seed: int, tenant: bytes) -> pb.Request:
+        """The rest but for the prompt itself: for its first choice, and without an id."""
         if len(prompt) > self._context:
             raise self.too_long(f"the prompt has {len(prompt)} tokens")
         if not prompt:
             raise RequestError("the prompt is empty", field="prompt")
         self.check_tokens(prompt, "prompt")
-        self.check_tokens(request.stop_token_ids, "stop_token_ids")
-        self.check_tokens(request.logit_bias, "logit_bias")
-        ends = () if request.ignore_eos else self._end_tokens
         return pb.Request(
-            prompt=prompt,
             max_tokens=(max_tokens := self._max_tokens(request, len(prompt))),
             min_tokens=min(request.min_tokens, max_tokens),
-            stop_tokens=[*ends, *request.stop_token_ids],
             sampling=self._sampling(request, seed),
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
-            cache_salt=request.cache_salt.encode(),
+            cache_salt=tenant + request.cache_salt.encode(),
             priority=request.priority,
             summary=request.summary,
         )
 
     def check_tokens(self, tokens: Iterable[int], field: str) -> None:
         size = self._vocab_size
-        if stray := [token for token in tokens if not 0 <= token < size]:
+        if (stray := next((token for token in tokens if not 0 <= token < size), None)) is not None:
             raise RequestError(
-                f"the token id {str(stray[0])[:40]} in {field} is outside the vocabulary, "
+                f"the token id {str(stray)[:40]} in {field} is outside the vocabulary, "
                 f"which is 0 to {size - 1}",
                 field=field,
             )
@@ -91,6 +96,5 @@ class Orders:
             **values,
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
-            logit_bias=request.logit_bias,
             seed=seed - 2**64 if seed >= 2**63 else seed,
         )

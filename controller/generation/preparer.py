@@ -1,40 +1,37 @@
 """Turns a request's prompts into what workers are sent, and the choices that take the answers."""
 
 import itertools
+import math
 import secrets
-from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from paddock.block_hash import extend_hashes
+from paddock.budget import holding, keep
 from paddock.checkpoint.generation_defaults import read_generation_defaults
 from paddock.controller.deployment import Deployment
-from paddock.controller.generation.choice import Choice
+from paddock.controller.generation.choice import Choice, Prepared
 from paddock.controller.generation.orders import Orders
 from paddock.controller.generation.pictures import PictureReader, ReadPictures
 from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
-from paddock.controller.generation.request import Prompt, Request, pictures_of
+from paddock.controller.generation.request import Passage, Prompt, Request, pictures_of
 from paddock.controller.generation.transcriber import Transcriber
 from paddock.errors import PaddockError, RequestError
 from paddock.inserts import FilledPrompt, from_embeddings, with_pictures
 from paddock.pictures.picture import PicturedText
 from paddock.proto import worker_pb2 as pb
-from paddock.text.answers.compiling import find_fault
-from paddock.text.conversation import Conversation
+from paddock.text.answers.compiling import bytes_to_compile, find_fault
+from paddock.text.answers.constraint import MAX_SCHEMA_CHARACTERS
+from paddock.text.conversation import Conversation, characters_in
 from paddock.text.detokenizer import Detokenizer, decode
 from paddock.text.tokenizer import Tokenizer
+from paddock.text.windows import TooManyTokens
 
 # Enough of a prompt's end to tell whether it has opened or closed a thought.
 _END_TOKENS = 16
-
-
-class Prepared(NamedTuple):
-    tokens: list[int]
-    end: str
-    order: pb.Request
-    hashes: list[bytes]
-    contents: Sequence[pb.Content]
-    encoder_costs: dict[bytes, int]
+# A choice's own objects, and a token of its prompt in a message, a block's hash and the router.
+_CHOICE_BYTES, _TOKEN_BYTES = 6 << 10, 20
+# For each character of a schema, while it is turned into a grammar.
+_SCHEMA_BYTES = 40
 
 
 class Preparer:
@@ -45,6 +42,7 @@ class Preparer:
         self._config = deployment.checkpoint.config
         self.deployment = deployment
         self.model_name = deployment.model_name
+        self.model_digest = deployment.checkpoint.digest
         self.max_model_len = deployment.max_model_len
         self.vocab_size = self._config.vocab_size
         self.pictures = PictureReader(deployment)
@@ -67,29 +65,39 @@ class Preparer:
                 "model",
             )
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool, read: ReadPictures) -> FilledPrompt:
+    def encode(
+        self, prompt: Prompt, add_special_tokens: bool, read: ReadPictures, most: int | None = None
+    ) -> FilledPrompt:
         if isinstance(prompt, list):
             return FilledPrompt(prompt)
+        if isinstance(prompt, Passage):
+            return FilledPrompt(prompt.encode())
         if isinstance(prompt, str):
-            return FilledPrompt(self.tokenizer.encode(prompt, add_special_tokens))
+            return FilledPrompt(self.tokenizer.encode(prompt, add_special_tokens, most))
         if isinstance(prompt, PromptEmbeddings):
             if self._config.layer_input_size:
                 raise RequestError("this model's layers need token ids", field="prompt_embeds")
-            return from_embeddings(prompt.rows(self._config.hidden_size))
+            keep(size := 4 * math.prod(prompt.shape))
+            with holding(0 if prompt.dtype == "float32" else 2 * size):
+                return from_embeddings(prompt.rows(self._config.hidden_size))
         pictures = [read[picture] for picture in pictures_of(prompt)]
         spellings = [picture.spelling for picture in pictures]
         if isinstance(prompt, Conversation):
-            tokens = self.tokenizer.encode_chat(prompt, spellings)
+            tokens = self.tokenizer.encode_chat(prompt, spellings, most)
         else:
             text = self.tokenizer.spell_out_pictures(prompt.text, spellings, "the prompt")
-            tokens = self.tokenizer.encode(text, add_special_tokens)
+            tokens = self.tokenizer.encode(text, add_special_tokens, most)
         if not pictures:
             return FilledPrompt(tokens)
         contents, tiles = [one.content for one in pictures], [one.tiles for one in pictures]
         return with_pictures(tokens, self._placeholder_token[0], contents, tiles)
 
-    def prepare_prompts(self, request: Request, seed: int, read: ReadPictures) -> list[Prepared]:
-        return [self._prepare_prompt(request, prompt, seed, read) for prompt in request.prompts]
+    def prepare_prompts(
+        self, request: Request, seed: int, read: ReadPictures, tenant: bytes = b""
+    ) -> list[Prepared]:
+        common = self._orders.common(request)
+        keep(8 * common.ByteSize())
+        return [self._prepare(request, one, common, seed, read, tenant) for one in request.prompts]
 
     def add_grammar(self, request: Request, prompts: list[Prepared]) -> None:
         """For a request that has one. It may take long."""
@@ -98,33 +106,45 @@ class Preparer:
         field = constraint.field if constraint else "tools"
         if not self.end_tokens:
             raise RequestError(f"{field} needs a model with an end-of-text token", field=field)
-        grammar = self.tokenizer.dialect.grammar(constraint, chat, prompts[0].end)
-        if fault := find_fault(grammar):
+        with holding(_SCHEMA_BYTES * size_of_grammar(request)):
+            grammar = self.tokenizer.dialect.grammar(constraint, chat, prompts[0].end)
+        keep(3 * len(grammar))
+        with holding(bytes_to_compile(grammar)):
+            fault = find_fault(grammar, prompts[0].order.cache_salt)
+        if fault:
             raise RequestError(f"{field} cannot be enforced: {fault}", field=field)
-        for prompt in prompts:
-            prompt.order.grammar = grammar
-            prompt.order.stop_tokens.extend(self.end_tokens)  # nothing can follow its end
+        common = prompts[0].shared[0]
+        common.grammar = grammar
+        common.stop_tokens.extend(self.end_tokens)  # nothing can follow its end
         _ = self._vocabulary
 
     def choices(self, request: Request, prompts: list[Prepared]) -> list[Choice]:
         choices: list[Choice] = []
+        vocabulary = self._vocabulary if request.has_grammar else None
         for given, prompt in zip(request.prompts, prompts, strict=True):
+            keep(request.n * (_CHOICE_BYTES + 3 * prompt.order.ByteSize() + 8 * len(request.stop)))
             for _ in range(request.n):
-                choice = self._choice(len(choices), request, given, prompt)
-                choice.vocabulary = self._vocabulary if prompt.order.grammar else None
-                choice.contents, choice.encoder_costs = prompt.contents, prompt.encoder_costs
-                choices.append(choice)
+                choices.append(self._choice(len(choices), request, given, prompt))
+                choices[-1].vocabulary = vocabulary
         return choices
 
-    def _prepare_prompt(
-        self, request: Request, prompt: Prompt, seed: int, read: ReadPictures
+    def _prepare(
+        self,
+        request: Request,
+        prompt: Prompt,
+        common: pb.Request,
+        seed: int,
+        read: ReadPictures,
+        tenant: bytes,
     ) -> Prepared:
-        size, limit = size_of(prompt), self.max_model_len
-        is_text = not isinstance(prompt, list | PromptEmbeddings)
-        if is_text and size > limit and size > limit * self.tokenizer.longest_token:
-            raise self._orders.too_long(f"the prompt has {size} characters, far more")
-        tokens, inserts, contents = self.encode(prompt, request.add_special_tokens, read)
-        order, hashes = self._orders.make(request, tokens, seed), list[bytes]()
+        try:
+            filled = self.encode(prompt, request.add_special_tokens, read, self.max_model_len)
+        except TooManyTokens:
+            cause = f"the prompt has {size_of(prompt)} characters, far more"
+            raise self._orders.too_long(cause) from None
+        tokens, inserts, contents = filled
+        order, hashes = self._orders.make(request, tokens, seed, tenant), list[bytes]()
+        keep(_TOKEN_BYTES * len(tokens))
         order.inserts.extend(inserts)
         if self._settings.enable_prefix_caching:
             extend_hashes(hashes, tokens, self._settings.block_size, order.cache_salt, inserts)
@@ -134,7 +154,8 @@ class Preparer:
             read[one].content.digest + order.cache_salt: read[one].tiles * self.pictures.tile_cost
             for one in pictures_of(prompt)
         }
-        return Prepared(tokens, end, order, hashes, contents, costs)
+        shared = common, pb.Request(prompt=tokens)
+        return Prepared(tokens, end, order, shared, hashes, contents, costs)
 
     @cached_property
     def _vocabulary(self) -> pb.Vocabulary:
@@ -149,6 +170,7 @@ class Preparer:
     def _choice(self, index: int, request: Request, given: Prompt, prompt: Prepared) -> Choice:
         order = pb.Request()
         order.CopyFrom(prompt.order)
+        prompt.copies.append(order)
         order.id, order.sampling.choice = next(self._ids), index % request.n
         vocabulary, dialect = self.tokenizer.vocabulary, self.tokenizer.dialect
         is_chat = isinstance(given, Conversation)
@@ -164,7 +186,7 @@ class Preparer:
             keep=kept if request.skip_special_tokens else vocabulary.special,
         )
         transcriber = Transcriber(request, detokenizer, parser)
-        return Choice(index, order, prompt.hashes, vocabulary, transcriber)
+        return Choice(index, order, prompt, vocabulary, transcriber)
 
 
 def choose_seed(request: Request) -> int:
@@ -176,4 +198,14 @@ def size_of(prompt: Prompt) -> int:
     """In characters or tokens, whichever it has."""
     if isinstance(prompt, PicturedText):
         return len(prompt.text)
-    return prompt.characters if isinstance(prompt, Conversation) else len(prompt)
+    return prompt.characters if isinstance(prompt, Conversation | Passage) else len(prompt)
+
+
+def size_of_grammar(request: Request) -> int:
+    """In characters, roughly, before it is written."""
+    first = request.prompts[0]
+    tools = first.callable_tools.values() if isinstance(first, Conversation) else ()
+    schemas = characters_in([tool.function for tool in tools])
+    return min(schemas, MAX_SCHEMA_CHARACTERS) + (
+        request.constraint.size if request.constraint else 0
+    )

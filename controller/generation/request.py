@@ -1,12 +1,15 @@
 """A request as the front ends hand it over, and the pieces that they get back."""
 
+import io
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
+from paddock.controller.generation.scores import NO_SCORES, Scores
 from paddock.errors import RequestError
 from paddock.pictures.picture import Picture, PicturedText
 from paddock.proto import worker_pb2 as pb
@@ -40,7 +43,15 @@ _RANGES = {
     "timeout": (1e-3, 1e9),
 }
 
-Prompt = str | list[int] | Conversation | PicturedText | PromptEmbeddings
+
+class Passage(NamedTuple):
+    """A text to embed or score. It is tokenized only once its request has been admitted."""
+
+    characters: int
+    encode: Callable[[], list[int]]
+
+
+Prompt = str | list[int] | Conversation | PicturedText | PromptEmbeddings | Passage
 
 
 def pictures_of(prompt: Prompt) -> Sequence[Picture]:
@@ -102,7 +113,7 @@ class Request:
                 raise RequestError(f"{name} is longer than the limit of {most}", field=name)
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100)
-        if not 0 < len(self.prompts) * self.n <= MAX_CHOICES:
+        if not 0 < self.choices <= MAX_CHOICES:
             raise RequestError(
                 f"a request must have a prompt, and at most {MAX_CHOICES} choices in all",
                 field="prompt",
@@ -114,6 +125,10 @@ class Request:
             )
         if self.prompt_logprobs is not None and isinstance(self.prompts[0], PromptEmbeddings):
             raise RequestError("embeddings have no tokens to score", field="prompt_logprobs")
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
 
     @property
     def pictures(self) -> list[Picture]:
@@ -131,14 +146,6 @@ def _check_range(name: str, value: float | None, low: float, high: float) -> Non
         raise RequestError(f"{name} must be {bound}, not {str(value)[:40]}", field=name)
 
 
-class ScoredToken(NamedTuple):
-    id: int
-    bytes: bytes
-    logprob: float | None  # the first token of a prompt has none
-    top: list["ScoredToken"]
-    offset: int = 0  # where its text starts, in the choice's text or in the prompt's
-
-
 Finish = Literal["stop", "length", "tool_calls"]
 
 
@@ -147,8 +154,7 @@ class Piece(Parts):
 
     # One is made for every token, so what is rarely set has its default here.
     token_ids: Sequence[int] = ()
-    logprobs: Sequence[ScoredToken] = ()
-    prompt_logprobs: Sequence[ScoredToken] = ()
+    logprobs = prompt_logprobs = NO_SCORES
     vector: Sequence[float] = ()
     reasoning_tokens = 0
     finish: Finish | None = None
@@ -157,21 +163,41 @@ class Piece(Parts):
     def __init__(self, index: int) -> None:
         self.index = index
 
-    @classmethod
-    def join(cls, index: int, pieces: Sequence["Piece"]) -> "Piece":
-        whole = cls(index)
-        whole.text = "".join(piece.text for piece in pieces)
-        whole.reasoning = "".join(piece.reasoning for piece in pieces)
-        whole.reasoning_tokens = sum(piece.reasoning_tokens for piece in pieces)
-        whole.token_ids = [token for piece in pieces for token in piece.token_ids]
-        whole.logprobs = [token for piece in pieces for token in piece.logprobs]
-        whole.prompt_logprobs = pieces[0].prompt_logprobs
-        whole.vector = pieces[-1].vector
-        whole.finish, whole.stop_reason = pieces[-1].finish, pieces[-1].stop_reason
-        for piece in pieces:
-            for call in piece.calls:
-                whole.add_call(call)
+
+class Joiner:
+    """Adds a choice's pieces up as they come, in a few bytes a token."""
+
+    def __init__(self, index: int) -> None:
+        self._whole = Piece(index)
+        self._text, self._reasoning, self._tokens = text_buffer(), text_buffer(), array("I")
+
+    def add(self, piece: Piece) -> None:
+        whole = self._whole
+        self._text.write(piece.text)
+        self._reasoning.write(piece.reasoning)
+        self._tokens.extend(piece.token_ids)
+        if piece.logprobs:
+            whole.logprobs = whole.logprobs or Scores()
+            whole.logprobs.extend(piece.logprobs)
+        whole.reasoning_tokens += piece.reasoning_tokens
+        whole.prompt_logprobs = whole.prompt_logprobs or piece.prompt_logprobs
+        whole.vector = piece.vector
+        whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
+        for call in piece.calls:
+            whole.add_call(call)
+
+    def whole(self) -> Piece:
+        whole = self._whole
+        whole.text, whole.reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        whole.token_ids = self._tokens
         return whole
+
+
+def text_buffer() -> io.StringIO:
+    """One that starts empty would keep every piece as a string of its own."""
+    buffer = io.StringIO(" ", newline="")
+    buffer.truncate(0)
+    return buffer
 
 
 class Usage(NamedTuple):

@@ -1,84 +1,145 @@
 """Turns a request into work for the fleet, or refuses it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import contextvars
+import time
+from collections.abc import Sequence
+from typing import Literal
 
+from paddock.budget import keep
 from paddock.controller.deployment import Deployment
 from paddock.controller.fleet.router import Router
-from paddock.controller.generation.generation import Generation
+from paddock.controller.generation.call import current_call, shutting_down
+from paddock.controller.generation.calls import Calls
+from paddock.controller.generation.choice import Choice, Prepared
+from paddock.controller.generation.generation import Generation, timed_out
+from paddock.controller.generation.lanes import INLINE_SIZE, Lanes
 from paddock.controller.generation.ledger import Ledger
 from paddock.controller.generation.preparer import Preparer, choose_seed, size_of
 from paddock.controller.generation.prompt_embeddings import PromptEmbeddings
-from paddock.controller.generation.request import Prompt, Request, pictures_of, request_id
+from paddock.controller.generation.request import Prompt, Request, pictures_of
+from paddock.controller.generation.scores import bytes_per_score
 from paddock.controller.generation.vectors import Vectors
 from paddock.controller.metrics import Metrics
-from paddock.errors import RequestError
 from paddock.text.answers.compiling import CompilerThreads
-from paddock.text.detokenizer import decode
+from paddock.text.conversation import Conversation
+from paddock.text.detokenizer import decode_in_parts
 
-_Result = TypeVar("_Result")
+# What a front end holds of an answer: a piece or all of it, and perhaps that in protobuf too.
+Holds = Literal["piece", "whole", "messages", "message"]
 
-# Up to this many characters or tokens, the work takes less time than a thread would add.
-_INLINE_SIZE = 1000
+# In bytes. A request's task and timers; a token's id and text; an entry of a protobuf reply.
+_REQUEST_BYTES, _TOKEN_BYTES, _ENTRY_BYTES = 16 << 10, 48, 160
+# In a lane's sizes.
+_CHOICE_WORK, _MESSAGE_WORK = 30, 30
 
 
 class GenerationService(Preparer):
+    """Its methods are for the task of an open call."""
+
     def __init__(self, deployment: Deployment, router: Router, metrics: Metrics) -> None:
         super().__init__(deployment)
+        self.calls = Calls(self._settings, metrics)
+        self.lanes = Lanes()
         self.ledger = Ledger(self._settings, metrics, self.tokenizer.vocabulary)
-        self.is_closed = False
         self.vectors = Vectors(deployment, self.tokenizer, self._orders)
         self._router = router
         self._compiler = CompilerThreads()
+        self._requests_preparing = self._choices_preparing = 0
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
-        read = await self.pictures.read(pictures_of(prompt))
-        filled = await _sized(_work(prompt), lambda: self.encode(prompt, add_special_tokens, read))
-        return filled.tokens
+        read = await self.pictures.read(pictures_of(prompt), self._tenant())
+        work = _work(prompt)
+        return await self.lanes.run(work, lambda: self.encode(prompt, add_special_tokens, read)[0])
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         def work() -> str:
             self._orders.check_tokens(tokens, "tokens")
-            return decode(self.tokenizer.vocabulary, tokens)
+            parts = []
+            for part in decode_in_parts(self.tokenizer.vocabulary, tokens):
+                keep(8 * len(part))
+                parts.append(part)
+            return "".join(parts)
 
-        return await _sized(len(tokens), work)
+        return await self.lanes.run(len(tokens), work)
 
-    async def prepare(self, request: Request, name: str | None = None) -> Generation:
+    async def prepare(self, request: Request, holds: Holds) -> Generation:
         """The caller must enter the generation at once."""
+        call, count, seed = current_call.get(), request.choices, choose_seed(request)
         self.check_model(request.model)
-        if self.is_closed:
-            raise RequestError("the server is shutting down", "UNAVAILABLE", retry_after=1)
-        self._router.make_room(request.priority, self.ledger.preparing)
-        seed = choose_seed(request)
-        self.ledger.preparing += 1
+        if call.is_late:
+            raise shutting_down()
+        on_their_way = self._requests_preparing if count == 1 else self._choices_preparing
+        self._router.check_room(request.priority, count, on_their_way)
+        keep(_REQUEST_BYTES)
+        self._requests_preparing += 1
+        self._choices_preparing += count
+        left = request.timeout and call.arrived + request.timeout - time.monotonic()
         try:
-            read = await self.pictures.read(request.pictures)
-            prompts = await _sized(
-                sum(map(_work, request.prompts)), lambda: self.prepare_prompts(request, seed, read)
-            )
-            if request.has_grammar:
-                compiling = self._compiler.submit(lambda: self.add_grammar(request, prompts))
-                await asyncio.wrap_future(compiling)
+            async with asyncio.timeout(left):
+                prompts, choices = await self._make_choices(request, seed, self._tenant())
+        except TimeoutError:
+            raise timed_out(request.timeout or 0) from None
         finally:
-            self.ledger.preparing -= 1
+            self._requests_preparing -= 1
+            self._choices_preparing -= count
+        keep(self._reply_bytes(request, prompts, holds))
         return Generation(
-            name or request_id(),
+            call,
             request,
             [prompt.tokens for prompt in prompts],
             seed,
-            self.choices(request, prompts),
+            choices,
             self._router,
             self._settings.stream_keep_alive,
+            _token_bytes(request, holds),
             self.ledger.note,
         )
+
+    def _tenant(self) -> bytes:
+        """Only the calls of one tenant share what is cached."""
+        return b"" if self._settings.share_prefix_cache else current_call.get().client
+
+    async def _make_choices(
+        self, request: Request, seed: int, tenant: bytes
+    ) -> tuple[list[Prepared], list[Choice]]:
+        read = await self.pictures.read(request.pictures, tenant)
+        prompts = await self.lanes.run(
+            sum(map(_work, request.prompts)) + len(request.logit_bias),
+            lambda: self.prepare_prompts(request, seed, read, tenant),
+            request.priority,
+        )
+        if request.has_grammar:
+            context = contextvars.copy_context()
+            await asyncio.wrap_future(
+                self._compiler.submit(context.run, self.add_grammar, request, prompts)
+            )
+        return prompts, await self.lanes.run(
+            _CHOICE_WORK * request.choices, lambda: self.choices(request, prompts), request.priority
+        )
+
+    def _reply_bytes(self, request: Request, prompts: list[Prepared], holds: Holds) -> int:
+        """For what comes with a choice's first piece."""
+        if request.summary:
+            return request.choices * self._config.hidden_size * (20 if holds == "message" else 4)
+        if (top := request.prompt_logprobs) is None:
+            return 0
+        # The worker's message holds them too, as bytes and parsed.
+        copies = {"message": request.n, "messages": 1}.get(holds, 0)
+        each = 3 * bytes_per_score(top) + copies * (1 + top) * _ENTRY_BYTES
+        return each * sum(len(prompt.tokens) for prompt in prompts)
+
+
+def _token_bytes(request: Request, holds: Holds) -> int:
+    if holds in ("piece", "messages"):
+        return _TOKEN_BYTES // 3
+    if (top := request.logprobs) is None:
+        return _TOKEN_BYTES * (2 if holds == "message" else 1)
+    return _TOKEN_BYTES + bytes_per_score(top) + (holds == "message") * (1 + top) * _ENTRY_BYTES
 
 
 def _work(prompt: Prompt) -> int:
     if isinstance(prompt, PromptEmbeddings):
-        return len(prompt.data)
-    return size_of(prompt) + _INLINE_SIZE * len(pictures_of(prompt))
-
-
-async def _sized(size: int, work: Callable[[], _Result]) -> _Result:
-    return work() if size <= _INLINE_SIZE else await asyncio.to_thread(work)
+        return len(prompt.data) // 16
+    turns = len(prompt.messages) if isinstance(prompt, Conversation) else 1
+    return size_of(prompt) + _MESSAGE_WORK * turns + INLINE_SIZE * len(pictures_of(prompt))

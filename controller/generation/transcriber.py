@@ -26,7 +26,11 @@ class Transcriber:
             piece.text += text
             return
         self._tokens_to_go -= 1
-        text = self._stops.feed(text, self._tokens_to_go < 0)
+        hidden = "" if text else self._detokenizer.hidden(token)
+        if hidden and self._stops.names(hidden):
+            text = self._stops.feed(hidden, self._tokens_to_go < 0, is_hidden=True)
+        else:
+            text = self._stops.feed(text, self._tokens_to_go < 0)
         if self._parser is None:
             piece.text += text
         else:

@@ -1,15 +1,15 @@
 """Embeddings and reranking, as requests that generate nothing and end with a vector."""
 
-import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from paddock.checkpoint.pooling import Pooling, read_framing
 from paddock.controller.deployment import Deployment
 from paddock.controller.generation.orders import Orders
-from paddock.controller.generation.request import MAX_CHOICES, Piece, Prompt, Request
+from paddock.controller.generation.request import MAX_CHOICES, Passage, Piece, Prompt, Request
 from paddock.errors import PaddockError, RequestError
 from paddock.proto import worker_pb2 as pb
 from paddock.text.passages import Passages
@@ -62,7 +62,7 @@ class Vectors:
             return None
         return "rerank" if self._task.pooling.kind == "logits" else "embed"
 
-    async def to_embed(
+    def to_embed(
         self,
         inputs: Sequence[str | list[int]],
         dimensions: int | None,
@@ -103,7 +103,7 @@ class Vectors:
             # The text is cut, so that what follows it stays: the last token may be the one pooled.
             room = limit - len(self._encode(task, prompt, user=""))
             while room > 0:
-                tokens = self._encode(task, prompt, user=task.passages.shorten(given, room))
+                tokens = self._encode(task, prompt, user=self._tokenizer.shorten(given, room))
                 if len(tokens) <= limit:
                     return tokens
                 room -= len(tokens) - limit
@@ -111,17 +111,18 @@ class Vectors:
                 f"{limit} tokens leave no room for the text", field="truncate_prompt_tokens"
             )
 
-        return await self._request(task, lambda: list(map(encode, inputs)), shared)
+        passages = [Passage(len(one), partial(encode, one)) for one in inputs]
+        return self._request(task, [*passages], shared)
 
-    def embeddings(self, pieces: Sequence[Piece], dimensions: int | None) -> list[list[float]]:
+    def embedding(self, piece: Piece, dimensions: int | None) -> list[float]:
         assert self._task is not None
-        vectors = [list(piece.vector[:dimensions]) for piece in pieces]
+        vector = list(piece.vector[:dimensions])
         if not self._task.pooling.normalize:
-            return vectors
-        lengths = [math.hypot(*vector) or 1 for vector in vectors]
-        return [[x / size for x in one] for one, size in zip(vectors, lengths, strict=True)]
+            return vector
+        length = math.hypot(*vector) or 1
+        return [x / length for x in vector]
 
-    async def to_rerank(
+    def to_rerank(
         self,
         query: str,
         documents: Sequence[str],
@@ -138,10 +139,12 @@ class Vectors:
 
         def encode(document: str) -> list[int]:
             if max_tokens_per_doc:
-                document = task.passages.shorten(document, min(max_tokens_per_doc, self._context))
+                document = self._tokenizer.shorten(document, min(max_tokens_per_doc, self._context))
             return self._encode(task, prompt, query=query, document=document)
 
-        return await self._request(task, lambda: list(map(encode, documents)), shared)
+        each = len(prompt) + len(query)
+        passages = [Passage(each + len(one), partial(encode, one)) for one in documents]
+        return self._request(task, [*passages], shared)
 
     def ranking(self, pieces: Sequence[Piece], top_n: int | None) -> list[Ranked]:
         """Best first. A score is the sigmoid of the model's log-odds."""
@@ -158,19 +161,14 @@ class Vectors:
         return self._task
 
     def _encode(self, task: _Task, prompt: str, **texts: str) -> list[int]:
-        size = len(prompt) + sum(map(len, texts.values()))
-        if size > self._context and size > self._context * self._tokenizer.longest_token:
-            raise self._orders.too_long(f"an input has {size} characters, far more")
-        tokens = task.passages.encode(prompt, texts)
+        tokens = task.passages.encode(prompt, texts, self._context)
         if len(tokens) > self._context:
             raise self._orders.too_long(f"an input has {len(tokens)} tokens")
         return tokens
 
-    async def _request(
-        self, task: _Task, encode: Callable[[], list[Prompt]], shared: dict[str, Any]
-    ) -> Request:
+    def _request(self, task: _Task, prompts: list[Prompt], shared: dict[str, Any]) -> Request:
         summary = pb.Summary(kind=_KINDS[task.pooling.kind], outputs=task.pooling.outputs)
-        return Request(await asyncio.to_thread(encode), max_tokens=0, summary=summary, **shared)
+        return Request(prompts, max_tokens=0, summary=summary, **shared)
 
 
 def _read_task(deployment: Deployment, tokenizer: Tokenizer) -> _Task | None:

@@ -18,7 +18,7 @@ from paddock.controller.settings import Settings
 if TYPE_CHECKING:
     from paddock.client import Client, Security
 
-_SHARED_WITH_SERVE = ("host", "grpc_port", "api_key", "api_key_file")
+_SHARED_WITH_SERVE = ("host", "grpc_port", "api_key", "api_key_file", "admin_key")
 _TLS = ("tls", "tls_ca", "tls_cert", "tls_key")
 _PEM = click.Path(exists=True, dir_okay=False)
 
@@ -59,7 +59,7 @@ def connects(command: Callable[..., None]) -> Any:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        texts = {name: text for name in _SHARED_WITH_SERVE if (text := given.pop(name))}
+        texts = {name: text for name in _SHARED_WITH_SERVE if (text := given.pop(name, None))}
         found = from_environment(os.environ, lambda _: None)
         found = {name: one for name, one in found.items() if name in _SHARED_WITH_SERVE}
         found |= {name: Given(text, f"--{name.replace('_', '-')}") for name, text in texts.items()}
@@ -68,6 +68,7 @@ def connects(command: Callable[..., None]) -> Any:
         flagged = texts.get("api_key") or (_first_key(Path(key_file)) if key_file else None)
         tls: Any = {name: given.pop(name) for name in _TLS}
         security: Any = {"api_key": flagged or key_of(settings), **tls}
+        security["admin_key"] = next(iter(settings.admin_key), None)
         address = address_of(settings.host, settings.grpc_port)
         command(connection=Connection(address, security, flagged), **given)
 

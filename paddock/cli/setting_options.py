@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from paddock.affinity.notation import format_size
 from paddock.cli.options import warn
 from paddock.controller import setting_sources as sources
 from paddock.controller import setting_types as types
@@ -49,8 +50,8 @@ def _option(name: str) -> click.Option:
         meaning += f" [default: {'on' if default else 'off'}]"
         return click.Option([f"--{flag}/--no-{flag}", name], default=None, help=meaning)
     if default or default == 0:
+        default = format_size(default).replace(" ", "") if metavar == "SIZE" else default
         meaning += f" [default: {default}{'s' if parse is types.duration else ''}]"
     flags = [f"--{one}" for one in (flag, *aliases)]
-    return click.Option(
-        [*flags, name], metavar=metavar, multiple=parse in (types.words, types.hosts), help=meaning
-    )
+    is_list = parse in (types.words, types.keys, types.hosts)
+    return click.Option([*flags, name], metavar=metavar, multiple=is_list, help=meaning)

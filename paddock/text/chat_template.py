@@ -1,9 +1,10 @@
 """Renders a model's chat template as transformers does, in a sandbox."""
 
 import json
+import sys
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
+from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -11,10 +12,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from paddock.budget import keep
 from paddock.checkpoint.files import read_json, read_text
+from paddock.checkpoint.held import AnyPath
 from paddock.errors import PaddockError, RequestError, one_line
 
 _EXTRA_FOLDER = "additional_chat_templates"
+_PIECES_AT_ONCE = 64
 
 
 class _GenerationTag(Extension):
@@ -52,8 +56,16 @@ class ChatTemplate:
             raise PaddockError(f"the chat template is broken: {one_line(error)}") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        pieces: list[str] = []
         try:
-            return self._template.render(variables)
+            written = self._template.generate(variables)
+            # In batches, so that it ends soon after its request, or before it has written too much.
+            while batch := list(islice(written, _PIECES_AT_ONCE)):
+                pieces.append("".join(batch))
+                keep(sys.getsizeof(pieces[-1]))
+            return "".join(pieces)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template refused these messages: {one_line(error)}",
@@ -61,7 +73,7 @@ class ChatTemplate:
             ) from None
 
 
-def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+def find_templates(folder: AnyPath, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     """By name. Most models have only "default"; some have a "tool_use" too."""
     # A model that sees pictures may keep its template with its processor.
     stored = read_json(folder / "chat_template.json", optional=True).get("chat_template")

@@ -1,7 +1,6 @@
 """A chat as every front end hands it over: turns, tools, and what the template is to do."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from paddock.errors import RequestError
 from paddock.pictures.picture import Picture
-from paddock.text.json_text import parse_json_object
+from paddock.text.json_text import BadJson, parse_json_object
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -68,7 +67,7 @@ def make_message(
 def _past_call(call: PastCall) -> dict[str, Any]:
     arguments = call.arguments
     if isinstance(arguments, str):
-        with contextlib.suppress(RequestError):  # a call that was cut short stays as it is
+        with contextlib.suppress(BadJson):  # a call that was cut short stays as it is
             arguments = parse_json_object(arguments.strip() or "{}", "arguments")
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
@@ -137,6 +136,7 @@ class Conversation:
                 )
         check_template_kwargs(self.template_kwargs)
         self._check_tools()
+        _ = self.characters  # now, since a large chat is made on a thread
 
     @cached_property
     def pictures(self) -> list[Picture]:
@@ -146,7 +146,8 @@ class Conversation:
     def callable_tools(self) -> dict[str, Tool]:
         choice = self.tool_choice
         tools = {} if choice.mode == "none" else {tool.name: tool for tool in self.tools}
-        return {name: tool for name, tool in tools.items() if name in (choice.names or tools)}
+        allowed = set(choice.names or tools)
+        return {name: tool for name, tool in tools.items() if name in allowed}
 
     @property
     def needs_grammar(self) -> bool:
@@ -156,12 +157,9 @@ class Conversation:
     @cached_property
     def characters(self) -> int:
         """Roughly, before the template."""
-        count = sum(len(message["content"]) + 1 for message in self.messages)
-        others = [{**one, "content": "", "pictures": ""} for one in self.messages if len(one) > 2]
-        if self.tools or self.template_kwargs or others:
-            functions = [tool.function for tool in self.tools]
-            count += len(json.dumps([others, functions, self.template_kwargs], ensure_ascii=False))
-        return count
+        return characters_in(
+            [self.messages, [tool.function for tool in self.tools], self.template_kwargs]
+        )
 
     def _check_tools(self) -> None:
         names = {tool.name for tool in self.tools}
@@ -180,6 +178,15 @@ class Conversation:
                 "tool_choice requires a call, but there is no function in tools",
                 field="tool_choice",
             )
+
+
+def characters_in(value: Any) -> int:
+    """Roughly as many as its JSON has, which need not be written to know it."""
+    if isinstance(value, Mapping):
+        return sum(len(key) + characters_in(inner) for key, inner in value.items())
+    if isinstance(value, list | tuple):
+        return 1 + sum(map(characters_in, value))
+    return len(value) + 2 if isinstance(value, str) else 2
 
 
 def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:

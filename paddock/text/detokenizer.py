@@ -1,9 +1,11 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from paddock.text.vocabulary import Vocabulary
+
+_TOKENS_A_PART = 4096
 
 
 class Detokenizer:
@@ -35,12 +37,23 @@ class Detokenizer:
         self._held = data[used:]
         return text
 
+    def hidden(self, token: int) -> str:
+        """The spelling of a special token that gives no text."""
+        is_hidden = token in self._vocabulary.special and token not in self._keep
+        return self._vocabulary.bytes_of(token).decode() if is_hidden else ""
+
     def flush(self) -> str:
         held, self._held = self._held, b""
         return held.decode(errors="replace")
 
 
 def decode(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
+    return "".join(decode_in_parts(vocabulary, tokens))
+
+
+def decode_in_parts(vocabulary: Vocabulary, tokens: Sequence[int]) -> Iterator[str]:
     """Special tokens included."""
     detokenizer = Detokenizer(vocabulary, keep=vocabulary.special)
-    return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+    for start in range(0, len(tokens), _TOKENS_A_PART):
+        yield "".join(map(detokenizer.add, tokens[start : start + _TOKENS_A_PART]))
+    yield detokenizer.flush()

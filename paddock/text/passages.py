@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from paddock.budget import holding
 from paddock.checkpoint.pooling import Framing
 from paddock.errors import RequestError
 from paddock.text.chat_template import ChatTemplate
-from paddock.text.tokenizer import Tokenizer
+from paddock.text.tokenizer import BYTES_PER_CHARACTER, Tokenizer
 
 # The prompt that Qwen3-Reranker was trained with, which its first releases have only in their card.
 _QWEN3_RERANKER = (
@@ -46,13 +47,17 @@ class Passages:
             )
         return prompts[name] if name else self._framing.default_prompt
 
-    def encode(self, prompt: str, texts: Mapping[str, str]) -> list[int]:
+    def encode(self, prompt: str, texts: Mapping[str, str], most: int) -> list[int]:
         """`texts` are one or two, by role."""
+        with holding(BYTES_PER_CHARACTER * (len(prompt) + sum(map(len, texts.values())))):
+            return self._encode(prompt, texts, most)
+
+    def _encode(self, prompt: str, texts: Mapping[str, str], most: int) -> list[int]:
         framing = self._framing
         if self._template is None:
             first, *second = texts.values()
             pair = [one.lower() if framing.lower_case else one for one in (prompt + first, *second)]
-            return list(self._tokenizer.encode_plainly(*pair).ids)
+            return self._tokenizer.encode_plainly(pair, most)
         messages = [
             {
                 "role": role,
@@ -61,12 +66,5 @@ class Passages:
             for role, text in (({"system": prompt} if prompt else {}) | dict(texts)).items()
         ]
         variables = {"add_generation_prompt": False, **(framing.template_kwargs or {})}
-        return self._tokenizer.encode_filled(self._template, variables | {"messages": messages})
-
-    def shorten(self, text: str, tokens: int) -> str:
-        """To so many of its first tokens."""
-        head = text[: (tokens + 1) * self._tokenizer.longest_token]
-        encoding = self._tokenizer.encode_plainly(head)
-        own = zip(encoding.offsets, encoding.sequence_ids, strict=True)
-        starts = [start for (start, _), sequence in own if sequence is not None]
-        return head[: starts[tokens]] if len(starts) > tokens else head
+        variables["messages"] = messages
+        return self._tokenizer.encode_filled(self._template, variables, most)

@@ -3,23 +3,29 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
 
+from paddock.budget import holding, keep
 from paddock.checkpoint.files import read_json, read_text
+from paddock.checkpoint.held import AnyPath
 from paddock.errors import PaddockError, RequestError, one_line
 from paddock.text.answers.dialect import Dialect
 from paddock.text.chat_template import ChatTemplate, find_templates
-from paddock.text.conversation import ChatOptions, Conversation
+from paddock.text.conversation import ChatOptions, Conversation, Message, Tool
+from paddock.text.markers import Markers
 from paddock.text.vocabulary import Vocabulary
+from paddock.text.windows import stretches
+
+# A rendered text is copied a few times, and a character may take four bytes.
+BYTES_PER_CHARACTER = 12
 
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, options: ChatOptions | None = None, placeholder: str | None = None
+        self, folder: AnyPath, options: ChatOptions | None = None, placeholder: str | None = None
     ) -> None:
         """A model that sees pictures has a `placeholder`, which its template writes for each."""
         self._placeholder = placeholder
@@ -53,8 +59,6 @@ class Tokenizer:
 
         added = self._tokenizer.get_added_tokens_decoder()
         special = {token_id: token.content for token_id, token in added.items() if token.special}
-        longest_first = sorted(special.values(), key=len, reverse=True)
-        self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.vocabulary = Vocabulary(self._tokenizer, frozenset(special))
         self.dialect = Dialect(
             sources.get("tool_use") or sources.get("default", ""),
@@ -62,22 +66,38 @@ class Tokenizer:
             options.tool_form,
             options.thinking_form,
         )
+        self._markers = Markers(
+            self._tokenizer, "".join(sources.values()), self.dialect.markup, self.dialect.own_markup
+        )
+        # A list of ids then costs 8 bytes a token, and not 40.
+        size = max([self._tokenizer.get_vocab_size(), *(token + 1 for token in added)])
+        self._ids = list(range(max([size, *(token + 1 for token in self._markers.true_ids)])))
+        self._plain_ids = [self._markers.true_ids.get(token, token) for token in self._ids]
+        self._frames = {count: _frame(self._tokenizer, count) for count in (1, 2)}
+        # llama.cpp adds it even if the template does not.
+        start = self._tokenizer.token_to_id(named_tokens.get("bos_token", ""))
+        self._chat_start = (
+            [start] if config.get("chat_starts_with_bos") and start is not None else []
+        )
 
     @property
     def has_chat_template(self) -> bool:
         return self.chat_template is not None
 
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters: with it, an absurdly long prompt can be refused without tokenizing."""
-        return max(map(len, self._tokenizer.get_vocab()))
+    def encode(
+        self, text: str, add_special_tokens: bool = True, most: int | None = None
+    ) -> list[int]:
+        """A raw prompt: special tokens are parsed, and the model's own are put in front.
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt: special tokens are parsed, and the model's own are put in front."""
-        ids = _encode(self._tokenizer, text, add_special_tokens)
-        # A prompt that spells out the beginning-of-text token must not get it twice.
-        is_doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1]
-        return ids[1:] if is_doubled and _encode(self._tokenizer, "", True)[:1] == ids[:1] else ids
+        Here and below, a text that is far over `most` raises TooManyTokens before its end is read.
+        """
+        ids = self._encode(text, most)
+        if add_special_tokens:
+            before, after = self._frames[1]
+            # A prompt that spells out the beginning-of-text token must not get it twice.
+            ids[:0] = before[1:] if len(before) == 1 and ids[:1] == before else before
+            ids += after
+        return ids
 
     def spell_out_pictures(self, text: str, spellings: Sequence[str], whose: str) -> str:
         first, *rest = text.split(self._placeholder) if spellings else [text]
@@ -89,60 +109,82 @@ class Tokenizer:
             )
         return first + "".join(map(str.__add__, spellings, rest))
 
-    def encode_chat(self, chat: Conversation, picture_spellings: Sequence[str] = ()) -> list[int]:
-        """Only the template can write a special token; one spelt out in a message stays text."""
+    def encode_chat(
+        self, chat: Conversation, picture_spellings: Sequence[str] = (), most: int | None = None
+    ) -> list[int]:
+        """Only the template can write a marker; one spelt out in a message stays text."""
         if self.chat_template is None:
             raise RequestError(
                 "this model has no chat template; send a plain prompt instead", field="messages"
             )
-
-        def render(protect: Callable[[str], str], mark: str) -> str:
-            text = self._render(chat, protect, mark)
-            return self.spell_out_pictures(text, picture_spellings, "what the chat template writes")
-
-        return self._encode_rendered(render)
-
-    def encode_filled(self, template: ChatTemplate, variables: Mapping[str, Any]) -> list[int]:
-        """The same, for a template that is not a chat's."""
-        return self._encode_rendered(
-            lambda protect, _: template.render(_map_strings(protect, variables))
-        )
-
-    def encode_plainly(self, text: str, second: str | None = None) -> tokenizers.Encoding:
-        """With the model's own special tokens around it, and none parsed within."""
-        spells_one = any(self._special_pattern.search(one) for one in (text, second or ""))
-        tokenizer = self._plain_tokenizer if spells_one else self._tokenizer
-        [encoding] = tokenizer.encode_batch([text if second is None else (text, second)])
-        return encoding
-
-    def _encode_rendered(self, render: Callable[[Callable[[str], str], str], str]) -> list[int]:
-        mark, hidden = secrets.token_hex(16), list[str]()
-
-        def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"{mark}{len(hidden) - 1}{mark}"
-
-        text = render(lambda given: self._special_pattern.sub(hide, given), mark)
-        if not hidden:
-            return _encode(self._tokenizer, text)
-
-        ids: list[int] = []
-        for index, piece in enumerate(re.split(f"({self._special_pattern.pattern})", text)):
-            if index % 2:
-                ids += _encode(self._tokenizer, piece)
-            else:
-                piece = re.sub(rf"{mark}(\d+){mark}", lambda match: hidden[int(match[1])], piece)
-                ids += _encode(self._plain_tokenizer, piece)
+        with holding(BYTES_PER_CHARACTER * chat.characters):
+            text = self._render(self._hide_markers(chat))
+            text = self.spell_out_pictures(text, picture_spellings, "what the chat template writes")
+            ids = self._encode_rendered(text, most)
+        if ids[:1] != self._chat_start:
+            ids[:0] = self._chat_start
         return ids
 
-    def _render(self, chat: Conversation, protect: Callable[[str], str], mark: str) -> str:
+    def encode_filled(
+        self, template: ChatTemplate, variables: Mapping[str, Any], most: int | None = None
+    ) -> list[int]:
+        """The same, for a template that is not a chat's."""
+        text = template.render(_map_strings(self._markers.hide, variables))
+        return self._encode_rendered(text, most)
+
+    def encode_plainly(self, texts: Sequence[str], most: int | None = None) -> list[int]:
+        """One text or a pair, with the model's special tokens around and none parsed within."""
+        first, *rest = self._frames[len(texts)]
+        ids = list(first)
+        for text, after in zip(texts, rest, strict=True):
+            ids += self._encode(text, most, self._spells_special(text)) + after
+        return ids
+
+    def shorten(self, text: str, tokens: int) -> str:
+        """To so many of the first tokens that `encode_plainly` gives it."""
+        tokenizer = self._markers.plain if self._spells_special(text) else self._tokenizer
+        for stretch in stretches(tokenizer, text):
+            if stretch.first + tokens < stretch.last:
+                return text[: stretch.span(stretch.first + tokens)[0]]
+            tokens -= stretch.last - stretch.first
+        return text
+
+    def _spells_special(self, text: str) -> bool:
+        return any(self._markers.special.find(text))
+
+    def _encode_rendered(self, text: str, most: int | None) -> list[int]:
+        text, is_plain = self._markers.reveal(text)
+        return self._encode(text, most, is_plain)
+
+    def _encode(self, text: str, most: int | None, is_plain: bool = False) -> list[int]:
+        tokenizer = self._markers.plain if is_plain else self._tokenizer
+        ids, shared = list[int](), self._plain_ids if is_plain else self._ids
+        for stretch in stretches(tokenizer, text, most):
+            keep(10 * (stretch.last - stretch.first))
+            ids += map(shared.__getitem__, stretch.ids)
+        return ids
+
+    def _hide_markers(self, chat: Conversation) -> Conversation:
+        hide = self._markers.hide
+
+        def hide_in(message: Message) -> Message:
+            in_content = self._markers.hide_in_answer if message["role"] == "assistant" else hide
+            others = _map_strings(hide, {**message, "content": ""})
+            return {**others, "content": in_content(message["content"])}
+
+        return replace(
+            chat,
+            messages=list(map(hide_in, chat.messages)),
+            tools=[Tool(_map_strings(hide, tool.function)) for tool in chat.tools],
+            template_kwargs=_map_strings(hide, chat.template_kwargs),
+        )
+
+    def _render(self, chat: Conversation) -> str:
         messages, tools = self.dialect.adapt(chat)
         messages = [{key: one[key] for key in one if key != "pictures"} for one in messages]
-        variables = _map_strings(
-            protect, {**chat.template_kwargs, "messages": messages, "tools": tools}
-        )
+        variables: dict[str, Any] = {**chat.template_kwargs, "messages": messages, "tools": tools}
         template = self._templates.get("tool_use" if tools else "", self._templates["default"])
-        end = f"end{mark}end"
+        end = secrets.token_hex(16)
         if chat.continue_final_message:
             variables["messages"][-1]["content"] += end
         if self._placeholder:
@@ -174,13 +216,6 @@ class Tokenizer:
             parts += [{"type": "text", "text": text}] if text or len(texts) == 1 else []
         return parts
 
-    @cached_property
-    def _plain_tokenizer(self) -> tokenizers.Tokenizer:
-        """A copy that treats special tokens as text; other threads are using the original."""
-        plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        plain.encode_special_tokens = True
-        return plain
-
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:
     """A copy of some JSON, with every string changed, keys too."""
@@ -191,9 +226,14 @@ def _map_strings(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _encode(
-    tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
-) -> list[int]:
-    # Unlike encode(), the batch call releases the GIL.
-    [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+def _frame(tokenizer: tokenizers.Tokenizer, texts: int) -> list[list[int]]:
+    """The special tokens that go before, between and after so many texts."""
+    sample = tokenizer.encode(*"a" * texts)
+    frame: list[list[int]] = [[] for _ in range(texts + 1)]
+    place = 0
+    for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
+        if text is None:
+            frame[place].append(token)
+        else:
+            place = text + 1
+    return frame

@@ -81,7 +81,8 @@ def test_random_blows_cost_no_request_token_block_or_process(pair):
     assert pair.metric('paddock_requests_total{outcome="failed"}') == 0
     assert sum(worker.restarts for worker in pair.workers) == BLOWS
     assert (replays := pair.metric("paddock_failovers_total")) > 0
-    children = {child.pid for child in psutil.Process(pair.process.pid).children(recursive=True)}
+    children = psutil.Process(pair.process.pid).children(recursive=True)
+    children = {child.pid for child in children if "paddock.worker" in child.cmdline()}
     assert children == {worker.pid for worker in pair.workers}
     print(f"{BLOWS} blows, {crowd.answers} answers, {replays:.0f} replays")
 

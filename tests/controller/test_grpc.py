@@ -128,8 +128,9 @@ def test_the_async_client(server):
             assert "".join(streamed) == texts[7]
             assert await client.tokenize("a") == server.client.tokenize("a")
             assert (await client.status()).ready
+            digest = (await client.status()).model_digest
             assert await client.models() == [
-                api.Model(id="tiny", max_model_len=8192, vocab_size=VOCAB_SIZE)
+                api.Model(id="tiny", max_model_len=8192, vocab_size=VOCAB_SIZE, digest=digest)
             ]
             with pytest.raises(paddock.RequestError, match="top_p"):
                 await client.generate("a", top_p=2)

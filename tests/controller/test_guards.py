@@ -12,7 +12,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from servers import ANY_PORTS, Server, assert_one_line_error, run_paddock, wait_until
 
 import paddock
-from paddock.controller.api.grpc_api import check_is_local
 from paddock.proto import inference_pb2 as api
 
 BODY = {"prompt": "a private matter", "max_tokens": 99, "ignore_eos": True}
@@ -101,19 +100,6 @@ def test_a_logged_prompt_stays_on_its_line(tiny_model):
     with Server(tiny_model, "--log-prompts") as server:
         server.client.generate("one\n\x1b[2Jtwo", max_tokens=1)
         wait_until(lambda: 'prompts=["one\\n\\u001b[2Jtwo"]' in server.log)
-
-
-@pytest.mark.parametrize("peer", ["ipv4:192.0.2.1:9", "ipv6:%5B2001:db8::1%5D:9"])
-def test_workers_are_managed_only_from_the_same_host(peer):
-    for near in (
-        "ipv4:127.0.0.1:9",
-        "ipv6:%5B::1%5D:9",
-        "ipv6:[::ffff:127.0.0.1]:9",
-        "ipv4:192.0.2.7:9",
-    ):
-        check_is_local(near, "192.0.2.7")
-    with pytest.raises(paddock.RequestError, match="own host"):
-        check_is_local(peer, "192.0.2.7")
 
 
 @pytest.fixture(scope="module")

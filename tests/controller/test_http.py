@@ -151,9 +151,8 @@ def test_an_overlong_prompt_is_refused_before_a_stream_starts(server):
 
 def send_raw(server, body, length=None):
     connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    head = (
-        f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n"
-    )
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Content-Length: {length or len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
 

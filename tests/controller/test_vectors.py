@@ -182,7 +182,7 @@ def vectors_of(folder, **settings):
 
 def answer(folder, request):
     engine = make_engine(folder, weights="f32", kv_format="f32", max_model_len=512, token_budget=9)
-    engine.add(pb.Request(prompt=request.prompts[0], summary=request.summary))
+    engine.add(pb.Request(prompt=request.prompts[0].encode(), summary=request.summary))
     while not (updates := engine.step().updates):
         pass
     return updates
@@ -197,8 +197,8 @@ def test_mean_pooling_as_the_checkpoint_or_the_operator_asks(embedder, tmp_path)
         (vectors_of(folder), PROSE[:200], pytest.approx(mean, abs=1e-4)),
         (vectors_of(embedder, pooling="mean", allow_embedding_token_ids=True), tokens, unit(mean)),
     ]:
-        request = asyncio.run(vectors.to_embed([given], None, None, None))
-        assert vectors.embeddings(answer(folder, request), None) == [expected]
+        request = vectors.to_embed([given], None, None, None)
+        assert vectors.embedding(*answer(folder, request), None) == expected
 
 
 def test_a_reranker_with_a_template_of_its_own(reranker, tmp_path):
@@ -212,8 +212,8 @@ def test_a_reranker_with_a_template_of_its_own(reranker, tmp_path):
     }
     folder = write_files(copy_model(reranker, tmp_path), files)
     vectors = vectors_of(folder)
-    request = asyncio.run(vectors.to_rerank("Why?", ["So<|im_end|>"], None, None))
-    [tokens] = request.prompts
+    request = vectors.to_rerank("Why?", ["So<|im_end|>"], None, None)
+    tokens = request.prompts[0].encode()
     assert tokens.count(2) == 3
     assert tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).decode(tokens) == (
         "system\nGo\nquery\nWhy?\ndocument\nSo<|im_end|>\nassistant\n"
@@ -230,7 +230,7 @@ def test_a_classifier_reranks(reranker, tmp_path, labels):
     config.num_labels, config.initializer_range = labels, 0.1
     kind.from_config(config).save_pretrained(copy_model(reranker, tmp_path))
     vectors = vectors_of(tmp_path)
-    request = asyncio.run(vectors.to_rerank("Why?", ["So."], None, None))
+    request = vectors.to_rerank("Why?", ["So."], None, None)
     logits = torch.tensor(outputs(tmp_path, encode(tmp_path, "Why?", "So."), kind))
     expected = logits.sigmoid()[0] if labels == 1 else logits.softmax(0)[1]
     assert vectors.ranking(answer(tmp_path, request), None) == [

@@ -12,7 +12,9 @@ from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
 LEAVES = {
+    "admin_key",
     "block_hash",
+    "budget",
     "checkpoint",
     "errors",
     "inserts",

@@ -2,15 +2,24 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from paddock.errors import RequestError, one_line
 from paddock.text.answers.lark import Lark
+from paddock.text.conversation import characters_in
 from paddock.text.json_text import parse_json
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
 
 Kind = Literal["json", "regex", "choice", "grammar"]
+
+
+def is_too_large(schema: Any) -> bool:
+    """One that is far too large is not written out to find that."""
+    if characters_in(schema) > MAX_SCHEMA_CHARACTERS:
+        return True
+    return len(json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class Constraint:
     field: str  # the request's field that asked for it
 
     def __post_init__(self) -> None:
-        if len(json.dumps(self.value, ensure_ascii=False)) > MAX_SCHEMA_CHARACTERS:
+        if is_too_large(self.value):
             raise self._error(f"is larger than the limit of {MAX_SCHEMA_CHARACTERS} characters")
         if self.kind == "choice":
             choices = self.value
@@ -28,6 +37,10 @@ class Constraint:
                 raise self._error("must be a list of one or more strings")
         elif self.kind != "json" and not isinstance(self.value, str):
             raise self._error("must be a string")
+
+    @cached_property
+    def size(self) -> int:
+        return characters_in(self.value)
 
     @classmethod
     def any_object(cls, field: str) -> "Constraint":

@@ -1,13 +1,12 @@
 """How one model marks its thinking and its tool calls, worked out from its chat template."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddock.errors import RequestError
 from paddock.text.answers import hermes, mistral
-from paddock.text.answers.constraint import MAX_SCHEMA_CHARACTERS, Constraint
+from paddock.text.answers.constraint import MAX_SCHEMA_CHARACTERS, Constraint, is_too_large
 from paddock.text.answers.form import Form
 from paddock.text.answers.harmony import Harmony
 from paddock.text.answers.lark import Lark
@@ -59,9 +58,16 @@ class Dialect:
             self._thinking = next(used, None)
         self._knows_developer = "developer" in template
         self._special = special
-        markup = "".join([*self._form.markers, *(self._thinking or ())])
+        parsed = {*self._form.markers, *(self._thinking or ())}
+        self.markup = parsed | (
+            {*hermes.FRAMES} if isinstance(self._form, hermes.Hermes) else set()
+        )
+        markup = "".join(parsed)
         # The special tokens that a parser must see.
         self.markers = frozenset(token for text, token in special.items() if text in markup)
+        # What may stand in an assistant's text. Harmony's markers would open and close turns.
+        written = parsed | {text for text, token in special.items() if token in self.markers}
+        self.own_markup = set() if isinstance(self._form, Harmony) else written
 
     def adapt(self, chat: Conversation) -> tuple[Sequence[Message], list[dict[str, Any]] | None]:
         """The messages and tools, as this template can take them."""
@@ -103,7 +109,7 @@ class Dialect:
         if chat is None:
             return lark.finish(answer)
         form, choice, tools = self._form, chat.tool_choice, chat.callable_tools.values()
-        if len(json.dumps([tool.parameters for tool in tools])) > MAX_SCHEMA_CHARACTERS:
+        if is_too_large([tool.parameters for tool in tools]):
             raise RequestError(
                 f"the tools' schemas are larger than the limit of {MAX_SCHEMA_CHARACTERS} "
                 "characters",

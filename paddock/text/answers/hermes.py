@@ -25,6 +25,9 @@ To call one, write its name and its arguments as JSON, exactly like this:
 </tool_call>
 Its result will come back in <tool_response> tags. If you need no function, just answer."""
 
+# What stands around the list of tools, and around a result.
+FRAMES = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")
+
 
 class Hermes(MarkedForm):
     opener, separator = "<tool_call>", "\n"

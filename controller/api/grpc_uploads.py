@@ -1,0 +1,69 @@
+"""Charges the messages that gRPC is still receiving.
+
+gRPC hands a message over only when it is whole, tells nothing of one that is not, and has no
+memory quota in Python. So while any is arriving, we charge whatever the process has grown by.
+"""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from paddock.budget import Budget, Charge
+from paddock.controller import heap
+from paddock.controller.generation.call import Call
+from paddock.errors import RequestError
+
+UPLOAD_SECONDS = 60
+_LOOK_SECONDS = 0.01
+# A message is copied once more when it is whole.
+_COPIES = 2
+
+
+class Uploads:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._charge = Charge(budget)
+        self._arriving: dict[Call, float] = {}
+        self._least = self._before = heap.resident_bytes()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def read(self, call: Call, context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
+        """None if the client has no more."""
+        if self._timer is None:
+            self._before = max(self._least, heap.resident_bytes() - self._budget.used)
+            self._look_soon()
+        self._arriving[call] = time.monotonic()
+        try:
+            data = await context.read()
+        finally:
+            del self._arriving[call]
+        return data if isinstance(data, bytes) else None
+
+    def _look_soon(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
+
+    def _look(self) -> None:
+        if not self._arriving:
+            self._timer = None
+            self._charge.resize(0)
+            return
+        self._look_soon()
+        now, others = time.monotonic(), self._budget.used - self._charge.size
+        slow = [call for call, since in self._arriving.items() if now - since > _LOOK_SECONDS]
+        if slow and now - self._arriving[slow[0]] > UPLOAD_SECONDS:
+            cause = f"the message has not arrived within {UPLOAD_SECONDS} s"
+            slow[0].interrupt(RequestError(cause, "DEADLINE_EXCEEDED"))
+        try:
+            self._charge.resize(_COPIES * max(0, heap.resident_bytes() - self._before - others))
+        except RequestError:
+            heap.trim()
+            if _COPIES * (heap.resident_bytes() - self._before - others) > self._charge.size:
+                self._turn_away(slow)
+
+    def _turn_away(self, slow: list[Call]) -> None:
+        """The oldest goes last, since it is likely the nearest to its end."""
+        cause = "the server is overloaded: too many large messages are arriving at once"
+        for call in slow[1:] or slow:
+            call.interrupt(RequestError(cause, "RESOURCE_EXHAUSTED", retry_after=1))
