@@ -1,10 +1,12 @@
+import contextlib
 import json
 import signal
 import subprocess
 
 import psutil
 import pytest
-from servers import PADDOCK, assert_one_line_error, is_gone, run_paddock, wait_until
+from servers import PADDOCK, Server, assert_one_line_error, is_gone, run_paddock, wait_until
+from tiny_models import copy_model
 
 from paddock.batch.entries import read_entries
 from paddock.batch.results import Results
@@ -106,3 +108,47 @@ def test_no_other_file_is_written_to(server, tmp_path):
     assert notes.read_bytes() == b"mine"
     with Results(tmp_path / "out"), pytest.raises(PaddockError, match="another"):
         Results(tmp_path / "out")
+
+
+def test_a_run_never_takes_in_the_answers_of_another_model(server, tiny_model, tmp_path):
+    source, target = save(tmp_path / "in", [record(0)]), tmp_path / "out"
+    run_paddock("batch", source, target, "--url", server.url)
+    before, digest = target.read_bytes(), server.client.status().model_digest
+    assert results(target)[0]["model_digest"] == digest != ""
+
+    other = copy_model(tiny_model, tmp_path / tiny_model.name, rms_norm_eps=1e-3)
+    save(source, [record(0), record(1)])
+    refused = run_paddock("batch", source, target, "--model", other, "--kv-cache-size", "4MiB")
+    assert refused.returncode == 1 and digest[:12] in refused.stderr.splitlines()[-1]
+    assert target.read_bytes() == before
+
+
+def test_a_run_stops_when_its_server_comes_back_with_another_model(tiny_model, tmp_path):
+    source = save(tmp_path / "in", [record(n, max_tokens=60, ignore_eos=True) for n in range(9999)])
+    target, small = tmp_path / "out", ["--workers", "1", "--kv-cache-size", "4MiB"]
+    other = copy_model(tiny_model, tmp_path / "other", rms_norm_eps=1e-3)
+    with contextlib.ExitStack() as stack:
+        with Server(tiny_model, *small) as first:
+            command = [PADDOCK, "batch", source, target, "--url", first.url, "--concurrency", "2"]
+            run = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+            stack.callback(run.kill)
+            wait_until(lambda: target.exists() and target.stat().st_size)
+        with Server(other, *small, "--http-port", first.url.rpartition(":")[2]):
+            assert "has answers of the model with the digest" in run.communicate(timeout=60)[1]
+    assert {one["response"]["body"]["model"] for one in results(target)} == {str(tiny_model)}
+
+
+def test_an_output_without_digests_resumes_with_the_model_of_its_name(server, tmp_path):
+    def written_by_version_1(model):
+        name = "batch_req_v1_0292e7a1d6f5f8908660b02349487196"
+        response = {"status_code": 200, "request_id": name, "body": {"model": model}}
+        result = {"id": name, "custom_id": "r1", "response": response, "error": None}
+        return save(tmp_path / "out", [result, b""])
+
+    source, served = save(tmp_path / "in", [record(1), record(2)]), server.client.status().model
+    refused = run_paddock("batch", source, written_by_version_1("a/b"), "--url", server.url)
+    assert_one_line_error(refused, "has answers of 'a/b'")
+    target = written_by_version_1(served)
+    before, resumed = target.read_bytes(), run_paddock("batch", source, target, "--url", server.url)
+    assert "2 completed, 0 failed; 1 was there already" in resumed.stderr
+    assert target.read_bytes().startswith(before) and len(results(target)) == 2
