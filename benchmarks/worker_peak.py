@@ -98,6 +98,7 @@ def pictures_at_once() -> list[Body]:
 
 
 TEXT_LOADS: dict[str, Callable[[], list[Body]]] = {
+    "ready": list,
     "32 schemas of 1 MB": large_grammars,
     "256 sequences with one of them": one_large_grammar,
     "64 matchers that grow": growing_matchers,
@@ -105,6 +106,7 @@ TEXT_LOADS: dict[str, Callable[[], list[Body]]] = {
     "256 with 16,384 biases, 2 scored prompts": biases_and_scores,
 }
 PICTURE_LOADS: dict[str, Callable[[], list[Body]]] = {
+    "ready": list,
     "a clear PNG of 64 megapixels": clear_png,
     "8 of that size, in all formats": pictures_at_once,
 }
@@ -156,7 +158,7 @@ def measure(model: str, loads: dict[str, Callable[[], list[Body]]]) -> None:
     [planned], port = json.loads(subprocess.check_output(command))["workers"], str(free_port())
     with serving(paddock_command(model, port, *FLAGS), port) as server:
         [worker] = psutil.Process(server.pid).children()
-        for name, make in {"ready": list, **loads}.items():
+        for name, make in loads.items():
             bodies, started = make(), time.perf_counter()
             with watching_children(worker) as peaks, ThreadPoolExecutor(32) as clients:
                 statuses = Counter(clients.map(lambda body: post(port, body), bodies))

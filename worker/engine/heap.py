@@ -7,7 +7,7 @@ _libc = ctypes.CDLL(None)
 # Before glibc 2.33 the counts have 32 bits, and wrap around. Their differences are still right.
 _IS_WIDE = hasattr(_libc, "mallinfo2")
 _Count = ctypes.c_size_t if _IS_WIDE else ctypes.c_uint
-_RANGE = 1 << 8 * ctypes.sizeof(_Count)
+_RANGE: int = 1 << 8 * ctypes.sizeof(_Count)
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # Freed memory is given back to the kernel once there is this much of it.
 _TRIM_BYTES = 16 << 20
@@ -24,13 +24,12 @@ _mallinfo.restype = _Counts
 class Heap:
     def __init__(self) -> None:
         self.seconds = 0.0  # that the last look took: it walks every list of free chunks
-        self._last = self._highest = 0
-        self._grown: int = 0
+        self._last = self._grown = self._highest = 0
 
     def look(self) -> int:
         """Bytes in use, counted from some fixed point."""
         started, counts = time.perf_counter(), _mallinfo()
-        self.seconds, now = time.perf_counter() - started, counts.uordblks + counts.hblkhd
+        self.seconds, now = time.perf_counter() - started, int(counts.uordblks + counts.hblkhd)
         self._grown += (now - self._last + _RANGE // 2) % _RANGE - _RANGE // 2
         self._last, self._highest = now, max(self._highest, self._grown)
         if self._highest - self._grown > _TRIM_BYTES:
