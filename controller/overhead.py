@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paddock.affinity import ModelSize
+from paddock.capped import CHILD_BYTES
 from paddock.checkpoint import sizes
 from paddock.checkpoint.config import ModelConfig
 from paddock.controller.settings import Settings
-from paddock.pictures.capped import CHILD_BYTES
 from paddock.proto import worker_pb2 as pb
 from paddock.text.answers.compiling import WORKER_GRAMMAR_BYTES
 

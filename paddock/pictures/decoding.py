@@ -12,8 +12,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from paddock.capped import CHILD_BYTES, OverCap, run_capped
 from paddock.errors import RequestError, one_line
-from paddock.pictures.capped import CHILD_BYTES, OverCap, run_capped
 from paddock.pictures.headers import declared_size, metadata_alone
 
 _Arguments = TypeVarTuple("_Arguments")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from paddock.pictures.capped import OverCap, run_capped
+from paddock.capped import OverCap, run_capped
 from paddock.text.answers.compiling import find_fault
 from paddock.text.answers.constraint import Constraint
 from paddock.text.answers.lark import Lark

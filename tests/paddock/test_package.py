@@ -15,6 +15,7 @@ LEAVES = {
     "admin_key",
     "block_hash",
     "budget",
+    "capped",
     "checkpoint",
     "errors",
     "inserts",

@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
 from typing import ParamSpec, TypeVar
 
-from paddock.pictures.capped import CHILD_BYTES, OverCap, run_capped
+from paddock.budget import holding
+from paddock.capped import CHILD_BYTES, OverCap, run_capped
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -66,7 +67,8 @@ def find_fault(grammar: str, salt: bytes = b"") -> str | None:
             return _faults[digest]
     cap = bytes_to_compile(grammar) - CHILD_BYTES
     try:
-        fault = run_capped(cap, validate, grammar)
+        with holding(bytes_to_compile(grammar)):
+            fault = run_capped(cap, validate, grammar)
     except OverCap:
         fault = f"it takes more than {cap >> 20} MiB to compile"
     with _lock:
