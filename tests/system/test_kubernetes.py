@@ -233,7 +233,8 @@ class Pod:
         mounts["/etc/hosts"] = mounts["/cache"].with_name("hosts")
         mounts["/etc/hosts"].write_text(names)
         self.mounts = mounts
-        self.container = image.start(network, self._spec["args"], env, mounts)
+        self.execute = lambda *arguments: image.start(network, arguments, env, mounts)
+        self.container = self.execute(*self._spec["args"])
 
     def passes(self, kind):
         probe = self._spec[f"{kind}Probe"]
@@ -291,6 +292,10 @@ def test_a_standalone_pod_serves_and_drains(cluster, image, slow_model, tmp_path
             assert "Seccomp:\t2" in (process / "status").read_text()
             assert "Uid:\t10001" in (process / "status").read_text()
             assert (process / "numa_maps").read_text().split()[1].startswith("prefer")
+
+            if scheme == "http":
+                with pod.execute("restart") as command:  # as `kubectl exec`, with no set-up
+                    assert command.process.wait(120) == 0, command.log
 
             streams = network.start_streams(url, key)
             if scheme == "https":
