@@ -1,7 +1,6 @@
 """How fast each kind of checkpoint loads from the page cache, packing included."""
 
 import argparse
-import shutil
 import statistics
 import tempfile
 import time
@@ -37,8 +36,6 @@ def main() -> None:
                 seconds = statistics.median(time_loading(folder, weights) for _ in range(5))
                 row = f"| {form} | {weights} | {size / 1e6:.0f} | {seconds:.2f} |"
                 print(row, f"{size / seconds / 1e9:.2f} |", flush=True)
-            if form in GGUF_TYPES:
-                shutil.rmtree(folder)
 
 
 def time_loading(folder: Path, weights: str) -> float:

@@ -91,7 +91,8 @@ def main() -> None:
     load.MergeFrom(pb.Load(max_model_len=4096, token_budget=BUDGET, max_sequences=SEQUENCES))
     load.prefix_caching = True
     engine = load_engine(load, Placement(tuple(CPUS), tuple((cpu,) for cpu in CPUS), ()))
-    tokenizer, size = Tokenizer(folder), Checkpoint.open(folder).config.vocab_size
+    checkpoint = Checkpoint.open(folder)
+    tokenizer, size = Tokenizer(checkpoint.folder), checkpoint.config.vocab_size
     vocabulary, end = tokenizer.vocabulary, [tokenizer.end_token or 0]
     tokens = map(vocabulary.bytes_of, range(size))
     engine.grammars.vocabulary = pb.Vocabulary(tokens=tokens, special=vocabulary.special, end=end)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
 from os import PathLike
 from typing import Any, Self, TypeVar, Unpack, cast
 
@@ -33,10 +32,8 @@ _SETTINGS = (
     *("block_size", "kv_cache_dtype", "kv_cache_size", "max_model_len", "max_num_seqs"),
     *("max_num_batched_tokens", "enable_prefix_caching", "max_output_tokens", "max_image_edge"),
     *("prompt_lookup", "draft_model", "max_draft_tokens", "chat_template", "chat_template_kwargs"),
-    *("tool_call_parser", "reasoning_parser"),
+    *("tool_call_parser", "reasoning_parser", "memory"),
 )
-# A process must open the file of claims only once.
-_claims = cache(Claims)
 
 
 @dataclass
@@ -66,10 +63,11 @@ class Engine:
         chosen = _to_settings(model, settings)
         checkpoint = Checkpoint.open(locate(chosen.model, chosen.revision))
         draft = open_draft(chosen, checkpoint)
+        self._claims = Claims()
         try:
             one = replace(chosen.wishes, workers=1, gpus=chosen.wishes.gpus[:1])
             deployment = fit(
-                chosen, checkpoint, read_topology(), read_limits(), _claims(), draft, one
+                chosen, checkpoint, read_topology(), read_limits(), self._claims, draft, one
             )
         except PlacementError as error:
             raise PaddockError(str(error)) from None
@@ -143,7 +141,7 @@ class Engine:
             self._thread.shutdown()
             self._thread, self._open, self._running = None, {}, {}
             del self._core
-            _claims().hold(())
+            self._claims.hold(())
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,9 @@ from paddock.controller.generation.request import Request
 from paddock.errors import RequestError
 from paddock.proto import worker_pb2 as pb
 
+# A bias that no temperature undoes.
+_BANNED = -1e9
+
 
 class Orders:
     def __init__(
@@ -30,9 +33,10 @@ class Orders:
         self.check_tokens(request.stop_token_ids, "stop_token_ids")
         self.check_tokens(request.logit_bias, "logit_bias")
         ends = () if request.ignore_eos else self._end_tokens
+        banned = {token: _BANNED for token in self._defaults.suppressed if token < self._vocab_size}
         return pb.Request(
             stop_tokens=[*ends, *request.stop_token_ids],
-            sampling=pb.Sampling(logit_bias=request.logit_bias),
+            sampling=pb.Sampling(logit_bias={**request.logit_bias, **banned}),
         )
 
     def make(self, request: Request, prompt: list[int], seed: int, tenant: bytes) -> pb.Request:

@@ -19,7 +19,7 @@ from paddock.errors import PaddockError, RequestError
 from paddock.inserts import FilledPrompt, from_embeddings, with_pictures
 from paddock.pictures.picture import PicturedText
 from paddock.proto import worker_pb2 as pb
-from paddock.text.answers.compiling import bytes_to_compile, find_fault
+from paddock.text.answers.compiling import find_fault
 from paddock.text.answers.constraint import MAX_SCHEMA_CHARACTERS
 from paddock.text.conversation import Conversation, characters_in
 from paddock.text.detokenizer import Detokenizer, decode
@@ -109,9 +109,7 @@ class Preparer:
         with holding(_SCHEMA_BYTES * size_of_grammar(request)):
             grammar = self.tokenizer.dialect.grammar(constraint, chat, prompts[0].end)
         keep(3 * len(grammar))
-        with holding(bytes_to_compile(grammar)):
-            fault = find_fault(grammar, prompts[0].order.cache_salt)
-        if fault:
+        if fault := find_fault(grammar, prompts[0].order.cache_salt):
             raise RequestError(f"{field} cannot be enforced: {fault}", field=field)
         common = prompts[0].shared[0]
         common.grammar = grammar

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from paddock.budget import keep
@@ -21,7 +22,6 @@ from paddock.controller.generation.request import Prompt, Request, pictures_of
 from paddock.controller.generation.scores import bytes_per_score
 from paddock.controller.generation.vectors import Vectors
 from paddock.controller.metrics import Metrics
-from paddock.text.answers.compiling import CompilerThreads
 from paddock.text.conversation import Conversation
 from paddock.text.detokenizer import decode_in_parts
 
@@ -32,6 +32,7 @@ Holds = Literal["piece", "whole", "messages", "message"]
 _REQUEST_BYTES, _TOKEN_BYTES, _ENTRY_BYTES = 16 << 10, 48, 160
 # In a lane's sizes.
 _CHOICE_WORK, _MESSAGE_WORK = 30, 30
+_GRAMMAR_THREADS = 4
 
 
 class GenerationService(Preparer):
@@ -44,7 +45,8 @@ class GenerationService(Preparer):
         self.ledger = Ledger(self._settings, metrics, self.tokenizer.vocabulary)
         self.vectors = Vectors(deployment, self.tokenizer, self._orders)
         self._router = router
-        self._compiler = CompilerThreads()
+        # Not a lane's, since a grammar's size says little about its time.
+        self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammars")
         self._requests_preparing = self._choices_preparing = 0
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:

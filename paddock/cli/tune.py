@@ -101,7 +101,7 @@ def _check_outputs(paths: list[Path], force: bool) -> None:
 
 
 def _values(settings: Settings, texts: dict[str, str], flags: dict[str, Any]) -> list[list[int]]:
-    from paddock.controller.deployment import token_budget
+    from paddock.controller.overhead import token_budget
 
     workers = plan(read_topology(), read_limits(), replace(settings.wishes, kv_bytes=None)).workers
     usual, cores = len(workers), sum(worker.threads for worker in workers)

@@ -49,7 +49,8 @@ class Passages:
 
     def encode(self, prompt: str, texts: Mapping[str, str], most: int) -> list[int]:
         """`texts` are one or two, by role."""
-        with holding(BYTES_PER_CHARACTER * (len(prompt) + sum(map(len, texts.values())))):
+        each = BYTES_PER_CHARACTER if self._template else 4
+        with holding(each * (len(prompt) + sum(map(len, texts.values())))):
             return self._encode(prompt, texts, most)
 
     def _encode(self, prompt: str, texts: Mapping[str, str], most: int) -> list[int]:

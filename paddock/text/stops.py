@@ -32,7 +32,7 @@ class StopMatcher:
         if self.stopped:
             return ""
         if not self._stops:
-            return piece
+            return "" if is_hidden else piece
         text, seen = self._held + piece, len(self._held)
         if is_hidden:
             self._unseen.append((seen, len(text)))

@@ -9,13 +9,14 @@ from typing import Any
 import tokenizers
 
 from paddock.budget import holding, keep
-from paddock.checkpoint.files import read_json, read_text
+from paddock.checkpoint.files import read_json
 from paddock.checkpoint.held import AnyPath
-from paddock.errors import PaddockError, RequestError, one_line
+from paddock.errors import RequestError
 from paddock.text.answers.dialect import Dialect
 from paddock.text.chat_template import ChatTemplate, find_templates
 from paddock.text.conversation import ChatOptions, Conversation, Message, Tool
 from paddock.text.markers import Markers
+from paddock.text.tokenizer_files import read_named_tokens, read_tokenizer
 from paddock.text.vocabulary import Vocabulary
 from paddock.text.windows import stretches
 
@@ -30,23 +31,9 @@ class Tokenizer:
         """A model that sees pictures has a `placeholder`, which its template writes for each."""
         self._placeholder = placeholder
         options = options or ChatOptions()
-        source = read_text(folder / "tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise PaddockError(
-                f"{folder / 'tokenizer.json'} is broken: {one_line(error)}"
-            ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
         config = read_json(folder / "tokenizer_config.json", optional=True)
-        named_tokens = {}
-        for settings in (read_json(folder / "special_tokens_map.json", optional=True), config):
-            for key, stored in settings.items():
-                token = stored.get("content") if isinstance(stored, dict) else stored
-                if key.endswith("_token") and isinstance(token, str):
-                    named_tokens[key] = token
+        named_tokens = read_named_tokens(folder, config)
+        self._tokenizer = read_tokenizer(folder, config, named_tokens)
         sources = {"default": options.template} if options.template else None
         sources = sources or find_templates(folder, config)
         self._templates = {

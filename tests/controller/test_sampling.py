@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from mixed_requests import answer, mixed_requests
 from servers import Server
-from tiny_models import END, VOCAB_SIZE, oracle_logprobs
+from tiny_models import END, VOCAB_SIZE, copy_model, oracle_logprobs
 from tooling import SCHEMA
 
 import paddock
@@ -201,3 +201,41 @@ def test_any_mix_in_a_tight_batch_gets_the_answers_that_it_gets_alone(server, ti
         assert list(pool.map(lambda request: answer(tight.client, request), requests)) == alone
         assert tight.metric("paddock_preemptions_total") > 0
         tight.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("stop", "keeps", "text", "reason"),
+    [
+        ("<|im_start|>", False, "", "<|im_start|>"),
+        ("<|im_start|>", True, "<|im_start|>", "<|im_start|>"),
+        ("<|im_start|>" * 2, False, "", "<|im_start|>" * 2),
+        ("<|im_", False, "", "<|im_"),
+        ("<|im_start|>user", False, "", None),
+        ("start", False, "", None),
+    ],
+)
+def test_a_special_token_can_be_a_stop_string(server, stop, keeps, text, reason):
+    body = {"prompt": "a", "max_tokens": 5, "logit_bias": {"1": 100}, "stop": stop}
+    body["include_stop_str_in_output"] = keeps
+    [choice] = server.json("/v1/completions", body)["choices"]
+    assert (choice["text"], choice["stop_reason"]) == (text, reason)
+
+
+def test_a_token_that_the_model_suppresses_never_comes(tiny_model, tmp_path):
+    copy_model(tiny_model, tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": [9]}')
+    with paddock.Engine(tmp_path) as engine:
+        [reply] = engine.generate("a", max_tokens=9, logit_bias={9: 100, 10: 50})
+    assert list(reply.choices[0].token_ids) == [10] * 9
+
+
+def test_every_reply_names_the_models_digest(server):
+    digest = server.client.status().model_digest
+    body = {"prompt": "a", "max_tokens": 3}
+    replies = [server.json("/v1/completions", body), *server.events("/v1/completions", body)]
+    assert {reply["system_fingerprint"] for reply in replies} == {digest}
+    with server.open("/v1/models") as response:
+        assert (
+            json.load(response)["data"][0]["digest"] == response.headers["x-model-digest"] == digest
+        )
+    assert len(digest) == 64

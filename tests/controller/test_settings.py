@@ -3,6 +3,7 @@ import json
 import pytest
 from servers import Server, assert_one_line_error, run_paddock
 
+from paddock.controller.keys import read_keys
 from paddock.controller.setting_sources import from_environment, from_file, to_file, to_settings
 from paddock.controller.settings import Settings
 from paddock.errors import PaddockError
@@ -98,3 +99,21 @@ def test_a_missing_model_and_a_failure_in_json():
         "serve", "--model", "./nowhere", "--log-format", "json", "--port", 0, "--grpc-port", 0
     )
     assert (result.returncode, json.loads(result.stderr)["level"]) == (1, "critical")
+
+
+@pytest.mark.parametrize("value", ["", "~", "null", '""', "[]", "[null]", "{}", "# later"])
+@pytest.mark.parametrize("key", ["api-key", "api-key-file", "admin-key", "ssl-ca-certs"])
+def test_a_guard_that_is_left_empty_is_an_error(tmp_path, key, value):
+    (path := tmp_path / "a.yaml").write_text(f"{key}: {value}")
+    with pytest.raises(PaddockError, match=f"line 1: {key}.* is empty"):
+        to_settings(from_file(path))
+    variable = f"PADDOCK_{key.upper().replace('-', '_')}"
+    with pytest.raises(PaddockError, match=f"{variable}: it is empty"):
+        to_settings(from_environment({variable: ""}, print))
+
+
+def test_a_comment_is_no_part_of_a_key(tmp_path):
+    (path := tmp_path / "keys").write_text("sample-one  # web team\n\t# none\nsample#two\t#x\n")
+    assert read_keys(path) == ["sample-one", "sample#two"]
+    given = from_environment({"PADDOCK_API_KEY": "sample-one # web team"}, print)
+    assert to_settings(given).api_key == ("sample-one",)

@@ -9,6 +9,7 @@ from tiny_models import PROSE
 from tiny_vision import noise
 
 import paddock
+from paddock.affinity.claims import Claims
 
 CHAT = [{"role": "user", "content": "Say something."}]
 SAMPLED = {"max_tokens": 24, "seed": 7, "logprobs": 1}
@@ -91,3 +92,17 @@ def test_a_bad_setting_is_named(tiny_model, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(paddock.PaddockError, match="no GPU is visible"):
         paddock.Engine(tiny_model, device="cuda")
+
+
+def test_two_engines_take_and_give_back_their_own_cores(
+    tiny_model, two_cores, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PADDOCK_CLAIMS_FILE", str(tmp_path / "claims"))
+    cpus = os.sched_getaffinity(0)
+    with paddock.Engine(tiny_model, cores=1, memory="2GiB"):
+        first = set(Claims().holders(cpus))
+        with paddock.Engine(tiny_model, cores=1):
+            assert set(Claims().holders(cpus)) > first > set()
+        assert set(Claims().holders(cpus)) == first
+    with pytest.raises(paddock.PaddockError, match="under --memory"):
+        paddock.Engine(tiny_model, memory="100MiB")

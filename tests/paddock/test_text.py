@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tiny_models import SPECIAL
+from tiny_models import PROSE, SPECIAL
 
 from paddock.errors import RequestError
 from paddock.text.chat_template import ChatTemplate
@@ -13,6 +13,7 @@ from paddock.text.conversation import Conversation
 from paddock.text.detokenizer import Detokenizer
 from paddock.text.stops import StopMatcher
 from paddock.text.tokenizer import Tokenizer
+from paddock.text.windows import TooManyTokens, stretches
 
 
 @pytest.fixture(scope="module")
@@ -154,3 +155,50 @@ def test_stop_strings_cut_the_same_however_the_text_arrives(pieces, stops):
 def test_only_a_possible_start_of_a_stop_string_is_held_back():
     matcher = StopMatcher(["STOP"])
     assert [matcher.feed(piece) for piece in ("a S", "T", "S", "x")] == ["a ", "", "ST", "Sx"]
+
+
+@given(
+    st.lists(st.tuples(st.text("ab", min_size=1, max_size=3), st.booleans())),
+    st.text("ab", max_size=5),
+)
+def test_a_hidden_piece_can_match_but_is_never_let_through(pieces, stop):
+    text = "".join(piece for piece, _ in pieces)
+    end = text.find(stop) if stop and stop in text else len(text)
+    shown = "".join("_" * len(piece) if is_hidden else piece for piece, is_hidden in pieces)
+    matcher = StopMatcher([stop])
+    passed = [matcher.feed(piece, is_hidden=is_hidden) for piece, is_hidden in pieces]
+    assert "".join(passed) + matcher.flush() == shown[:end].replace("_", "")
+
+
+runs = st.tuples(
+    st.sampled_from(
+        [PROSE[:300], "a", "ab", " ", "\n", "\n ", "7", "𓀀", "<|im_end|>", "<s>", "é "]
+    ),
+    st.sampled_from([1, 2, 7, 300]),
+)
+
+
+@given(st.lists(runs.map(lambda run: (run[0] * run[1])[:2000]), max_size=12), st.integers(1, 900))
+def test_windows_give_the_ids_of_the_whole(byte_level, sentencepiece, parts, window):
+    text = "".join(parts)
+    in_threes = tokenizers.Tokenizer.from_str(sentencepiece._tokenizer.to_str())
+    pattern = tokenizers.Regex(r"\p{N}{1,3}|\s*[\r\n]+|\s+(?!\S)|\p{L}+")
+    in_threes.normalizer = None
+    in_threes.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [
+            tokenizers.pre_tokenizers.Split(pattern, "isolated"),
+            tokenizers.pre_tokenizers.Metaspace(),
+        ]
+    )
+    for tokenizer in (byte_level._tokenizer, sentencepiece._tokenizer, in_threes):
+        ids = [token for one in stretches(tokenizer, text, window=window) for token in one.ids]
+        assert ids == tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def test_a_long_text_takes_many_windows_and_is_not_read_past_a_limit(byte_level, oracle):
+    text = PROSE * 40
+    assert len(list(stretches(byte_level._tokenizer, text))) > 3
+    assert byte_level.encode(text) == (ids := oracle.encode(text))
+    assert byte_level.shorten(text, 9000) == oracle.decode(ids[:9000])
+    with pytest.raises(TooManyTokens):
+        byte_level.encode(text, most=100)
