@@ -1,6 +1,6 @@
 """Heavy clients against a controller under a memory cap, beside a stream and an urgent client.
 
-It sends each input alone, and then a seeded mix. The cap is a cgroup below its own, so it needs root.
+It sends each input alone, and then a seeded mix. The cap is a cgroup, so it needs root.
 """
 
 import argparse

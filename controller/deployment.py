@@ -85,6 +85,7 @@ class Deployment:
             max_sequences=settings.max_num_seqs,
             prefix_caching=settings.enable_prefix_caching,
             target_token_gap=settings.target_token_gap,
+            max_image_pixels=settings.max_image_megapixels * 10**6,
         )
 
 

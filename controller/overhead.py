@@ -82,7 +82,9 @@ def with_overhead(
         step_per_thread=_BUDGET_PER_THREAD * per_token,
         step_included=least * per_token,
         step_most=most * per_token,
-        requests=_requests(served, likely) + _grammars(served) + _pictures(served, likely),
+        requests=_requests(served, likely)
+        + _grammars(served)
+        + _pictures(served, likely, settings.max_image_megapixels * 10**6),
         kv_upkeep=-(-upkeep * _MIB // max(1, kv_per_token)),
         controller=_CONTROLLER_BYTES
         + _TOKENIZER_BYTES * served.vocab_size
@@ -105,10 +107,10 @@ def _grammars(config: ModelConfig) -> int:
     return WORKER_GRAMMAR_BYTES + _GRAMMAR_SLACK + _TRIE_BYTES * config.vocab_size
 
 
-def _pictures(config: ModelConfig, context: int) -> int:
+def _pictures(config: ModelConfig, context: int, pixels: int) -> int:
     """One is decoded at a time. The rows of one prompt may be held beyond the encoder's cache."""
     if config.vision is None:
         return 0
-    from paddock.pictures.cutting import BYTES_TO_CUT, bytes_of_tiles
+    from paddock.pictures.cutting import bytes_of_tiles, bytes_to_cut
 
-    return BYTES_TO_CUT + bytes_of_tiles(config.vision) + 4 * config.hidden_size * context
+    return bytes_to_cut(pixels) + bytes_of_tiles(config.vision) + 4 * config.hidden_size * context

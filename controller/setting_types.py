@@ -102,6 +102,12 @@ def size(text: str) -> int:
     return amount
 
 
+def megapixels(text: str) -> int:
+    if (number := count(text)) > 64:
+        raise ValueError("it must be at most 64")
+    return number
+
+
 def request_memory(text: str) -> int:
     if (amount := size(text)) < 64 << 20:
         raise ValueError("it must be at least 64MiB")

@@ -123,6 +123,9 @@ class Settings:
     max_image_edge: int | None = _count(
         None, "Scale a picture's longer side to no more pixels. [default: the model's]"
     )
+    max_image_megapixels: int = _setting(
+        64, types.megapixels, "N", "Refuse larger pictures. Each takes 16 MB of a worker's plan."
+    )
     allowed_media_domains: tuple[str, ...] = _setting(
         (), types.hosts, "HOST", "Fetch pictures from this host, *.domain or host:port. Repeatable."
     )

@@ -12,6 +12,7 @@ from paddock.checkpoint import Checkpoint, sizes
 from paddock.checkpoint.content import ATTEMPTS, keeps_changing
 from paddock.checkpoint.handover import receive
 from paddock.errors import PaddockError
+from paddock.pictures.decoding import MAX_PIXELS
 from paddock.pictures.families import find_tiler
 from paddock.proto import worker_pb2 as pb
 from paddock.worker._kernels import Runtime
@@ -121,7 +122,8 @@ class _Loader:
         if shape is None or (tiler := find_tiler(checkpoint)) is None:
             return None
         ops = self._ops(_changed(load, weights=sizes.vocabulary_format(load.weights)))
-        return Sight(tiler, ENCODERS[shape.family](checkpoint, ops), load.blocks * load.block_size)
+        encoder, pixels = ENCODERS[shape.family](checkpoint, ops), load.max_image_pixels
+        return Sight(tiler, encoder, load.blocks * load.block_size, pixels or MAX_PIXELS)
 
     def draft_model(self, checkpoint: Checkpoint, served: Backend, sampler: Sampler) -> DraftModel:
         wishes, config = self._load.speculation, checkpoint.config

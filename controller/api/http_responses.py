@@ -1,6 +1,7 @@
 """Sends a reply over HTTP, whole or as server-sent events."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -25,6 +26,7 @@ _STREAM_HEADERS = [
 ]
 # After so many characters, other requests get a turn.
 _PART_SIZE = 32 << 10
+_HANDOVER_SECONDS = 50e-6
 
 
 def event(data: Json, name: str = "") -> Iterator[str]:
@@ -147,5 +149,7 @@ async def _send_parts(send: Send, parts: Iterable[bytes]) -> bool:
     for part in parts:
         await send({"type": "http.response.body", "body": part, "more_body": True})
         if len(part) >= _PART_SIZE:
+            # No thread gets the GIL from a loop that keeps dropping it and taking it straight back.
+            time.sleep(_HANDOVER_SECONDS)
             await asyncio.sleep(0)
     return part is not None

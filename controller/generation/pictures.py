@@ -49,6 +49,7 @@ class PictureReader:
         products = vision.products_per_token(config.vision) if config.vision else 0
         self.tile_cost = self._tile_tokens * products // sizes.layer_parameters(config)
         self._most_edge = settings.max_image_edge
+        self._most_megapixels = settings.max_image_megapixels
         self._fetcher = Fetcher(settings.allowed_media_domains)
         self._threads = ThreadPoolExecutor(_THREADS, "pictures")
         self._sizes = OrderedDict[bytes, tuple[int, int]]()
@@ -102,6 +103,11 @@ class PictureReader:
         self._sizes[tenant + content.digest] = size
         if len(self._sizes) > _SIZES_REMEMBERED:
             self._sizes.popitem(last=False)
+        if size[0] * size[1] > self._most_megapixels * 10**6:
+            raise RequestError(
+                f"the picture is too large, {size[0]} by {size[1]} pixels; "
+                f"this server's --max-image-megapixels is {self._most_megapixels}"
+            )
         spelling = self._tiler.spell(size, edge)
         tiles = spelling.count(self._tiler.placeholder) // self._tile_tokens
         return ReadPicture(content, spelling, tiles, size[0] * size[1])

@@ -6,11 +6,16 @@ import numpy as np
 
 import paddock.pictures.families  # noqa: F401  (so that the child has the tilers before its cap)
 from paddock.checkpoint.shape import VisionShape
-from paddock.pictures.decoding import BYTES_TO_DECODE, decode, read_capped
+from paddock.pictures.decoding import bytes_to_decode, decode, read_capped
 from paddock.pictures.tiling import MOST_TILES, Tile, Tiler
 
-# The child has NumPy too. Scaling holds less than decoding.
-BYTES_TO_CUT = BYTES_TO_DECODE + (64 << 20)
+_NUMPY_BYTES = 64 << 20
+# Scaling up to the largest tiling holds less than decoding this many pixels.
+_LEAST_PIXELS = 4_000_000
+
+
+def bytes_to_cut(most_pixels: int) -> int:
+    return bytes_to_decode(max(most_pixels, _LEAST_PIXELS)) + _NUMPY_BYTES
 
 
 def bytes_of_tiles(shape: VisionShape) -> int:
@@ -18,9 +23,9 @@ def bytes_of_tiles(shape: VisionShape) -> int:
     return 3 * MOST_TILES * 3 * shape.tile_size**2
 
 
-def cut(tiler: Tiler, file: bytes, longest_edge: int) -> list[tuple[bytes, Tile]]:
+def cut(tiler: Tiler, file: bytes, longest_edge: int, most_pixels: int) -> list[tuple[bytes, Tile]]:
     """Each with the digest of its pixels."""
-    return read_capped(BYTES_TO_DECODE, _cut, tiler, file, longest_edge)
+    return read_capped(bytes_to_cut(most_pixels) - _NUMPY_BYTES, _cut, tiler, file, longest_edge)
 
 
 def _cut(tiler: Tiler, file: bytes, longest_edge: int) -> list[tuple[bytes, Tile]]:

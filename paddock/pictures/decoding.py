@@ -25,7 +25,6 @@ _LIMIT = f"the limit is {MAX_PIXELS // 10**6} megapixels, and {MAX_SIDE} pixels 
 _MAX_FILE_BYTES = 32 << 20
 # A WebP is the worst: two canvases, its frame as bytes, and the image. It keeps its file twice.
 _BYTES_PER_PIXEL, _METADATA_BYTES = 16, 16 << 20
-BYTES_TO_DECODE = MAX_PIXELS * _BYTES_PER_PIXEL + 2 * (_MAX_FILE_BYTES + _METADATA_BYTES)
 # Up to here, measuring a picture decodes it too.
 _CHECKED_PIXELS, _CHECKED_FILE_BYTES = 1 << 20, 4 << 20
 _STRIP_PIXELS = 1 << 20
@@ -44,6 +43,10 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+
+
+def bytes_to_decode(pixels: int) -> int:
+    return pixels * _BYTES_PER_PIXEL + 2 * (_MAX_FILE_BYTES + _METADATA_BYTES)
 
 
 def bytes_to_measure(file: bytes) -> int:

@@ -1,10 +1,12 @@
 """paddock.Engine answers as a server does."""
 
+import io
 import os
 import signal
 
 import numpy as np
 import pytest
+from PIL import Image
 from tiny_models import PROSE
 from tiny_vision import noise
 
@@ -106,3 +108,15 @@ def test_two_engines_take_and_give_back_their_own_cores(
         assert set(Claims().holders(cpus)) == first
     with pytest.raises(paddock.PaddockError, match="under --memory"):
         paddock.Engine(tiny_model, memory="100MiB")
+
+
+def test_a_lower_limit_on_pictures_needs_less_memory(tiny_vision_model):
+    small = {"memory": "1536MiB", "kv_cache_size": "8MiB", "max_image_edge": 84}
+    with pytest.raises(paddock.PaddockError, match="memory"):
+        paddock.Engine(tiny_vision_model, **small)
+    with paddock.Engine(tiny_vision_model, max_image_megapixels=4, **small) as engine:
+        Image.new("RGBA", (2000, 2000), "#1234").save(worst := io.BytesIO(), "WEBP")
+        [answer] = engine.generate(CHAT, images=worst.getvalue(), max_tokens=2, ignore_eos=True)
+        assert answer.usage.completion_tokens == 2
+        with pytest.raises(paddock.RequestError, match="--max-image-megapixels is 4"):
+            engine.generate(CHAT, images=Image.new("RGB", (2000, 2001)))

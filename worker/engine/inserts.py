@@ -29,6 +29,7 @@ class Sight:
     tiler: Tiler
     encoder: Encoder
     cache_tokens: int
+    most_pixels: int
 
 
 @dataclass
@@ -147,7 +148,7 @@ class Inserts:
                 return False
             self._cut = None
         if self._cut is None:
-            self._cut = name, self._cutter.submit(_cut, self._sight.tiler, picture)
+            self._cut = name, self._cutter.submit(_cut, self._sight, picture)
         try:
             tiles = self._cut[1].result(patience)
         except TimeoutError:
@@ -200,9 +201,9 @@ class Inserts:
                 self._finished += [] if self.waiting[sequence] else [(sequence, None)]
 
 
-def _cut(tiler: Tiler, picture: _Picture) -> list[tuple[bytes, Tile]]:
+def _cut(sight: Sight, picture: _Picture) -> list[tuple[bytes, Tile]]:
     leave_the_engines_core()
-    return cut(tiler, picture.file, picture.longest_edge)
+    return cut(sight.tiler, picture.file, picture.longest_edge, sight.most_pixels)
 
 
 def _naming(error: RequestError, digest: bytes, sequence: Sequence) -> RequestError:
