@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import uvloop
 from fleets import MODEL
 
 from paddock.affinity import read_limits, read_topology
 from paddock.affinity.claims import Claims
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
+from paddock.controller import event_loop
 from paddock.controller.access import Access
 from paddock.controller.api.http_server import serving_http
 from paddock.controller.deployment import fit
@@ -109,7 +109,7 @@ def main() -> None:
     os.sched_setaffinity(0, [ours])
     try:
         with patch("paddock.controller.fleet.host.WorkerProcess", NoProcess):
-            uvloop.run(measure(arguments))
+            event_loop.run(measure(arguments))
     finally:
         NoProcess.world.kill()
 

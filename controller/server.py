@@ -12,14 +12,13 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import uvloop
-
 from paddock.affinity import plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
 from paddock.affinity.notation import counted
 from paddock.affinity.pinning import confine
 from paddock.checkpoint import Checkpoint
 from paddock.checkpoint.locate import locate
+from paddock.controller import event_loop
 from paddock.controller.access import Access
 from paddock.controller.deployment import Deployment, fit
 from paddock.controller.drafting import open_draft
@@ -72,7 +71,7 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
         deployment = fit(settings, checkpoint, read_topology(), read_limits(), claims, draft)
         confine(deployment.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(_run(deployment, claims, ports, access, opening, onlooker))
+            event_loop.run(_run(deployment, claims, ports, access, opening, onlooker))
 
 
 def settle_interpreter() -> None:

@@ -38,7 +38,7 @@ class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access, service: GenerationService) -> None:
         self._access = access
         self._service = service
-        self._uploads = Uploads(service.calls.budget)
+        self._uploads = Uploads(service.calls)
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         route, calls = handler_call_details.method, self._service.calls

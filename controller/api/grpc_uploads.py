@@ -10,21 +10,24 @@ from typing import Any
 
 import grpc
 
-from paddock.budget import Budget, Charge
+from paddock.budget import Charge
 from paddock.controller import heap
 from paddock.controller.generation.call import Call
+from paddock.controller.generation.calls import Calls
 from paddock.errors import RequestError
 
 UPLOAD_SECONDS = 60
 _LOOK_SECONDS = 0.01
-# A message is copied once more when it is whole.
-_COPIES = 2
+# A whole message is copied out in pieces, and those are joined.
+_COPIES = 3
+_WORTH_TRIMMING = 4 << 20
 
 
 class Uploads:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._charge = Charge(budget)
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._budget = calls.budget
+        self._charge = Charge(calls.budget)
         self._arriving: dict[Call, float] = {}
         self._least = self._before = heap.resident_bytes()
         self._timer: asyncio.TimerHandle | None = None
@@ -46,6 +49,9 @@ class Uploads:
 
     def _look(self) -> None:
         if not self._arriving:
+            # What refused messages took would otherwise count as the process's own next time.
+            if self._charge.size > _WORTH_TRIMMING:
+                self._calls.trim_soon()
             self._timer = None
             self._charge.resize(0)
             return
@@ -67,3 +73,4 @@ class Uploads:
         cause = "the server is overloaded: too many large messages are arriving at once"
         for call in slow[1:] or slow:
             call.interrupt(RequestError(cause, "RESOURCE_EXHAUSTED", retry_after=1))
+        self._calls.trim_soon()

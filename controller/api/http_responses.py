@@ -1,6 +1,5 @@
 """Sends a reply over HTTP, whole or as server-sent events."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from paddock.controller.api.http_connection import Connection, connection_of
 from paddock.controller.api.json_writer import write_json
+from paddock.controller.event_loop import rest
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.request import Piece
 from paddock.errors import RequestError
@@ -24,9 +24,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# After so many characters, other requests get a turn.
 _PART_SIZE = 32 << 10
-_HANDOVER_SECONDS = 50e-6
+_SLICE_SECONDS = 0.004
 
 
 def event(data: Json, name: str = "") -> Iterator[str]:
@@ -145,11 +144,10 @@ def _parts(texts: Iterable[str]) -> Iterator[bytes]:
 
 async def _send_parts(send: Send, parts: Iterable[bytes]) -> bool:
     """Returns whether there were any."""
-    part = None
+    part, began = None, time.monotonic()
     for part in parts:
         await send({"type": "http.response.body", "body": part, "more_body": True})
-        if len(part) >= _PART_SIZE:
-            # No thread gets the GIL from a loop that keeps dropping it and taking it straight back.
-            time.sleep(_HANDOVER_SECONDS)
-            await asyncio.sleep(0)
+        if len(part) >= _PART_SIZE and time.monotonic() - began > _SLICE_SECONDS:
+            await rest()
+            began = time.monotonic()
     return part is not None
