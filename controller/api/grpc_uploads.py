@@ -39,7 +39,8 @@ class Uploads:
             self._look_soon()
         self._arriving[call] = time.monotonic()
         try:
-            data = await context.read()
+            # gRPC never frees a message that arrives for a read that was cancelled.
+            data = await asyncio.shield(context.read())
         finally:
             del self._arriving[call]
         return data if isinstance(data, bytes) else None
