@@ -81,8 +81,8 @@ def watch(server: OwnServer, pipe: Connection) -> None:
                 started, cpu = time.monotonic(), time.clock_gettime(cpu_clock)
                 try:
                     client.tokenize(PROBE)
-                except paddock.RequestError:
-                    worst["refused"] += 1
+                except paddock.RequestError as error:
+                    worst[f"refused: {error}"] += 1
                 note("cpu", 1000 * (time.clock_gettime(cpu_clock) - cpu))
                 note("wall", 1000 * (time.monotonic() - started))
                 time.sleep(0.02)
@@ -96,8 +96,8 @@ def watch(server: OwnServer, pipe: Connection) -> None:
                     text = "".join(piece.choices[0].text for piece in pieces)
                     first = first or text
                     worst["same" if text == first else "changed"] += 1
-                except paddock.RequestError:
-                    worst["failed"] += 1
+                except paddock.RequestError as error:
+                    worst.update(["failed", f"refused: {error}"])
 
     resident()
     at_first = resident()
@@ -178,7 +178,9 @@ def main() -> None:
         print(
             ", ".join(f"{streams[one]} {one}" for one in ("same", "changed", "failed")), "streams"
         )
-        print(f"{streams['refused']} of the other client's requests were refused")
+        for cause, count in streams.items():
+            if cause.startswith("refused"):
+                print(f"{count} of the other clients' requests were {cause}")
 
 
 if __name__ == "__main__":

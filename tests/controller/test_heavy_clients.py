@@ -70,6 +70,14 @@ def test_a_protobuf_message_is_counted_before_it_is_parsed(small):
         assert (call.code().name, "500,000" in call.details()) == ("RESOURCE_EXHAUSTED", True)
 
 
+def test_a_lone_message_of_the_largest_size_is_not_taken_for_a_flood(server):
+    with paddock.Client(server.address) as client:
+        for _ in range(4):
+            with pytest.raises(paddock.RequestError) as refusal:
+                client.generate("a " * (15 * MIB))
+            assert refusal.value.code == "OUT_OF_RANGE"
+
+
 def test_a_long_text_is_tokenized_as_a_whole(small, tiny_model):
     text = PROSE * 300
     expected = Tokenizer.from_file(str(tiny_model / "tokenizer.json")).encode(text).ids
