@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import re
 import threading
 import time
 from collections import Counter
@@ -133,7 +134,8 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=300, help="of the mix")
     parser.add_argument("--senders", type=int, default=6, help="inputs of the mix at once")
-    parser.add_argument("--only", help="the inputs whose names have this; none of them alone if -")
+    parser.add_argument("--only", default="", help="a pattern for the inputs' names")
+    parser.add_argument("--mix-only", action="store_true")
     arguments = parser.parse_args()
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     settings = {"model": MODEL, "workers": 1, "max_queued": 64, "pooling": "last"}
@@ -143,6 +145,7 @@ def main() -> None:
         contextlib.ExitStack() as stack,
     ):
         inputs = make_inputs(server, arguments.scale)
+        inputs = {name: one for name, one in inputs.items() if re.search(arguments.only, name)}
         pipe, theirs = multiprocessing.Pipe()
         spawning = multiprocessing.get_context("spawn")
         (watcher := spawning.Process(target=watch, args=[server, theirs])).start()
@@ -167,7 +170,7 @@ def main() -> None:
             + "|"
         )
         for name, clients in inputs.items():
-            if arguments.only != "-" and (arguments.only or "") in name:
+            if not arguments.mix_only:
                 started = time.monotonic()
                 report(name, send(clients), started)
         if arguments.seconds:

@@ -76,7 +76,7 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
 
 def settle_interpreter() -> None:
     # The event loop waits this long for the GIL, many times a step, while a thread has work.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.00025)
     gc.freeze()
     # A step of many streams makes thousands of objects that die by their counts, uncollected.
     gc.set_threshold(50_000, 10, 10)

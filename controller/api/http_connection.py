@@ -14,6 +14,7 @@ from uvicorn.protocols.http.h11_impl import STATUS_PHRASES, H11Protocol
 
 from paddock.budget import Charge
 from paddock.controller.api.http_errors import openai_error, status_of
+from paddock.controller.event_loop import call_in_turn
 from paddock.controller.generation.call import Call
 from paddock.controller.generation.calls import Calls
 from paddock.errors import RequestError
@@ -23,7 +24,9 @@ MAX_HEAD_BYTES = 64 << 10
 PATIENCE_SECONDS = 20
 
 # Parsing costs most for tiny chunks, so input is parsed in slices, and connections take turns.
-_SLICE, _TURN_SECONDS = 8 << 10, 0.002
+_SLICE, _BODY_SLICE, _TURN_SECONDS = 8 << 10, 256 << 10, 0.002
+# So much of each request is parsed without waiting for a turn.
+_AT_ONCE = 64 << 10
 _WRITE_BUFFER = 16 << 10
 _CONNECTION_BYTES, _TLS_BYTES = 12 << 10, 64 << 10
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 1.0
@@ -82,6 +85,8 @@ class Connection(H11Protocol):
         self._calls = calls
         self._charge = Charge(calls.budget, is_under_way=True)
         self._unparsed = bytearray()
+        self._received = 0  # since the last response
+        self._is_chunked = False
         self._is_half_closed = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -121,8 +126,9 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         if not self.fault:
             self._unparsed += data
+            self._received += len(data)
             if not self.flow.is_behind:
-                self._parse()
+                self._parse(_TURN_SECONDS if self._received <= _AT_ONCE else 0)
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Only a write tells a client that has gone from one that has no more to say."""
@@ -161,6 +167,8 @@ class Connection(H11Protocol):
 
     def on_response_complete(self) -> None:
         self.headers.clear()
+        if self.conn.their_state is not h11.SEND_BODY:
+            self._received = 0
         super().on_response_complete()
         if not self._is_answering and (self._is_half_closed or self.fault):
             self.transport.close()
@@ -181,18 +189,22 @@ class Connection(H11Protocol):
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
-    def _parse(self) -> None:
-        deadline = time.monotonic() + _TURN_SECONDS
+    def _parse(self, seconds: float = _TURN_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
         while self._unparsed and time.monotonic() < deadline and not self.transport.is_closing():
-            piece = bytes(self._unparsed[:_SLICE])
-            del self._unparsed[:_SLICE]
+            is_in_body = self.conn.their_state is h11.SEND_BODY
+            size = _BODY_SLICE if is_in_body and not self._is_chunked else _SLICE
+            piece = bytes(self._unparsed[:size])
+            del self._unparsed[:size]
             super().data_received(piece)
+            if self.conn.their_state is h11.SEND_BODY and not is_in_body:
+                self._is_chunked = b"transfer-encoding" in dict(self.headers)
         if self.transport.is_closing():
             return
         self._take_stock()
         self.flow.is_behind = bool(self._unparsed)
         if self.flow.is_behind:
-            self.loop.call_soon(self._parse)
+            call_in_turn(self._parse)
         elif self._is_answering and not (self.cycle.more_body or self.conn.trailing_data[0]):
             self.flow.read_paused = False  # h11 pauses at an offer to upgrade; we must see it go
         self.flow.apply()

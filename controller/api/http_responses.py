@@ -1,8 +1,8 @@
 """Sends a reply over HTTP, whole or as server-sent events."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from paddock.controller.api.http_connection import Connection, connection_of
 from paddock.controller.api.json_writer import write_json
-from paddock.controller.event_loop import rest
+from paddock.controller.event_loop import in_turn
 from paddock.controller.generation.generation import Generation
 from paddock.controller.generation.request import Piece
 from paddock.errors import RequestError
@@ -25,7 +25,6 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _PART_SIZE = 32 << 10
-_SLICE_SECONDS = 0.004
 
 
 def event(data: Json, name: str = "") -> Iterator[str]:
@@ -142,12 +141,11 @@ def _parts(texts: Iterable[str]) -> Iterator[bytes]:
         yield "".join(part).encode()
 
 
-async def _send_parts(send: Send, parts: Iterable[bytes]) -> bool:
+async def _send_parts(send: Send, parts: Iterator[bytes]) -> bool:
     """Returns whether there were any."""
-    part, began = None, time.monotonic()
-    for part in parts:
+    has_any = bool(part := next(parts, b""))
+    while part:
         await send({"type": "http.response.body", "body": part, "more_body": True})
-        if len(part) >= _PART_SIZE and time.monotonic() - began > _SLICE_SECONDS:
-            await rest()
-            began = time.monotonic()
-    return part is not None
+        following = partial(next, parts, b"")
+        part = await in_turn(following) if len(part) >= _PART_SIZE else following()
+    return has_any

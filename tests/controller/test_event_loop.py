@@ -4,6 +4,9 @@ import asyncio
 import itertools
 import subprocess
 import sys
+import time
+
+import pytest
 
 from paddock.controller import event_loop
 
@@ -52,13 +55,16 @@ def test_grpc_calls_do_not_fall_behind_a_busy_loop():
     assert int(turns) < 120
 
 
-def test_long_work_runs_one_slice_at_a_time():
+def test_long_slices_never_run_in_one_turn():
     happened = []
+
+    def long_slice():
+        time.sleep(0.005)
+        happened.append("slice")
 
     async def work():
         for _ in range(5):
-            await event_loop.rest()
-            happened.append("slice")
+            await event_loop.in_turn(long_slice)
 
     async def main():
         workers = asyncio.gather(*(work() for _ in range(8)))
@@ -69,3 +75,18 @@ def test_long_work_runs_one_slice_at_a_time():
     event_loop.run(main())
     assert happened.count("slice") == 40
     assert ("slice", "slice") not in itertools.pairwise(happened)
+
+
+def test_a_slice_that_fails_or_is_given_up_stops_no_other():
+    ran = []
+
+    async def main():
+        given_up = asyncio.create_task(event_loop.in_turn(lambda: ran.append("given up")))
+        await asyncio.sleep(0)
+        given_up.cancel()
+        with pytest.raises(ZeroDivisionError):
+            await event_loop.in_turn(lambda: 1 / 0)
+        await event_loop.in_turn(lambda: ran.append("last"))
+
+    event_loop.run(main())
+    assert ran == ["last"]
