@@ -55,7 +55,7 @@ def bytes_in_worker(request: pb.Request) -> int:
     """What a worker holds for a request, apart from its contents and its grammar's matcher."""
     prompt, sampling = len(request.prompt), request.sampling
     held = _SEQUENCE_BYTES + request.ByteSize() + TOKEN_BYTES * (prompt + len(request.output))
-    held += _BIAS_BYTES * len(sampling.logit_bias) + _STOP_BYTES * len(request.stop_tokens)
+    held += _BIAS_BYTES * len(sampling.biases) + _STOP_BYTES * len(request.stop_tokens)
     if sampling.repetition_penalty not in (0, 1):
         held += _SEEN_BYTES * prompt
     if request.HasField("prompt_logprobs"):

@@ -135,7 +135,7 @@ class Settings:
         None, "Sequences that may wait before requests are refused. [default: 1024 a worker]"
     )
     request_memory: int = _setting(
-        256 << 20, types.request_memory, "SIZE", "The controller's memory for all open requests."
+        192 << 20, types.request_memory, "SIZE", "The controller's memory for all open requests."
     )
     shutdown_timeout: float = _setting(
         25, types.duration, "TIME", "How long open requests may go on after SIGTERM."

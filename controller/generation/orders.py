@@ -34,9 +34,10 @@ class Orders:
         self.check_tokens(request.logit_bias, "logit_bias")
         ends = () if request.ignore_eos else self._end_tokens
         banned = {token: _BANNED for token in self._defaults.suppressed if token < self._vocab_size}
+        biases = {**request.logit_bias, **banned}
         return pb.Request(
             stop_tokens=[*ends, *request.stop_token_ids],
-            sampling=pb.Sampling(logit_bias={**request.logit_bias, **banned}),
+            sampling=pb.Sampling(biased_tokens=biases, biases=biases.values()),
         )
 
     def make(self, request: Request, prompt: list[int], seed: int, tenant: bytes) -> pb.Request:

@@ -15,7 +15,7 @@ def needs_guide(request: pb.Request) -> bool:
     return bool(
         request.grammar
         or request.min_tokens
-        or sampling.logit_bias
+        or sampling.biases
         or sampling.frequency_penalty
         or sampling.presence_penalty
         or sampling.repetition_penalty not in (0, 1)
@@ -33,7 +33,7 @@ class Guide:
             sampling.repetition_penalty or 1,
             sampling.frequency_penalty,
             sampling.presence_penalty,
-            list(sampling.logit_bias.items()),
+            list(zip(sampling.biased_tokens, sampling.biases, strict=True)),
             list(request.stop_tokens),
             request.min_tokens,
         )

@@ -43,14 +43,14 @@ def growing(number, tokens, mark="#", **more):
     piece = lark.rule(f'"a" | "b" | "c" | {words}')
     request = make_request(number, [5], tokens, 1, seed=number, **more)
     request.grammar = lark.finish(f'{piece}* "{mark}"')
-    request.sampling.logit_bias[VOCAB_SIZE - 1] = -100
+    request.sampling.MergeFrom(pb.Sampling(biased_tokens=[VOCAB_SIZE - 1], biases=[-100]))
     return request
 
 
 def endless(engine, requests):
     [mark] = [n for n, text in enumerate(engine.grammars.vocabulary.tokens) if text == b"#"]
     for request in requests:
-        request.sampling.logit_bias[mark] = -100
+        request.sampling.MergeFrom(pb.Sampling(biased_tokens=[mark], biases=[-100]))
     return run(engine, requests)
 
 

@@ -69,7 +69,8 @@ def timed_engine(
 
 def narrow(request, tokens):
     """With few tokens to choose from, a text repeats itself in part."""
-    request.sampling.logit_bias.update(dict.fromkeys(tokens, 30))
+    biases = dict.fromkeys(tokens, 30)
+    request.sampling.MergeFrom(pb.Sampling(biased_tokens=biases, biases=biases.values()))
     return request
 
 
