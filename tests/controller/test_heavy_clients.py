@@ -1,6 +1,7 @@
 """One client against the rest: what is charged, what is refused, and who still gets through."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -76,6 +77,25 @@ def test_a_lone_message_of_the_largest_size_is_not_taken_for_a_flood(server):
             with pytest.raises(paddock.RequestError) as refusal:
                 client.generate("a " * (15 * MIB))
             assert refusal.value.code == "OUT_OF_RANGE"
+
+
+def test_calls_that_hold_back_their_messages_keep_no_other_waiting(small):
+    may_send = threading.Event()
+
+    def late():
+        may_send.wait(60)
+        yield api.TokenizeRequest(text="a").SerializeToString()
+
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(small.address, options) as channel:
+        tokenize = channel.stream_unary("/paddock.v1.InferenceService/Tokenize")
+        calls = [tokenize.future(late()) for _ in range(100)]
+        try:
+            assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30)
+            assert not any(call.done() for call in calls)
+        finally:
+            may_send.set()
+        assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
 def test_a_long_text_is_tokenized_as_a_whole(small, tiny_model):
