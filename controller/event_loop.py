@@ -8,11 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import uvloop
 
 _Result = TypeVar("_Result")
+_Given = TypeVarTuple("_Given")
 
 _WORK_SECONDS, _REST_SECONDS = 0.004, 0.001
 _MOST_WAKINGS = 4096
@@ -43,7 +44,7 @@ class _Loop(uvloop.Loop):
                 self._worked = 0
                 self.call_later(_REST_SECONDS, self._serve)
 
-    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Callable[[*_Given], Any], *args: *_Given) -> None:
         """gRPC wakes us with a byte for each event, and reads back one for each turn of the loop.
 
         Once that socket was full, no call would go on for some 200 turns.

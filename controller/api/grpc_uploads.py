@@ -6,6 +6,7 @@ charge whatever the process has grown by.
 """
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ class Uploads:
         try:
             await upload.turn
             # gRPC never frees a message that arrives for a read that was cancelled.
-            data = await asyncio.shield(context.read())
+            data = await asyncio.shield(_receive(context))
         finally:
             line.young.discard(upload)
             self._slow.pop(upload, None)
@@ -146,3 +147,9 @@ class Uploads:
             cause = "the server is overloaded: too many large messages are arriving at once"
             for upload in slow[now - self._had_room_at < _GRACE_SECONDS :]:
                 upload.call.interrupt(RequestError(cause, "RESOURCE_EXHAUSTED", retry_after=1))
+
+
+async def _receive(context: grpc.aio.ServicerContext[Any, Any]) -> object:
+    with contextlib.suppress(grpc.aio.BaseError):  # the call has ended, and nobody is waiting
+        return await context.read()
+    return None

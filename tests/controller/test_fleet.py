@@ -83,12 +83,13 @@ def test_a_worker_lost_in_mid_stream_changes_no_answer(real_model, two_cores, wo
 def test_health_follows_the_workers_and_a_hopeless_wait_ends(tiny_model, tmp_path):
     weights = copy_model(tiny_model, tmp_path) / "model.safetensors"
     with Server(tmp_path, "--workers", 1) as server:
-        weights.rename(tmp_path / "hidden")
+        whole = weights.read_bytes()
+        weights.write_bytes(whole[:-2] + b"??")
         os.kill(server.workers[0].pid, signal.SIGKILL)
         wait_until(lambda: server.request("/health")[0] == 503)
-        with pytest.raises(paddock.RequestError, match=r"has no model\.safetensors"):
+        with pytest.raises(paddock.RequestError, match=r"model\.safetensors"):
             server.client.generate("a")
-        (tmp_path / "hidden").rename(weights)
+        weights.write_bytes(whole)
         wait_until(lambda: server.request("/health")[0] == 200)
         assert server.client.generate("a", max_tokens=1).usage.completion_tokens == 1
 

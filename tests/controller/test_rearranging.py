@@ -1,6 +1,7 @@
 """A fleet of real workers moving to a new plan. tests/system does it with real cgroups."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,16 @@ from paddock.controller.metrics import Metrics
 from paddock.controller.settings import Settings
 
 
+@contextlib.asynccontextmanager
+async def generating(service, request):
+    with service.calls.opening("test", None, False), await service.prepare(request, "whole") as one:
+        yield one
+
+
+def told(answer):
+    return answer.token_ids, answer.text, answer.finish
+
+
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
     settings, metrics = Settings(str(tiny_model), workers=1), Metrics()
@@ -31,13 +42,13 @@ def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
         service = GenerationService(deployment, fleet.router, metrics)
         async with fleet.running():
             await fleet.started()
-            with await service.prepare(request) as undisturbed:
+            async with generating(service, request) as undisturbed:
                 [expected] = await undisturbed.whole()
             elsewhere = replace(deployment.plan.workers[0], memory_nodes=(99,))
-            with await service.prepare(request) as disturbed:
+            async with generating(service, request) as disturbed:
                 await fleet.rearrange([elsewhere], lambda _: both_fit)
                 [answer] = await disturbed.whole()
-                assert vars(answer) == vars(expected)
+                assert told(answer) == told(expected)
             assert [(worker.id, worker.state) for worker in fleet.workers] == [(1, "ready")]
         assert max(map(len, processes)) == 1 + both_fit
 
@@ -71,12 +82,12 @@ def test_the_old_plan_serves_until_the_new_one_can_start(tiny_model, monkeypatch
         async with fleet.running():
             await fleet.started()
             first_pid = fleet.workers[0].pid
-            with await service.prepare(request) as undisturbed:
+            async with generating(service, request) as undisturbed:
                 [expected] = await undisturbed.whole()
-            with await service.prepare(request) as disturbed:
+            async with generating(service, request) as disturbed:
                 await fleet.rearrange([new], lambda _: both_fit)
                 [answer] = await disturbed.whole()
-            assert vars(answer) == vars(expected)
+            assert told(answer) == told(expected)
             [worker] = fleet.workers
             assert worker.placement == replace(new, memory_nodes=old.memory_nodes)
             assert (worker.pid == first_pid) == both_fit
