@@ -48,8 +48,10 @@ def make_inputs(server: OwnServer, scale: int) -> dict[str, list[Client]]:
     hanging_up = partial(_hang_up, port, request("/tokenize", {"prompt": megabyte}))
     header = request(_COMPLETIONS, short, header="Cookie: " + "a" * (scale << 26))
     turn = {"role": "user", "content": [{"type": "image_url", "image_url": _large_png()}]}
-    turns = api.GenerateRequest(chat={"messages": [{}] * 10**6}).SerializeToString()
-    scored = api.GenerateRequest(token_ids={"ids": range(100, 1100)}, n=100 * scale)
+    turns = api.GenerateRequest(
+        chat=api.Chat(messages=[api.ChatMessage()] * 10**6)
+    ).SerializeToString()
+    scored = api.GenerateRequest(token_ids=api.TokenIds(ids=range(100, 1100)), n=100 * scale)
     scored.prompt_logprobs, scored.max_tokens = 20, 1
     tokenizing = api.TokenizeRequest(text=text).SerializeToString()
     return {
@@ -69,7 +71,7 @@ def make_inputs(server: OwnServer, scale: int) -> dict[str, list[Client]]:
             {"messages": [{"role": "user", "content": _SENTENCE}] * 10_000},
             scale,
         ),
-        "24 clients send 1 MB and hang up": [hanging_up] * 24 * scale,
+        "24 clients send 1 MB and hang up": [hanging_up for _ in range(24 * scale)],
         "30 requests with `n: 1024`": post(_COMPLETIONS, short | {"n": 1024}, 30 * scale),
         "a header of 64 MiB, with no key": [partial(_send, port, header)],
         "20 uploads that stall at 32 MB": post(_COMPLETIONS, bytes(32 * 10**6), 20 * scale, 1),
@@ -80,7 +82,9 @@ def make_inputs(server: OwnServer, scale: int) -> dict[str, list[Client]]:
         "gRPC: 20 messages of 30 MB": call(
             "Generate", api.GenerateRequest(text="a " * 15 * 10**6).SerializeToString(), 20 * scale
         ),
-        "gRPC: 20 uploads that stall at 32 MB": [partial(_stall_grpc, server)] * 20 * scale,
+        "gRPC: 20 uploads that stall at 32 MB": [
+            partial(_stall_grpc, server) for _ in range(20 * scale)
+        ],
     }
 
 
