@@ -214,9 +214,11 @@ class Connection(H11Protocol):
         if self.fault:
             return
         buffered = len(self.conn.trailing_data[0])
-        held = _CONNECTION_BYTES + _TLS_BYTES * (self.scheme == "https") + len(self._unparsed)
+        pending = buffered + len(self._unparsed) + (len(self.cycle.body) if self.cycle else 0)
+        # The buffers of many uploads must not take what is left for small requests.
+        self._charge.is_under_way = pending <= _AT_ONCE
         try:
-            self._charge.resize(held + buffered + (len(self.cycle.body) if self.cycle else 0))
+            self._charge.resize(_CONNECTION_BYTES + _TLS_BYTES * (self.scheme == "https") + pending)
         except RequestError as error:
             self._refuse(error)
             return
