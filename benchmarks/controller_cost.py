@@ -39,7 +39,7 @@ class NoProcess:
     world: subprocess.Popen[str]
     pid = 0
 
-    def __init__(self, placement: object, call: dict[str, str]) -> None:
+    def __init__(self, placement: object, call: dict[str, str], handovers: object) -> None:
         self.exited = asyncio.Event()
         print(json.dumps([call["address"], call["token"]]), file=self.world.stdin, flush=True)
 

@@ -70,7 +70,7 @@ class Chatter(asyncio.Protocol):
         self._ask(random.randint(1, 384))
 
     def data_received(self, data: bytes) -> None:
-        if data.endswith(b"\r\n0\r\n\r\n"):
+        if data.endswith(b"0\r\n\r\n"):
             self._ask(random.randint(128, 384))
 
     def _ask(self, tokens: int) -> None:
@@ -79,8 +79,8 @@ class Chatter(asyncio.Protocol):
             {"role": "user", "content": " ".join(random.choices(WORDS, k=40))},
         ]
         body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True})
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
-        self._transport.write(f"{head}\r\n\r\n{body}".encode())
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
+        self._transport.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
 
 
 async def main() -> None:

@@ -16,6 +16,8 @@ _PROCESS_BYTES = {"native": 128 * _MIB, "torch": 768 * _MIB}
 # The controller's own, and for each token of the vocabulary, its tokenizer's.
 _CONTROLLER_BYTES, _TOKENIZER_BYTES = 96 * _MIB, 1200
 _IDLE_CHILDREN = 4
+# The controller's for requests. A worker's share holds a full batch and queue of short chats.
+_REQUEST_MEMORY, _REQUEST_MEMORY_A_WORKER, _MOST_REQUEST_MEMORY = 128 * _MIB, 64 * _MIB, 1024 * _MIB
 # A longer one needs so large a cache that the tables of its ropes no longer matter.
 _LONGEST_LIKELY_CONTEXT = 1 << 18
 
@@ -51,6 +53,11 @@ def token_budget(settings: Settings, threads: int) -> int:
     return settings.max_num_batched_tokens or usual
 
 
+def request_memory(settings: Settings, workers: int) -> int:
+    usual = _REQUEST_MEMORY + _REQUEST_MEMORY_A_WORKER * max(1, workers)
+    return settings.request_memory or min(usual, _MOST_REQUEST_MEMORY)
+
+
 def bytes_in_worker(request: pb.Request) -> int:
     """What a worker holds for a request, apart from its contents and its grammar's matcher."""
     prompt, sampling = len(request.prompt), request.sampling
@@ -83,13 +90,14 @@ def with_overhead(
         step_included=least * per_token,
         step_most=most * per_token,
         requests=_requests(served, likely)
+        + (0 if settings.request_memory else _REQUEST_MEMORY_A_WORKER)
         + _grammars(served)
         + _pictures(served, likely, settings.max_image_megapixels * 10**6),
         kv_upkeep=-(-upkeep * _MIB // max(1, kv_per_token)),
         controller=_CONTROLLER_BYTES
         + _TOKENIZER_BYTES * served.vocab_size
         + _IDLE_CHILDREN * CHILD_BYTES
-        + settings.request_memory,
+        + (settings.request_memory or _REQUEST_MEMORY),
     )
 
 

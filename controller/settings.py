@@ -134,8 +134,11 @@ class Settings:
     max_queued: int | None = _count(
         None, "Sequences that may wait before requests are refused. [default: 1024 a worker]"
     )
-    request_memory: int = _setting(
-        192 << 20, types.request_memory, "SIZE", "The controller's memory for all open requests."
+    request_memory: int | None = _setting(
+        None,
+        types.request_memory,
+        "SIZE",
+        "The controller's memory for all open requests. [default: 128 MiB, and 64 a worker]",
     )
     shutdown_timeout: float = _setting(
         25, types.duration, "TIME", "How long open requests may go on after SIGTERM."

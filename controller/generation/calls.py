@@ -6,13 +6,14 @@ import logging
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 
 from paddock.budget import Budget, Charge, current_charge
 from paddock.controller import heap
 from paddock.controller.generation.call import Call, current_call, shutting_down
 from paddock.controller.generation.request import request_id
 from paddock.controller.metrics import Metrics
+from paddock.controller.overhead import request_memory
 from paddock.controller.settings import Settings
 from paddock.errors import RequestError
 
@@ -36,8 +37,9 @@ _REASONS = {
 
 
 class Calls:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self.budget = Budget(settings.request_memory)
+    def __init__(self, settings: Settings, metrics: Metrics, workers: Sized) -> None:
+        self.budget = Budget(request_memory(settings, len(workers)))
+        self._settings, self._workers = settings, workers
         self.is_closed = False
         self._open: dict[Call, bool] = {}  # with whether a shutdown waits for it
         self._refused = metrics.refused
@@ -54,6 +56,10 @@ class Calls:
     @contextlib.contextmanager
     def opening(self, route: str, offered_id: str | None, is_probe: bool) -> Iterator[Call]:
         """An interruption comes out of it as its error. A shutdown does not wait for probes."""
+        # It never shrinks, so that the loss of a host fails no request.
+        self.budget.total = max(
+            self.budget.total, request_memory(self._settings, len(self._workers))
+        )
         call = Call(request_id(offered_id), route, Charge(self.budget), self.is_closed)
         current_call.set(call)
         current_charge.set(call.charge)

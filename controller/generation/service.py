@@ -40,7 +40,7 @@ class GenerationService(Preparer):
 
     def __init__(self, deployment: Deployment, router: Router, metrics: Metrics) -> None:
         super().__init__(deployment)
-        self.calls = Calls(self._settings, metrics)
+        self.calls = Calls(self._settings, metrics, router.workers)
         self.lanes = Lanes()
         self.ledger = Ledger(self._settings, metrics, self.tokenizer.vocabulary)
         self.vectors = Vectors(deployment, self.tokenizer, self._orders)

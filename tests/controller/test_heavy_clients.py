@@ -199,3 +199,10 @@ def test_an_answer_that_outgrows_the_budget_fails_alone(tiny_model):
         assert server.workers[0].generated_tokens > 0
         server.wait_until_idle()
         assert server.json(COMPLETIONS, SHORT)["choices"]
+
+
+@pytest.mark.parametrize(("workers", "mib"), [(1, 192), (2, 256)])
+def test_the_memory_for_requests_grows_with_the_workers(tiny_model, workers, mib):
+    with Server(tiny_model, "--workers", workers) as server:
+        status, reply = server.request("/v1/responses", {"input": [{}] * 400_000})
+    assert (status, f"--request-memory of {mib} MiB" in str(reply)) == (413, True)
