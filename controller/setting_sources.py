@@ -86,7 +86,7 @@ def from_file(path: Path) -> dict[str, Given]:
     for key_node, node in root.value:
         key, where = str(key_node.value), f"{path} line {key_node.start_mark.line + 1}"
         if key == "version":
-            if values[key] != FORMAT_VERSION:
+            if values[key] not in (FORMAT_VERSION, str(FORMAT_VERSION)):
                 raise PaddockError(f"{where}: this Paddock reads version {FORMAT_VERSION} only")
         elif (name := _name_of(key, where)) in given:
             raise PaddockError(f"{where}: {key} is set twice")
