@@ -149,7 +149,9 @@ def membind():
 
 
 def only_hbm():
-    return look_at_one(given=[cgroup("hbm", cpuset_cpus="0-3", cpuset_mems="2")])
+    """The node has 1 GiB, for the whole server at its peak."""
+    confined = cgroup("hbm", cpuset_cpus="0-3", cpuset_mems="2")
+    return look_at_one("--request-memory", "64MiB", given=[confined])
 
 
 def spilling():
