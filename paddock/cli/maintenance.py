@@ -29,6 +29,9 @@ def drain(worker: int, resume: bool, connection: Connection) -> None:
 def restart(workers: tuple[int, ...], connection: Connection) -> None:
     """Replace the processes of WORKERS, or of all, one at a time. No request fails."""
     with connection.client() as client:
-        for worker in workers or [one.id for one in client.status(timeout=10).workers]:
+        if not workers:  # listing them would take an API key, which an admin may not have
+            client.restart()
+            click.echo("Every worker has restarted.")
+        for worker in workers:
             client.restart(worker)
             click.echo(f"Worker {worker} has restarted.")

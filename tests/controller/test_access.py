@@ -130,6 +130,8 @@ def test_admin_calls_need_a_key_of_their_own(server, keyed):
     command = "drain", 0, "--resume", "--grpc-port", keyed.grpc_port
     assert_one_line_error(run_paddock(*command, "--admin-key", "x"), "the admin key is wrong")
     assert run_paddock(*command, "--host", "localhost").stdout == "Worker 0 serves again.\n"
+    restarted = run_paddock("restart", "--grpc-port", keyed.grpc_port)
+    assert restarted.stdout == "Every worker has restarted.\n"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
