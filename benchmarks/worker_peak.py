@@ -30,6 +30,8 @@ SIDE = 8000
 # Small, so that the cache is soon full and hides nothing.
 FLAGS = ["--workers", "1", "--weights", "int8", "--kv-cache-size", "96MiB"]
 FLAGS += ["--max-model-len", "2048"]
+# Or the controller would refuse most of a load before it reached the worker.
+FLAGS += ["--request-memory", "2GiB"]
 
 chance = random.Random(0)
 
