@@ -169,8 +169,8 @@ def main() -> None:
             + "| --- " * 6
             + "|"
         )
-        for name, clients in inputs.items():
-            if not arguments.mix_only:
+        if not arguments.mix_only:
+            for name, clients in inputs.items():
                 started = time.monotonic()
                 report(name, send(clients), started)
         if arguments.seconds:

@@ -16,7 +16,7 @@ _PROCESS_BYTES = {"native": 128 * _MIB, "torch": 768 * _MIB}
 # The controller's own, and for each token of the vocabulary, its tokenizer's.
 _CONTROLLER_BYTES, _TOKENIZER_BYTES = 96 * _MIB, 1200
 _IDLE_CHILDREN = 4
-# The controller's for requests. A worker's share holds a full batch and queue of short chats.
+# The controller's for requests. A worker's share holds about 1,100 short chats.
 _REQUEST_MEMORY, _REQUEST_MEMORY_A_WORKER, _MOST_REQUEST_MEMORY = 128 * _MIB, 64 * _MIB, 1024 * _MIB
 # A longer one needs so large a cache that the tables of its ropes no longer matter.
 _LONGEST_LIKELY_CONTEXT = 1 << 18

@@ -87,7 +87,7 @@ def test_health_follows_the_workers_and_a_hopeless_wait_ends(tiny_model, tmp_pat
         weights.write_bytes(whole[:-2] + b"??")
         os.kill(server.workers[0].pid, signal.SIGKILL)
         wait_until(lambda: server.request("/health")[0] == 503)
-        with pytest.raises(paddock.RequestError, match=r"model\.safetensors"):
+        with pytest.raises(paddock.RequestError, match=r"model\.safetensors has been overwritten"):
             server.client.generate("a")
         weights.write_bytes(whole)
         wait_until(lambda: server.request("/health")[0] == 200)

@@ -25,10 +25,6 @@ async def generating(service, request):
         yield one
 
 
-def told(answer):
-    return answer.token_ids, answer.text, answer.finish
-
-
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
     settings, metrics = Settings(str(tiny_model), workers=1), Metrics()
@@ -48,7 +44,7 @@ def test_a_worker_is_replaced_in_mid_request(tiny_model, both_fit):
             async with generating(service, request) as disturbed:
                 await fleet.rearrange([elsewhere], lambda _: both_fit)
                 [answer] = await disturbed.whole()
-                assert told(answer) == told(expected)
+                assert vars(answer) == vars(expected)
             assert [(worker.id, worker.state) for worker in fleet.workers] == [(1, "ready")]
         assert max(map(len, processes)) == 1 + both_fit
 
@@ -87,7 +83,7 @@ def test_the_old_plan_serves_until_the_new_one_can_start(tiny_model, monkeypatch
             async with generating(service, request) as disturbed:
                 await fleet.rearrange([new], lambda _: both_fit)
                 [answer] = await disturbed.whole()
-            assert told(answer) == told(expected)
+            assert vars(answer) == vars(expected)
             [worker] = fleet.workers
             assert worker.placement == replace(new, memory_nodes=old.memory_nodes)
             assert (worker.pid == first_pid) == both_fit
