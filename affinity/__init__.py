@@ -7,11 +7,11 @@ It needs nothing else of Paddock's, and starts no thread.
 """
 
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.limits import Limits, read_limits
+from paddock.affinity.machine.limits import Limits, read_limits
+from paddock.affinity.machine.topology import Topology, read_topology
 from paddock.affinity.pinning import apply_placement
-from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
-from paddock.affinity.planner import plan
-from paddock.affinity.topology import Topology, read_topology
+from paddock.affinity.placement import ModelSize, Placement, Plan, Team, Wishes
+from paddock.affinity.planning.planner import plan
 
 __all__ = [
     "Limits",
@@ -19,6 +19,7 @@ __all__ = [
     "Placement",
     "PlacementError",
     "Plan",
+    "Team",
     "Topology",
     "Wishes",
     "apply_placement",

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddock.affinity import sysfs
+from paddock.affinity.machine import sysfs
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from paddock.affinity import sysfs
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.mempolicy import prefer_nodes
+from paddock.affinity.machine import sysfs
+from paddock.affinity.machine.mempolicy import prefer_nodes
 from paddock.affinity.notation import format_list
 from paddock.affinity.placement import Placement
 

@@ -1,9 +1,15 @@
 """What goes into a plan, and what comes out."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import Literal, Self
 
-from paddock.affinity.gpus import Gpu
+from paddock.affinity.machine.gpus import Gpu
+
+# For each thread, the CPUs that it may run on. A thread without any is not pinned.
+ThreadCpus = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -54,23 +60,81 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class Team:
+    """Some of a worker's threads, and the part of its weights and KV cache that they read."""
+
+    # Where each thread may run: one core, or under a CPU quota, any of the team's.
+    thread_cpus: ThreadCpus
+    # In order of preference.
+    memory_nodes: tuple[int, ...] = ()
+    # The nodes for its threads' scratch. Empty keeps the policy that the user set.
+    home_nodes: tuple[int, ...] = ()
+    # Of every weight matrix, and of the KV cache. A worker's shares add up to 1.
+    share: float = 1.0
+    weights: tuple[Extent, ...] = ()
+    cache: tuple[Extent, ...] = ()
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(sorted(set(chain(*self.thread_cpus))))
+
+    @property
+    def threads(self) -> int:
+        return len(self.thread_cpus)
+
+
+@dataclass(frozen=True)
 class Placement:
     """One worker's part of a plan."""
 
-    cpus: tuple[int, ...]
-    # Where each compute thread may run: one core, or under a CPU quota, all of `cpus`.
-    thread_cpus: tuple[tuple[int, ...], ...]
-    # In order of preference.
-    memory_nodes: tuple[int, ...]
-    # The nodes for everything but weights and cache. Empty keeps the policy that the user set.
-    home_nodes: tuple[int, ...] = ()
-    weights: tuple[Extent, ...] = ()
-    cache: tuple[Extent, ...] = ()
+    teams: tuple[Team, ...]  # at least one
     # The memory asked for is out of first touch's reach, so a denied policy call is an error.
     needs_policy: bool = False
     gpu: str | None = None  # its UUID
     gpu_cache: int = 0  # with a GPU, the KV cache is there and has this many bytes
     overhead: int = 0  # the most that it holds besides weights and cache
+
+    @classmethod
+    def of_threads(cls, *teams: Sequence[Sequence[int]]) -> Self:
+        """Without a memory plan, from the CPUs of each thread of each team.
+
+        `of_threads([()] * 3)` is one team of three unpinned threads, and `of_threads([[0]], [[1]])`
+        is two teams of one core.
+        """
+        threads = sum(map(len, teams))
+        return cls(tuple(Team(tuple(map(tuple, one)), share=len(one) / threads) for one in teams))
+
+    def repinned(self, teams: Iterable[ThreadCpus]) -> Self:
+        """With other threads for each team. Shares and memory are fixed once a worker runs."""
+        pairs = zip(self.teams, teams, strict=True)
+        return replace(self, teams=tuple(replace(one, thread_cpus=cpus) for one, cpus in pairs))
+
+    @property
+    def thread_cpus(self) -> ThreadCpus:
+        return tuple(cpus for team in self.teams for cpus in team.thread_cpus)
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(sorted(set(chain(*self.thread_cpus))))
+
+    @property
+    def memory_nodes(self) -> tuple[int, ...]:
+        """Every team's first choice, then every team's second, and so on."""
+        choices = chain(*zip_longest(*(team.memory_nodes for team in self.teams)))
+        return tuple(node for node in dict.fromkeys(choices) if node is not None)
+
+    @property
+    def home_nodes(self) -> tuple[int, ...]:
+        """For what all teams use, such as activations. Empty keeps the policy that the user set."""
+        return tuple(sorted({node for team in self.teams for node in team.home_nodes}))
+
+    @property
+    def weights(self) -> tuple[Extent, ...]:
+        return _added_up(extent for team in self.teams for extent in team.weights)
+
+    @property
+    def cache(self) -> tuple[Extent, ...]:
+        return _added_up(extent for team in self.teams for extent in team.cache)
 
     @property
     def threads(self) -> int:
@@ -99,3 +163,10 @@ class Plan:
     reasons: tuple[str, ...]
     warnings: tuple[str, ...]
     controller_bytes: int = 0
+
+
+def _added_up(extents: Iterable[Extent]) -> tuple[Extent, ...]:
+    sizes = Counter[tuple[int, ...]]()
+    for extent in extents:
+        sizes[extent.nodes] += extent.size
+    return tuple(Extent(nodes, size) for nodes, size in sizes.items())

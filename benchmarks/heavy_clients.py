@@ -22,7 +22,7 @@ from fleets import serving
 from heavy_inputs import Client, make_inputs
 
 import paddock
-from paddock.affinity.cgroups import Cgroups
+from paddock.affinity.machine.cgroups import Cgroups
 from paddock.own_server import OwnServer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

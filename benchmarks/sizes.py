@@ -33,7 +33,7 @@ def compare(path: Path, weights: str) -> tuple[int, int]:
     footprint = Footprint([Checkpoint.open(path)], config)
     [sizes], [spec] = footprint.sizes, footprint.specs
     cache = BLOCKS * spec.block_bytes + 4 * spec.state_slots(0) * spec.state_floats
-    before, placement = resident(), Placement(tuple(CPUS), tuple((cpu,) for cpu in CPUS), ())
+    before, placement = resident(), Placement.of_threads([[cpu] for cpu in CPUS])
     engine = load_engine(footprint.config, [ModelAddress(str(path))], placement)
     for number in range(BLOCKS // 2):
         engine.add(EngineRequest(number, random.choices(range(400), k=32), Generate(1)))

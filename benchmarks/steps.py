@@ -54,7 +54,7 @@ def make_engine(
         enable_prefix_caching=reuses,
         target_token_gap=0,
     )
-    placement = Placement(tuple(CPUS), tuple((cpu,) for cpu in CPUS), ())
+    placement = Placement.of_threads([[cpu] for cpu in CPUS])
     return load_engine(config, [ModelAddress(str(folder))], placement)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from paddock.affinity import Placement
+from paddock.affinity.placement import ThreadCpus
 
 # A worker that gets nothing done for this long is replaced.
 STUCK_SECONDS = 8
@@ -25,9 +26,9 @@ class Dial(NamedTuple):
 
 
 class Repin(NamedTuple):
-    """To a worker: move to other CPUs, and keep your memory and your sequences."""
+    """To a worker: move to other CPUs, and keep your teams, your memory and your sequences."""
 
-    thread_cpus: Sequence[Sequence[int]]
+    teams: tuple[ThreadCpus, ...]  # one of them may have no thread left
 
 
 class Notice(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from paddock.affinity import Placement
@@ -48,6 +47,5 @@ def stand_ins(change: Change) -> list[Placement]:
     for index, worker in enumerate(change.leaving):
         first = index * len(threads) // count
         own = tuple(threads[first : max(first + 1, (index + 1) * len(threads) // count)])
-        cpus = tuple(sorted({cpu for cpus in own for cpu in cpus}))
-        places.append(replace(worker.placement, cpus=cpus, thread_cpus=own))
+        places.append(worker.placement.repinned([own]))
     return places

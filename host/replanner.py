@@ -14,9 +14,9 @@ from paddock.affinity import (
     read_limits,
     read_topology,
 )
-from paddock.affinity.following import follow_limits, relax_wishes
 from paddock.affinity.notation import counted, format_list
 from paddock.affinity.pinning import confine
+from paddock.affinity.planning.following import follow_limits, relax_wishes
 from paddock.host.planning import Machine
 
 # Whether these new workers have room while the old ones still run.

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from paddock.affinity import PlacementError, Wishes
-from paddock.affinity.gpus import Gpu, read_gpus
+from paddock.affinity.machine.gpus import Gpu, read_gpus
 from paddock.affinity.notation import parse_list
 from paddock.contract import setting_types as kinds
 from paddock.contract.errors import PaddockError

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from paddock.affinity import Placement
@@ -78,11 +77,11 @@ class Supervisor:
             self._process.kill()
 
     def repin(self, placement: Placement) -> None:
-        """Takes another placement's CPUs. Its memory, and so its cache's size, stay."""
+        """Takes the CPUs of another with as many teams. Its memory and its cache's size stay."""
+        teams = tuple(team.thread_cpus for team in placement.teams)
         if self._process:
-            self._process.send(Repin(placement.thread_cpus))
-        cpus, threads = placement.cpus, placement.thread_cpus
-        self.update(placement=replace(self.placement, cpus=cpus, thread_cpus=threads))
+            self._process.send(Repin(teams))
+        self.update(placement=self.placement.repinned(teams))
 
     def forget_controller(self) -> None:
         """Whatever it says of an earlier call no longer counts."""

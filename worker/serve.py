@@ -79,8 +79,9 @@ class _Worker:
         if isinstance(message, Repin):
             # If the cpuset has changed yet again, the agent will send another plan.
             with contextlib.suppress(PlacementError, RuntimeError):
-                confine({cpu for cpus in message.thread_cpus for cpu in cpus})
-                engine.backend.set_threads(message.thread_cpus)
+                threads = [cpus for team in message.teams for cpus in team]
+                confine({cpu for cpus in threads for cpu in cpus})
+                engine.backend.set_threads(threads)
         elif isinstance(message, Dial):
             self._hang_up()
             hello = engine.backend.instruction_set, self._warnings

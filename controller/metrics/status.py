@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from prometheus_client import Counter
 
 import paddock
-from paddock.affinity.cgroups import Cgroups
+from paddock.affinity.machine.cgroups import Cgroups
 from paddock.controller.fleet.host import Host
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.worker import Worker

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from paddock.affinity import Placement
+from paddock.affinity import Placement, Team
 from paddock.affinity.observing import Whereabouts
 from paddock.affinity.placement import Extent
 from paddock.contract.supervision import WorkerReport
@@ -13,24 +13,30 @@ from paddock.proto import join_pb2 as join
 
 
 def encode_report(report: WorkerReport) -> join.WorkerReport:
-    threads = [{"ids": cpus} for cpus in report.placement.thread_cpus]
-    placement: dict[str, Any] = asdict(report.placement) | {"thread_cpus": threads}
+    placement = asdict(report.placement)
+    for team in placement["teams"]:
+        team["thread_cpus"] = [{"ids": cpus} for cpus in team["thread_cpus"]]
     fields: dict[str, Any] = report._asdict() | {"placement": join.Placement(**placement)}
     return join.WorkerReport(**fields)
 
 
 def decode_report(report: join.WorkerReport) -> WorkerReport:
     sent = report.placement
-    placement: dict[str, Any] = fields_of(sent) | {
-        "thread_cpus": tuple(tuple(cpus.ids) for cpus in sent.thread_cpus),
-        "weights": tuple(Extent(**fields_of(one)) for one in sent.weights),
-        "cache": tuple(Extent(**fields_of(one)) for one in sent.cache),
-    }
+    placement: dict[str, Any] = fields_of(sent) | {"teams": tuple(map(_decode_team, sent.teams))}
     own: dict[str, Any] = {
         "placement": Placement(**placement),
         "cause": printable(report.cause, 400),
     }
     return WorkerReport(**fields_of(report) | own)
+
+
+def _decode_team(team: join.Team) -> Team:
+    own: dict[str, Any] = {
+        "thread_cpus": tuple(tuple(cpus.ids) for cpus in team.thread_cpus),
+        "weights": tuple(Extent(**fields_of(one)) for one in team.weights),
+        "cache": tuple(Extent(**fields_of(one)) for one in team.cache),
+    }
+    return Team(**fields_of(team) | own)
 
 
 def encode_observations(seen: dict[int, Whereabouts]) -> join.Observations:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from paddock.affinity import Limits, read_limits, read_topology
 from paddock.affinity.claims import Claims
-from paddock.affinity.following import follow_limits
-from paddock.affinity.memory_plan import DoesNotFit
 from paddock.affinity.notation import counted, format_list, format_size
+from paddock.affinity.planning.following import follow_limits
+from paddock.affinity.planning.memory_plan import DoesNotFit
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.wire import fields_of

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 from paddock.affinity import PlacementError, read_limits, read_topology
-from paddock.affinity.usable_cores import usable_cores
+from paddock.affinity.planning.usable_cores import usable_cores
 from paddock.contract.errors import PaddockError
 from paddock.host.joining.trust import Invitation
 from paddock.host.settings import JoinerSettings, JoinSettings, ModelSettings

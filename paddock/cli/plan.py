@@ -29,7 +29,7 @@ def plan(
 ) -> None:
     """Show what `serve` would do with the same flags, and why. It starts nothing."""
     from paddock.affinity.claims import Claims
-    from paddock.affinity.gpus import read_gpus
+    from paddock.affinity.machine.gpus import read_gpus
     from paddock.cli.displays.plan import draw, plan_json
 
     root = sysroot or Path("/")
@@ -67,7 +67,7 @@ def _size(settings: Settings) -> ModelSize:
 
 
 def _save(root: Path, archive: Path) -> None:
-    from paddock.affinity.capture import capture
+    from paddock.affinity.machine.capture import capture
 
     try:
         capture(root, archive)

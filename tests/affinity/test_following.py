@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from machines import GIB, write_machine
 
 from paddock.affinity import Limits, Wishes, plan, read_topology
-from paddock.affinity.cgroups import Bound
-from paddock.affinity.following import follow_limits, relax_wishes
+from paddock.affinity.machine.cgroups import Bound
+from paddock.affinity.planning.following import follow_limits, relax_wishes
 
 
 @pytest.fixture(scope="module")

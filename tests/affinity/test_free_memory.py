@@ -15,8 +15,8 @@ from paddock.affinity import (
     read_limits,
     read_topology,
 )
-from paddock.affinity.capture import capture
-from paddock.affinity.cgroups import Bound
+from paddock.affinity.machine.capture import capture
+from paddock.affinity.machine.cgroups import Bound
 
 NODE = "sys/devices/system/node"
 EIGHT_B = ModelSize(15 * GIB, GIB, GIB // 8, 16 * GIB, 256 * GIB, controller=GIB // 2)

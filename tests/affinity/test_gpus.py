@@ -6,9 +6,10 @@ import pynvml
 import pytest
 from machines import write, write_machine
 
-from paddock.affinity import Limits, ModelSize, PlacementError, Wishes, gpus, plan, read_topology
+from paddock.affinity import Limits, ModelSize, PlacementError, Wishes, plan, read_topology
 from paddock.affinity.claims import Claims
-from paddock.affinity.gpus import Gpu, read_gpus
+from paddock.affinity.machine import gpus
+from paddock.affinity.machine.gpus import Gpu, read_gpus
 from paddock.contract.engine_config import EngineConfig
 from paddock.host.planning import Machine, Reserve, plan_host
 from paddock.host.settings import PlacementSettings

@@ -15,10 +15,10 @@ from paddock.affinity import (
     plan,
     read_topology,
 )
-from paddock.affinity.cgroups import Bound
-from paddock.affinity.cores import Core
-from paddock.affinity.mempolicy import MemoryPolicy
-from paddock.affinity.nodes import Node
+from paddock.affinity.machine.cgroups import Bound
+from paddock.affinity.machine.cores import Core
+from paddock.affinity.machine.mempolicy import MemoryPolicy
+from paddock.affinity.machine.nodes import Node
 from paddock.affinity.notation import format_list
 from paddock.affinity.placement import Extent
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from machines import GIB, write, write_machine
 
 from paddock.affinity import PlacementError, read_limits, read_topology
-from paddock.affinity.cgroups import Bound
-from paddock.affinity.mempolicy import MemoryPolicy
+from paddock.affinity.machine.cgroups import Bound
+from paddock.affinity.machine.mempolicy import MemoryPolicy
 from paddock.affinity.notation import format_list, parse_list, parse_size
 
 CPU, NODE = "sys/devices/system/cpu", "sys/devices/system/node"

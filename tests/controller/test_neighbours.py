@@ -53,7 +53,7 @@ def test_a_denied_memory_policy_is_an_error_where_hbm_was_asked_for():
     script = (
         "import os; from paddock.affinity import *\n"
         "cpus = tuple(os.sched_getaffinity(0))\n"
-        "apply_placement(Placement(cpus, (cpus,), (0,), (0,), needs_policy=True))"
+        "apply_placement(Placement((Team((cpus,), (0,), (0,)),), needs_policy=True))"
     )
     result = subprocess.run(
         [*DENYING, sys.executable, "-c", script], capture_output=True, text=True

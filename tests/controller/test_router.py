@@ -43,7 +43,7 @@ def make_router(*threads, places=64, blocks=10_000, spec=None, **options):
     router = Router(Metrics(), **options)
     config = replace(SMALL, blocks=blocks, max_num_batched_tokens=1024, max_num_seqs=places)
     for number, count in enumerate(threads):
-        placement = Placement(cpus=(0,), thread_cpus=((0,),) * count, memory_nodes=(0,))
+        placement = Placement.of_threads([[0]] * count)
         router.workers.append(Worker(number, placement, config, spec or spec_of()))
         router.workers[-1].state = "ready"
     return router, router.workers

@@ -34,6 +34,10 @@ def plan(tiny_model):
     return plan_host([Checkpoint.open(tiny_model)], EngineConfig(), machine, Reserve(0))
 
 
+def elsewhere(placement):
+    return replace(placement, teams=(replace(placement.teams[0], memory_nodes=(99,)),))
+
+
 @contextlib.asynccontextmanager
 async def serving(plan):
     router = Router(metrics := Metrics())
@@ -72,9 +76,7 @@ def test_a_worker_is_replaced_in_mid_stream(plan, both_fit):
             stream.shortcut = lambda _: os.kill(old.pid, signal.SIGSTOP)
             deltas = await stream.read()
             stream.shortcut = None
-            await server.agent.rearrange(
-                [replace(plan.plan.workers[0], memory_nodes=(99,))], lambda _: both_fit
-            )
+            await server.agent.rearrange([elsewhere(plan.plan.workers[0])], lambda _: both_fit)
             while not deltas[-1].finish:
                 deltas += await stream.read()
             tokens = [token for delta in deltas for token in delta.token_ids]
@@ -91,7 +93,7 @@ def test_a_worker_is_replaced_in_mid_stream(plan, both_fit):
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_the_old_plan_serves_until_the_new_one_can_start(plan, monkeypatch, both_fit):
     [old] = plan.plan.workers
-    new = replace(old, memory_nodes=(99,), cpus=old.thread_cpus[0], thread_cpus=old.thread_cpus[:1])
+    new = elsewhere(old).repinned([old.thread_cpus[:1]])
     broken, config_for = {new}, HostPlan.config_for
 
     def unless_broken(plan, placement):
@@ -111,7 +113,7 @@ def test_the_old_plan_serves_until_the_new_one_can_start(plan, monkeypatch, both
                 [answer] = await disturbed.whole()
             assert vars(answer) == vars(server.expected)
             [worker] = fleet.workers
-            assert worker.placement == replace(new, memory_nodes=old.memory_nodes)
+            assert worker.placement == old.repinned([new.thread_cpus])
             assert (worker.pid == first_pid) == both_fit
 
             broken.clear()

@@ -138,7 +138,7 @@ def test_what_is_written_during_a_load_is_never_served(tiny_model, folder):
         """Each report of progress is followed by the next of these."""
         waiting = list(writes)
         models = [ModelAddress(handover.address, handover.digest)]
-        place = Placement(cpus=(), thread_cpus=((),), memory_nodes=())
+        place = Placement.of_threads([()])
         return load_engine(
             engines.SMALL, models, place, lambda _: waiting and file.write_bytes(waiting.pop(0))
         )

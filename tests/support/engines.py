@@ -18,7 +18,7 @@ SMALL = EngineConfig(
 
 
 def make_engine(folder, threads=1, draft=None, **changes):
-    unpinned = Placement(cpus=(), thread_cpus=((),) * threads, memory_nodes=())
+    unpinned = Placement.of_threads([()] * threads)
     models = [
         one if isinstance(one, ModelAddress) else ModelAddress(str(one))
         for one in filter(None, [folder, draft])

@@ -7,11 +7,11 @@ from rich.console import Console
 from rich.tree import Tree
 
 from paddock.affinity import Limits, Placement, Plan, Topology
-from paddock.affinity.gpus import Gpu
-from paddock.affinity.nodes import UNKNOWN_SIZE, Node
+from paddock.affinity.machine.gpus import Gpu
+from paddock.affinity.machine.nodes import UNKNOWN_SIZE, Node
 from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.placement import Extent
-from paddock.affinity.splitting import group_by
+from paddock.affinity.planning.splitting import group_by
 
 _KINDS = {"ddr": "DDR", "hbm": "HBM", "cxl": "CXL memory", "gpu": "GPU memory"}
 

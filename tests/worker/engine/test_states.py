@@ -25,7 +25,7 @@ class Job(job.Job):
 @pytest.fixture
 def routed(tmp_path, request):
     engine = make_engine(save_family(tmp_path, request.param), max_model_len=512)
-    worker = Worker(0, Placement((0,), ((0,),), (0,)), SMALL, engine.backend.store.spec)
+    worker = Worker(0, Placement.of_threads([[0]]), SMALL, engine.backend.store.spec)
     worker.state, router = "ready", Router(Metrics())
     router.workers.append(worker)
 

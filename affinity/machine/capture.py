@@ -7,9 +7,9 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from paddock.affinity import sysfs
-from paddock.affinity.cgroups import Cgroups
-from paddock.affinity.free_memory import ARC_FILE
+from paddock.affinity.machine import sysfs
+from paddock.affinity.machine.cgroups import Cgroups
+from paddock.affinity.machine.free_memory import ARC_FILE
 
 _VERSION_FILE, _VERSION = "paddock-capture-version", "1"
 _CPU, _NODE = "sys/devices/system/cpu", "sys/devices/system/node"

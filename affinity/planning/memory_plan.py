@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from paddock.affinity.cgroups import Bound
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.gpus import Gpu
-from paddock.affinity.limits import Limits
+from paddock.affinity.machine.cgroups import Bound
+from paddock.affinity.machine.gpus import Gpu
+from paddock.affinity.machine.limits import Limits
+from paddock.affinity.machine.topology import Topology
 from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.placement import Extent, ModelSize, Wishes
-from paddock.affinity.splitting import Group
-from paddock.affinity.topology import Topology
+from paddock.affinity.planning.splitting import Group
 
 # Nodes that are used alike. A worker fills one tier before it goes on to the next.
 Tier = tuple[int, ...]

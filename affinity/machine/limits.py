@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paddock.affinity import free_memory, sysfs
-from paddock.affinity.cgroups import Bound, Cgroups
-from paddock.affinity.mempolicy import MemoryPolicy, read_policy
+from paddock.affinity.machine import free_memory, sysfs
+from paddock.affinity.machine.cgroups import Bound, Cgroups
+from paddock.affinity.machine.mempolicy import MemoryPolicy, read_policy
 from paddock.affinity.notation import parse_list, parse_mask
 
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from paddock.affinity.limits import Limits
+from paddock.affinity.machine.limits import Limits
+from paddock.affinity.machine.topology import Topology
 from paddock.affinity.placement import Wishes
-from paddock.affinity.topology import Topology
 
 
 def follow_limits(start: Limits, now: Limits, topology: Topology) -> Limits:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from paddock.affinity import free_memory, sysfs
+from paddock.affinity.machine import free_memory, sysfs
 
 Kind = Literal["ddr", "hbm", "cxl", "persistent", "gpu", "slow", "unknown", "none"]
 

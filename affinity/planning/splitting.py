@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, combinations, zip_longest
 
-from paddock.affinity.cores import Core
-from paddock.affinity.topology import Topology
+from paddock.affinity.machine.cores import Core
+from paddock.affinity.machine.topology import Topology
 
 Group = list[Core]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from paddock.affinity import free_memory, sysfs
+from paddock.affinity.machine import free_memory, sysfs
 
 # cgroup v1 writes "no limit" as a number near 2^63.
 _NO_LIMIT = 1 << 60

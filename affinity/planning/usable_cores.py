@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paddock.affinity import splitting
-from paddock.affinity.cores import Core
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.limits import Limits
+from paddock.affinity.machine.cores import Core
+from paddock.affinity.machine.limits import Limits
+from paddock.affinity.machine.topology import Topology
 from paddock.affinity.notation import counted, format_list
 from paddock.affinity.placement import Wishes
-from paddock.affinity.topology import Topology
+from paddock.affinity.planning import splitting
 
 
 def usable_cores(

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from paddock.affinity import sysfs
+from paddock.affinity.machine import sysfs
 
 ARC_FILE = "proc/spl/kstat/zfs/arcstats"
 # The same machine's totals differ by less than this, between /proc and /sys.

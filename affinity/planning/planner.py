@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 
-from paddock.affinity import splitting
-from paddock.affinity.cores import Core
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.limits import Limits
-from paddock.affinity.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory, gpu_cache
+from paddock.affinity.machine.cores import Core
+from paddock.affinity.machine.limits import Limits
+from paddock.affinity.machine.topology import Topology
 from paddock.affinity.notation import counted, format_list, format_size
-from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
-from paddock.affinity.splitting import Group
-from paddock.affinity.topology import Topology
-from paddock.affinity.usable_cores import describe_holders, usable_cores
+from paddock.affinity.placement import ModelSize, Placement, Plan, Team, Wishes
+from paddock.affinity.planning import splitting
+from paddock.affinity.planning.memory_plan import DoesNotFit, MemoryPlanner, WorkerMemory, gpu_cache
+from paddock.affinity.planning.splitting import Group
+from paddock.affinity.planning.usable_cores import describe_holders, usable_cores
 
 # From here up, a core for the controller costs about 3% or less, and spares one worker its stalls.
 _LARGE_HOST_CORES = 32
@@ -192,16 +192,9 @@ class _Planner:
 
     def _place(self, group: Group, threads: int, memory: WorkerMemory) -> Placement:
         cpus = _cpus_of(group)
-        return Placement(
-            cpus=cpus,
-            thread_cpus=(cpus,) * threads if self._thread_limit else tuple(c.cpus for c in group),
-            memory_nodes=memory.nodes,
-            home_nodes=memory.home,
-            weights=memory.weights,
-            cache=memory.cache,
-            needs_policy=memory.needs_policy,
-            overhead=memory.overhead,
-        )
+        thread_cpus = (cpus,) * threads if self._thread_limit else tuple(c.cpus for c in group)
+        team = Team(thread_cpus, memory.nodes, memory.home, 1.0, memory.weights, memory.cache)
+        return Placement((team,), needs_policy=memory.needs_policy, overhead=memory.overhead)
 
     def _explain_memory(self, workers: tuple[Placement, ...]) -> None:
         used = set(chain(*(worker.memory_nodes for worker in workers)))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddock.affinity.cores import Core, read_cores
-from paddock.affinity.nodes import FAR, Node, read_nodes
+from paddock.affinity.machine.cores import Core, read_cores
+from paddock.affinity.machine.nodes import FAR, Node, read_nodes
 
 
 @dataclass(frozen=True)

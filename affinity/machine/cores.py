@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddock.affinity import sysfs
 from paddock.affinity.errors import PlacementError
-from paddock.affinity.limits import read_mask
-from paddock.affinity.nodes import Node
+from paddock.affinity.machine import sysfs
+from paddock.affinity.machine.limits import read_mask
+from paddock.affinity.machine.nodes import Node
 
 _SIBLING_FILES = ("core_cpus_list", "thread_siblings_list", "core_cpus", "thread_siblings")
 # The first that every CPU has is believed. Base frequency comes late, because Speed Select gives
@@ -54,6 +54,11 @@ def read_cores(root: Path, nodes: dict[int, Node]) -> tuple[tuple[Core, ...], tu
         cores.append(Core(cpus, node, package, _l3(folder / f"cpu{cpu}"), speed_classes[cpu]))
     warning = f"cannot read the CPU topology in {folder}, so each CPU counts as a core"
     return tuple(cores), (warning,) if guessed else ()
+
+
+def l3_of(cpu: int) -> int:
+    """On this machine: the lowest CPU that shares this one's L3 cache, or 0 if Linux cannot say."""
+    return _l3(Path(f"/sys/devices/system/cpu/cpu{cpu}"))
 
 
 def _online_cpus(root: Path, folder: Path) -> frozenset[int]:

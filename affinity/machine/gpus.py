@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddock.affinity import sysfs
+from paddock.affinity.machine import sysfs
 
 
 @dataclass(frozen=True)

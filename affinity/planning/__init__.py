@@ -1,0 +1,1 @@
+"""Lays workers and their teams out on a machine. Nothing here reads or changes one."""
