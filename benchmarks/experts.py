@@ -8,22 +8,10 @@ from random_checkpoints import write_safetensors
 from steps import bytes_a_token, make_engine, time_against_bandwidth
 
 from limits import probing
+from paddock.doctor.random_models import QWEN3_30B_A3B
 
 # Four of Qwen3-30B-A3B's 48 layers, and a fifth of its vocabulary.
-CONFIG = {
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 4,
-    "vocab_size": 30_000,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
+CONFIG = QWEN3_30B_A3B | {"num_hidden_layers": 4, "vocab_size": 30_000}
 CONTEXT = 64
 
 

@@ -9,26 +9,18 @@ from pathlib import Path
 from contenders import CORES, GGUF, PEERS, models_folder
 from steps import make_engine, time_steps, unpin
 
+from paddock.doctor.random_models import LLAMA_3_8B
 from paddock.models.files.hub.locate import locate
 
 CONTEXT, DECODED = 4096, 32
-SHAPES = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "num_hidden_layers": 4,
-    "vocab_size": 49152,
-    "max_position_embeddings": 8192,
-}
+SHAPES = LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 49152, "max_position_embeddings": 8192}
 
 
 def make_models(folder: Path) -> None:
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model("llama", **SHAPES)
+    config = transformers.AutoConfig.for_model(**SHAPES)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     model.save_pretrained(folder / "original")
     for file in locate("HuggingFaceTB/SmolLM2-360M-Instruct").glob("tokenizer*.json"):

@@ -6,16 +6,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from large_shapes import SHAPES
 from random_checkpoints import QUANTIZATIONS, write_gguf, write_safetensors
 from steps import make_engine
 
+from paddock.doctor.random_models import LLAMA_3_8B
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.files.gguf.layout import QUANTIZED_TYPES
 from paddock.models.files.hub.locate import locate
 
 # The vocabulary is cut to the share that it has of a whole 8B model.
-CONFIG = SHAPES | {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 8192}
+CONFIG = LLAMA_3_8B | {"num_hidden_layers": 2, "vocab_size": 8192}
 GGUF_TYPES = ["Q4_K_M", "Q5_K_M", *(name.upper() for name in QUANTIZED_TYPES)]
 
 

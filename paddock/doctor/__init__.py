@@ -1,0 +1,1 @@
+"""`paddock doctor`: measures a machine, and names what costs it speed."""
