@@ -8,6 +8,7 @@ from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.requests import EngineRequest, Generate
 from paddock.models.graph.cache import LEAST_STATES, CacheSpec
+from paddock.models.graph.graph import TOKENS_PER_LOGIT_ROW
 from paddock.models.graph.measure import measure
 from paddock.models.model import Model
 from paddock.text.grammars.compiling import WORKER_GRAMMAR_BYTES
@@ -94,8 +95,11 @@ class Footprint:
     def size(self) -> ModelSize:
         config, served = self.config, self._served
         likely = min(self.context, _LONGEST_LIKELY_CONTEXT)
-        per_token = sum(sizes.per_token for sizes in self.sizes)
+        per_token = sum(
+            sizes.per_token + sizes.per_logit_row // TOKENS_PER_LOGIT_ROW for sizes in self.sizes
+        )
         least, most = (token_budget(self.config, threads) for threads in (1, _MOST_BUDGET))
+        growth = sum(sizes.working(most, 0) - sizes.working(least, 0) for sizes in self.sizes)
         # Windows let a block stand for more tokens than its own.
         tokens = -(-self.context * self.block_bytes // self.kv_bytes(self.context, 1))
         # A token may be held by a request that was sent for it, and by one that has generated it.
@@ -112,7 +116,7 @@ class Footprint:
             per_thread=_THREAD_BYTES + _SAMPLER_BYTES * served.config.vocab_size,
             step_per_thread=_BUDGET_PER_THREAD * per_token,
             step_included=least * per_token,
-            step_most=most * per_token,
+            step_most=least * per_token + growth,
             requests=self._requests(likely) + self._grammars() + self._images(likely),
             kv_upkeep=-(-upkeep * _MIB // self.block_bytes),
         )

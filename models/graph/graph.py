@@ -11,8 +11,17 @@ from paddock.models.graph.weights import Weight
 
 _Part = TypeVar("_Part")
 
-# Logits are taken this many rows at a time, which bounds their memory whatever the prompt.
-MAX_LOGIT_ROWS = 64
+# Final hidden states are taken this many rows at a time.
+MAX_FEATURE_ROWS = 64
+TOKENS_PER_LOGIT_ROW = 8
+
+
+def max_logit_rows(token_budget: int) -> int:
+    """Logits are taken this many rows at a time, which bounds their memory whatever the prompt.
+
+    Each turn reads the whole output layer, so a large worker takes a full batch in one.
+    """
+    return min(max(64, token_budget // TOKENS_PER_LOGIT_ROW), 256)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +36,7 @@ class Stage:
     """What one call computes."""
 
     results: tuple[Node, ...]
-    rows: int = 0  # the most that it takes; 0 is a step's token budget
+    rows: int = 0  # the most that it takes; 0 follows from a step's token budget
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -94,8 +103,9 @@ class Graph:
             if any(source is last or source in after for source in node.inputs):
                 inputs = tuple(after.get(source) or carry(source) for source in node.inputs)
                 after[node] = Node(node.op, node.width, inputs)
-        head = Stage((after[logits],), MAX_LOGIT_ROWS) if logits else None
-        return cls(Stage(tuple(carried)), Stage((after[features],), MAX_LOGIT_ROWS), head, encoder)
+        tail = Stage((after[features],), MAX_FEATURE_ROWS)
+        head = Stage((after[logits],)) if logits else None
+        return cls(Stage(tuple(carried)), tail, head, encoder)
 
     @property
     def encoder_stages(self) -> list[Stage]:

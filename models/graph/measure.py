@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paddock.models.graph import ops
 from paddock.models.graph.cache import padded
-from paddock.models.graph.graph import Graph, Node, Stage
+from paddock.models.graph.graph import Graph, Node, Stage, max_logit_rows
 from paddock.models.graph.weights import Matrix
 
 # The kernels pad rows, and both sides of a matrix, to this many values.
@@ -22,11 +22,13 @@ class Sizes(NamedTuple):
 
     weights: int
     per_token: int  # of a step: its activations
+    per_logit_row: int
     per_position: int  # of the context: the tables of the ropes
     fixed: int  # the other stages' activations, and small tensors
 
     def working(self, token_budget: int, context: int) -> int:
-        return self.fixed + token_budget * self.per_token + context * self.per_position
+        step = token_budget * self.per_token + max_logit_rows(token_budget) * self.per_logit_row
+        return self.fixed + step + context * self.per_position
 
 
 def measure(graph: Graph) -> Sizes:
@@ -38,6 +40,7 @@ def measure(graph: Graph) -> Sizes:
     return Sizes(
         weights=sum(matrix_bytes(one) * _copies(one) for one in graph.find(Matrix)),
         per_token=_row_bytes(graph.body),
+        per_logit_row=_row_bytes(graph.logits) if graph.logits else 0,
         per_position=sum(_floats(rope.width(size)) for rope, size in tables),
         fixed=fixed,
     )

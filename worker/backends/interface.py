@@ -45,10 +45,10 @@ class Backend(Protocol):
     ) -> None: ...
 
     def logits(self, rows: Sequence[int]) -> Floats:
-        """For up to MAX_LOGIT_ROWS rows of the last forward pass; valid until the next call."""
+        """For up to `max_logit_rows` of the last forward pass; valid until the next call."""
 
     def features(self, rows: Sequence[int]) -> Floats:
-        """Likewise, the final hidden states."""
+        """Likewise, the final hidden states of up to MAX_FEATURE_ROWS."""
 
     def encode(self, stage: Stage, values: Floats) -> Generator[None, None, Floats]:
         """Runs a stage of the encoder, and pauses between pieces of the work."""

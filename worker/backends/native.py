@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, assert_never
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from paddock.contract.engine_config import EngineConfig
 from paddock.models.graph import ops
 from paddock.models.graph.cache import CacheSpec, padded
-from paddock.models.graph.graph import Graph, Node, Stage
+from paddock.models.graph.graph import Graph, Node, Stage, max_logit_rows
 from paddock.models.graph.ops import Rope
 from paddock.models.graph.weights import Matrix
 from paddock.worker import _kernels
@@ -42,7 +43,8 @@ class NativeBackend:
         self._tail, [buffer] = lowering.lower(graph.features, carried)
         self._features = buffer.view()
         if graph.logits:
-            self._head, [buffer] = lowering.lower(graph.logits, carried)
+            head = replace(graph.logits, rows=max_logit_rows(config.max_num_batched_tokens))
+            self._head, [buffer] = lowering.lower(head, carried)
             self._logits = buffer.view()
         self._encoder: dict[Stage, tuple[Buffer, Lowered]] = {}
         for stage in graph.encoder_stages:

@@ -11,7 +11,7 @@ from paddock.contract.errors import RequestError
 from paddock.contract.outputs import EngineStats, Logprobs, RequestOutput, StepOutput
 from paddock.contract.requests import Content, EngineRequest, Pool, Work
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.graph.graph import MAX_LOGIT_ROWS
+from paddock.models.graph.graph import max_logit_rows
 from paddock.worker.backends.interface import Backend
 from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.engine.batch import Batch, Draft
@@ -45,7 +45,7 @@ class Engine:
         spec, budget = backend.store.spec, config.max_num_batched_tokens
         self._cache = BlockManager(spec, config)
         self.scheduler = Scheduler(self._cache, budget, config.max_num_seqs)
-        self._vocab_size = model.config.vocab_size
+        self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
         if config.prompt_lookup or draft_model:
             self.speculator = Speculator(config, draft_model, self._vocab_size, not spec.states)
@@ -220,8 +220,8 @@ class Engine:
         self.backend.forward(batch.tokens, batch.segments, batch.given)
         for chunk in batch.pooled:
             self._pool(*chunk)
-        for start in range(0, len(batch.logit_rows), MAX_LOGIT_ROWS):
-            self._sample(batch.logit_rows[start : start + MAX_LOGIT_ROWS])
+        for start in range(0, len(batch.logit_rows), self._logit_rows):
+            self._sample(batch.logit_rows[start : start + self._logit_rows])
         outcomes = {}
         for sequence, draft in drafts.items():
             drafted, accepted = len(draft.tokens), len(sequence.tokens) - sequence.computed - 1

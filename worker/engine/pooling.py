@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paddock.models.graph.graph import MAX_LOGIT_ROWS
+from paddock.models.graph.graph import MAX_FEATURE_ROWS
 from paddock.worker.backends.interface import Backend, Floats
 from paddock.worker.engine.sequence import Pooling
 
@@ -14,9 +14,9 @@ def pool(
     kind, end_row = sequence.task.kind, first_row + end - start
     if kind == "mean":
         # After a preemption, some of the chunk may have been counted already.
-        for row in range(first_row + sequence.summed - start, end_row, MAX_LOGIT_ROWS):
+        for row in range(first_row + sequence.summed - start, end_row, MAX_FEATURE_ROWS):
             # One row after another, so that no bit depends on where a chunk ends.
-            for features in backend.features(range(row, min(row + MAX_LOGIT_ROWS, end_row))):
+            for features in backend.features(range(row, min(row + MAX_FEATURE_ROWS, end_row))):
                 sequence.feature_sum = sequence.feature_sum + features
         sequence.summed = max(sequence.summed, end)
     if end < len(sequence.tokens):

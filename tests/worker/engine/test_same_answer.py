@@ -1,6 +1,7 @@
 """An answer does not depend on its company: tokens and log-probabilities are equal, bit for bit."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -132,3 +133,13 @@ def test_an_abort_frees_blocks_before_the_next_step(tiny_model):
     engine.abort(1)
     report = engine.step()
     assert (report.stats.used_blocks, list(report.outputs)) == (0, [])
+
+
+@pytest.mark.parametrize(("budget", "turns"), [(256, [64, 64, 64, 8]), (2048, [200])])
+def test_a_large_worker_reads_the_output_layer_once_a_step(tiny_model, budget, turns):
+    engine = make_engine(tiny_model, max_num_batched_tokens=budget, max_num_seqs=256)
+    requests = [make_request(n, [n + 3], 1, logprobs=1) for n in range(200)]
+    with mock.patch.object(engine.backend, "logits", wraps=engine.backend.logits) as logits:
+        outcomes, _ = run(engine, requests)
+    assert [len(call.args[0]) for call in logits.call_args_list] == turns
+    assert outcomes[199] == run(make_engine(tiny_model), requests[199:])[0][199]

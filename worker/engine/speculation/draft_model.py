@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.requests import EngineRequest
-from paddock.models.graph.graph import MAX_LOGIT_ROWS
+from paddock.models.graph.graph import max_logit_rows
 from paddock.worker.backends.interface import Backend, Segment
 from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.cache.states import StateMoves
@@ -162,8 +162,9 @@ class DraftModel:
         return self._sample(going, list(range(len(going))))
 
     def _sample(self, shadows: list[_Shadow], rows: list[int]) -> list[_Shadow]:
-        for start in range(0, len(shadows), MAX_LOGIT_ROWS):
-            part = slice(start, start + MAX_LOGIT_ROWS)
+        most = max_logit_rows(self.token_budget)
+        for start in range(0, len(shadows), most):
+            part = slice(start, start + most)
             wanted = [
                 LogitRow(one.sequence, len(one.sequence.tokens) + len(one.guesses) - 1, row)
                 for one, row in zip(shadows[part], rows[part], strict=True)
