@@ -65,27 +65,35 @@ struct Activation {
   float alpha = 0, limit = 0;
 };
 
+// Some rows, times some panels, over one block of the inputs. No bit depends on where any is cut.
 struct LinearTask {
-  const std::byte* input;    // f32, or what LinearKernel::prepare made of it
+  const std::byte* input;    // row 0 at the block's start: f32, or what `prepare` made of it
   size_t input_stride;       // in bytes
-  const std::byte* weights;  // the first panel
-  size_t panel_stride;       // from there to the next, in the next stream
-  int slabs;
-  bool gated;  // panels alternate gate and up; the output is activation(gate) * up
+  const std::byte* weights;  // the first panel, at the block's start
+  size_t panel_stride;       // from there to the next
+  int slabs;                 // in the block
+  bool gated;                // panels alternate gate and up; the output is activation(gate) * up
   Activation activation;
   const float* bias;      // optional, [panel][lane]
   const float* residual;  // optional, with the output's stride
   float* output;
   size_t output_stride;
   int first_row, end_row;
-  int first_panel, panels;  // 2 or kStreams of them, all from different streams
+  int first_panel, panels;  // 1 to kStreams of them; an even number if gated
+  // Where the sums wait between blocks: kSlab floats a row, in whole tiles. Null for a lone block.
+  float* carried = nullptr;
+  bool is_first = true, is_last = true;  // of the blocks
+  // While these panels serve several tiles, as much is fetched from `next`, at an even pace over
+  // the tiles of all the tasks that use them. Null where one tile streams through its panels.
+  const std::byte* next = nullptr;
+  int tiles_before = 0, tiles_in_all = 1;
 };
 
 struct LinearKernel {
   void (*multiply)(const LinearTask&);
-  // Rounds or quantizes a row of inputs. Null where multiply reads f32. Otherwise it may read, and
-  // ignore, up to kMaxTileRows rows past the task's last.
-  void (*prepare)(const float* input, std::byte* output, int slabs);
+  // Rounds or quantizes any run of a row's groups, each to half of `input_slab_bytes`. Null where
+  // multiply reads f32. Otherwise it may read, and ignore, up to kMaxTileRows rows past the task's.
+  void (*prepare)(const float* input, std::byte* output, int groups);
   int input_slab_bytes;
   int tile_rows;
   int min_panels;  // with fewer in a task, a full tile would leave registers unused
@@ -122,13 +130,16 @@ struct AttentionTask {
   const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
   int first_span, end_span;
   // If not null, the result is left here for AttentionKernel::finish, as
-  // [span][row][padded_head + kLanes], and the task has one span.
+  // [row][span][padded_head + kLanes], and a task for `attend` has one span.
   float* partials;
-  int horizon = 0;  // if not 0, every row sees the positions before it, later ones too
+  size_t partial_stride;  // from row to row
+  int horizon = 0;        // if not 0, every row sees the positions before it, later ones too
 };
 
 struct AttentionKernel {
-  void (*store)(const HeadCache&, int position, const float* key, const float* value);
+  // Different threads may store a position's key, its value, and other positions, all at once.
+  void (*store_key)(const HeadCache&, int position, const float* key);
+  void (*store_value)(const HeadCache&, int position, const float* value);
   void (*attend)(const AttentionTask&);
   // Merges the partial results of all the task's spans, to the bits that attend alone would give.
   void (*finish)(const AttentionTask&);

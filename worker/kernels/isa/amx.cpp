@@ -47,8 +47,10 @@ struct TileProduct {
   static constexpr int kRows = 2 * kHalf, kMinPanels = kPanels;
 
   static void multiply_rows(int rows, int panels, Tile tile) {
-    for (; panels > 0; panels -= kPanels, tile.skip_panels(kPanels))
+    for (; panels > 0; panels -= kPanels, tile.skip_panels(kPanels)) {
+      if (panels == 1) tile.panel_stride = 0;  // it runs twice, and the second result is ignored
       Self::multiply_tile(rows, tile);
+    }
   }
 
   static PADDOCK_INLINE void clear_sums() {
@@ -87,6 +89,13 @@ struct Bf16Tiles : TileProduct<Bf16Tiles> {
   static void multiply_tile(int rows, Tile tile) {
     constexpr int kStepBytes = slab_bytes(kFormat) / 2;
     clear_sums();
+    if (tile.resumes) {
+      fence();
+      _tile_loadd(0, tile.sums, kSlab * sizeof(float));
+      _tile_loadd(1, tile.sums + kLanes, kSlab * sizeof(float));
+      _tile_loadd(2, tile.sums + kHalf * kSlab, kSlab * sizeof(float));
+      _tile_loadd(3, tile.sums + kHalf * kSlab + kLanes, kSlab * sizeof(float));
+    }
     for (int step = 0; step < 2 * tile.slabs; ++step) {
       tile.prefetch<kPanels, kStepBytes>();
       load_operands(tile, tile.input + step * kInputSlabBytes / 2, tile.panels + step * kStepBytes,
@@ -111,7 +120,7 @@ struct Int8Tiles : TileProduct<Int8Tiles> {
 
   static void multiply_tile(int rows, Tile tile) {
     alignas(64) uint32_t dots[kRows * kSlab];
-    for (int r = 0; r < rows; ++r)
+    for (int r = 0; !tile.resumes && r < rows; ++r)
       __builtin_memset(tile.sums + r * kSlab, 0, kPanels * sizeof(Vec));
     for (int group = 0; group < 2 * tile.slabs; ++group) {
       if (group % 2 == 0) tile.prefetch<kPanels, slab_bytes(kFormat)>();

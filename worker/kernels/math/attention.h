@@ -58,7 +58,7 @@ struct Totals {
   }
 
   float* partial(int span, int r) const {
-    return task.partials + static_cast<size_t>(span * task.rows + r) * (head + kLanes);
+    return task.partials + r * task.partial_stride + static_cast<size_t>(span) * (head + kLanes);
   }
 
   void write_partials() const {
@@ -240,8 +240,8 @@ class Attention {
 };
 
 template <Format kFormat>
-constexpr AttentionKernel kAttention = {KvTiles<kFormat>::put, Attention<kFormat>::attend,
-                                        finish_attention};
+constexpr AttentionKernel kAttention = {KvTiles<kFormat>::store_key, KvTiles<kFormat>::store_value,
+                                        Attention<kFormat>::attend, finish_attention};
 
 }  // namespace
 }  // namespace paddock

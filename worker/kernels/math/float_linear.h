@@ -15,7 +15,7 @@ struct ByPairs : InRegisters<ByPairs<Self>> {
     constexpr int kPairBytes = slab_bytes(Self::kFormat) / (kSlab / 2);
     const std::byte* pair = tile.panels;
     Vec sums[kCount][kWidth];
-    clear(sums);
+    tile.resumes ? load_tile(sums, tile.sums, kSlab) : clear(sums);
     const std::byte* end = tile.input + tile.slabs * Self::kInputSlabBytes;
     for (const std::byte* input = tile.input; input != end; pair += kPairBytes) {
       tile.prefetch<kWidth, kPairBytes>();
@@ -55,9 +55,9 @@ struct Widened : ByPairs<Widened<kWeights>> {
   }
 };
 
-[[maybe_unused]] void round_to_bf16(const float* __restrict input, std::byte* output, int slabs) {
+[[maybe_unused]] void round_to_bf16(const float* __restrict input, std::byte* output, int groups) {
   auto* __restrict rounded = reinterpret_cast<uint16_t*>(output);
-  for (int i = 0; i < slabs * kSlab; ++i) rounded[i] = to_bf16(input[i]);
+  for (int i = 0; i < groups * kGroup; ++i) rounded[i] = to_bf16(input[i]);
 }
 
 // For an instruction that adds two products of bf16 to each lane. Inputs are rounded to bf16 too.

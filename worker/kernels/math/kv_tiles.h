@@ -72,17 +72,20 @@ struct KvTiles {
     return peak / 127;
   }
 
-  static void put(const HeadCache& cache, int position, const float* key, const float* value) {
+  static void store_key(const HeadCache& cache, int position, const float* key) {
     Element* tile = find(cache, position / kLanes);
     const int lane = position % kLanes, head = cache.padded_head;
     Element column[kMaxHeadSize];
-    const float key_scale = narrow(key, cache.head_size, column);
+    const float scale = narrow(key, cache.head_size, column);
     for (int d = 0; d < head; ++d) tile[d * kLanes + lane] = column[d];
-    const float value_scale = narrow(value, cache.head_size, tile + (kLanes + lane) * head);
-    if constexpr (kScaled) {
-      scales(tile, head)[lane] = key_scale;
-      scales(tile, head)[kLanes + lane] = value_scale;
-    }
+    if constexpr (kScaled) scales(tile, head)[lane] = scale;
+  }
+
+  static void store_value(const HeadCache& cache, int position, const float* value) {
+    Element* tile = find(cache, position / kLanes);
+    const int row = kLanes + position % kLanes, head = cache.padded_head;
+    const float scale = narrow(value, cache.head_size, tile + row * head);
+    if constexpr (kScaled) scales(tile, head)[row] = scale;
   }
 };
 

@@ -32,10 +32,10 @@ constexpr struct SecondPairs {
 // With kInHalves, the correction is two of 16 bits: for the first pair of each four, and the
 // second.
 template <class Value, int kZeroPoint, bool kInHalves = false>
-void quantize_inputs(const float* __restrict input, std::byte* output, int slabs) {
+void quantize_inputs(const float* __restrict input, std::byte* output, int groups) {
   constexpr float kLimit = sizeof(Value) == 1 ? 127 : 127 * 256;
   auto* __restrict group = reinterpret_cast<InputGroup<Value>*>(output);
-  for (const float* end = input + slabs * kSlab; input != end; input += kGroup, ++group) {
+  for (const float* end = input + groups * kGroup; input != end; input += kGroup, ++group) {
     // Compared as bits, so that a NaN wins and reaches the output.
     int32_t peak_bits = 0;
     PADDOCK_KEEP_LOOP for (int i = 0; i < kGroup; ++i) {
@@ -234,7 +234,9 @@ struct Quantized : InRegisters<Quantized<Dot>> {
   static __attribute__((noinline)) void multiply_tile(Tile tile) {
     Operands<kFormat, typename Dot::Value> at{tile.input, tile.input_stride, {}, tile.panel_stride};
     float* sums = tile.sums;
-    for (int r = 0; r < kCount; ++r) __builtin_memset(sums + r * kSlab, 0, kWidth * sizeof(Vec));
+    for (int r = 0; !tile.resumes && r < kCount; ++r) {
+      __builtin_memset(sums + r * kSlab, 0, kWidth * sizeof(Vec));
+    }
 
     PADDOCK_KEEP_LOOP for (unsigned group = 0; group < 2u * tile.slabs; ++group) {
       if (group % 2 == 0) tile.prefetch<kWidth, header_bytes(kFormat)>();

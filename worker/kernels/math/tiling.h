@@ -21,7 +21,8 @@ struct Tile {
   const std::byte* panels;
   size_t panel_stride;
   int slabs;
-  float* sums;  // the result, kSlab floats a row
+  float* sums;   // the result, kSlab floats a row
+  bool resumes;  // from the sums that are there
   uintptr_t ahead;
   size_t ahead_step;
 
@@ -76,19 +77,20 @@ inline void finish_row(const LinearTask& task, const float* sums, int row) {
 // A Product has kFormat, kRows, kMinPanels, kInputSlabBytes, kPrepare, and multiply_rows().
 template <class Product>
 void multiply(const LinearTask& task) {
-  const size_t panel_bytes = static_cast<size_t>(task.slabs) * slab_bytes(Product::kFormat);
+  const size_t block_bytes = static_cast<size_t>(task.slabs) * slab_bytes(Product::kFormat);
   const int tiles = divide_up(task.end_row - task.first_row, Product::kRows);
-  alignas(kCacheLine) float sums[Product::kRows * kSlab];
+  alignas(kCacheLine) float own_sums[Product::kRows * kSlab];
 
   int row = task.first_row;
   for (int tile = 0; tile < tiles; ++tile) {
     // Even tiles: a straggler of one row would wait on the latency of its own sums.
     const int rows = divide_up(task.end_row - row, tiles - tile);
-    for (int r = 0; r < rows; ++r) prefetch_row(task, row + r);
-    // While these panels serve several tiles, the next ones are fetched at an even pace, so that
-    // memory and arithmetic overlap at any batch size.
-    const size_t lead =
-        tiles == 1 ? kLookAhead / tile_width(rows) : panel_bytes + panel_bytes * tile / tiles;
+    float* sums = task.carried ? task.carried + tile * Product::kRows * kSlab : own_sums;
+    for (int r = 0; task.is_last && r < rows; ++r) prefetch_row(task, row + r);
+    const uintptr_t ahead =
+        task.next ? reinterpret_cast<uintptr_t>(task.next) +
+                        block_bytes * (task.tiles_before + tile) / task.tiles_in_all
+                  : reinterpret_cast<uintptr_t>(task.weights) + kLookAhead / tile_width(rows);
     Product::multiply_rows(rows, task.panels,
                            {.input = task.input + row * task.input_stride,
                             .input_stride = task.input_stride,
@@ -96,9 +98,11 @@ void multiply(const LinearTask& task) {
                             .panel_stride = task.panel_stride,
                             .slabs = task.slabs,
                             .sums = sums,
-                            .ahead = reinterpret_cast<uintptr_t>(task.weights) + lead,
-                            .ahead_step = static_cast<size_t>(divide_up(kCacheLine, tiles))});
-    for (int r = 0; r < rows; ++r) finish_row(task, sums + r * kSlab, row++);
+                            .resumes = !task.is_first,
+                            .ahead = ahead,
+                            .ahead_step = size_t{1} * divide_up(kCacheLine, task.tiles_in_all)});
+    for (int r = 0; task.is_last && r < rows; ++r) finish_row(task, sums + r * kSlab, row + r);
+    row += rows;
   }
 }
 
@@ -108,13 +112,16 @@ struct InRegisters {
   static constexpr int kRows = kTileRows, kMinPanels = greater(2, tile_width(kTileRows));
 
   static PADDOCK_INLINE void multiply_rows(int rows, int panels, Tile tile) {
-    with_rows(rows, [&]<int kCount>() {
-      constexpr int kWidest = tile_width(kCount), kWidth = lesser(kWidest, kMinPanels);
-      if (kWidest == panels) return Self::template multiply_tile<kCount, kWidest>(tile);
-      for (int panel = 0; panel < panels; panel += kWidth, tile.skip_panels(kWidth)) {
-        Self::template multiply_tile<kCount, kWidth>(tile);
-      }
-    });
+    with_rows(rows,
+              [&]<int kCount>() { multiply_panels<kCount, tile_width(kCount)>(panels, tile); });
+  }
+
+  template <int kCount, int kWidth>
+  static PADDOCK_INLINE void multiply_panels(int panels, Tile& tile) {
+    for (; panels >= kWidth; panels -= kWidth, tile.skip_panels(kWidth)) {
+      Self::template multiply_tile<kCount, kWidth>(tile);
+    }
+    if constexpr (kWidth > 1) multiply_panels<kCount, kWidth / 2>(panels, tile);
   }
 };
 

@@ -186,6 +186,14 @@ PADDOCK_INLINE void accumulate(Vec (&sums)[kRows][kWidth], const float* column, 
 }
 
 template <int kRows, int kWidth>
+PADDOCK_INLINE void load_tile(Vec (&sums)[kRows][kWidth], const float* from, size_t stride) {
+  PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] =
+        load(from + r * stride + v * kLanes);
+  }
+}
+
+template <int kRows, int kWidth>
 PADDOCK_INLINE void store_tile(float* to, size_t stride, const Vec (&sums)[kRows][kWidth]) {
   PADDOCK_UNROLL for (int r = 0; r < kRows; ++r) {
     PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) store(to + r * stride + v * kLanes, sums[r][v]);

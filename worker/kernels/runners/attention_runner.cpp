@@ -11,7 +11,8 @@ void AttentionRunner::run(const AttentionOperands& operands, const Batch& batch,
     const auto [segment, position] = places[row];
     const float* key = operands.qkv.row(row) + operands.output.width;
     for (int head = 0; stores && head < cache.heads; ++head, key += cache.head_size) {
-      kernel.store(cache.view(head, *segment), position, key, key + cache.heads * cache.head_size);
+      kernel.store_key(cache.view(head, *segment), position, key);
+      kernel.store_value(cache.view(head, *segment), position, key + cache.heads * cache.head_size);
     }
     operands.output.clear_padding(row);
   });
@@ -58,6 +59,7 @@ void AttentionRunner::plan(const AttentionOperands& operands, const Batch& batch
                           .first_span = std::max(0, first + 1 - window) / kSpan,
                           .end_span = last / kSpan + 1,
                           .partials = nullptr,
+                          .partial_stride = 0,
                           .horizon = horizon});
       }
       segment_row += segment.tokens;
@@ -74,13 +76,14 @@ void AttentionRunner::run_by_spans(const AttentionKernel& kernel, int padded_hea
   float* unused = partials_.data();
   for (AttentionTask& task : tasks_) {
     task.partials = unused;
+    task.partial_stride = size_t{1} * (task.end_span - task.first_span) * (padded_head + kLanes);
     for (int span = task.first_span; span < task.end_span; ++span) {
       AttentionTask& part = span_tasks_.emplace_back(task);
       part.first_span = span;
       part.end_span = span + 1;
-      part.partials = unused;
-      unused += task.rows * (padded_head + kLanes);
+      part.partials += (span - task.first_span) * (padded_head + kLanes);
     }
+    unused += task.rows * task.partial_stride;
   }
   runtime_.pool.run(span_tasks_.size(), [&](int index) { kernel.attend(span_tasks_[index]); });
   runtime_.pool.run(tasks_.size(), [&](int index) { kernel.finish(tasks_[index]); });

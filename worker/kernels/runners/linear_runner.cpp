@@ -57,7 +57,7 @@ void LinearRunner::run(const LinearOperands& operands, std::span<const WeightedR
       const Matrix& own = *std::ranges::upper_bound(shares, row, {}, &WeightedRows::end)->weights;
       const float* input = operands.input.row(row);
       kernel.prepare(own.input_order ? reordered(input, own) : input,
-                     &prepared_[row * task.input_stride], weights.slabs);
+                     &prepared_[row * task.input_stride], 2 * weights.slabs);
     });
   }
 
@@ -81,6 +81,8 @@ void LinearRunner::run(const LinearOperands& operands, std::span<const WeightedR
     LinearTask part = pass.task;
     part.first_panel = (chunk - pass.first_chunk) * part.panels;
     part.weights = pass.weights->slab_of(part.first_panel, 0);
+    part.tiles_in_all = divide_up(part.end_row - part.first_row, kernel.tile_rows);
+    if (part.tiles_in_all > 1) part.next = part.weights + part.slabs * slab_bytes(weights.format);
     kernel.multiply(part);
   });
 }
