@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from contenders import CORES, GGUF, PEERS, models_folder
 from steps import make_engine, time_steps, unpin
@@ -13,7 +14,11 @@ from paddock.doctor.random_models import LLAMA_3_8B
 from paddock.models.files.hub.locate import locate
 
 CONTEXT, DECODED = 4096, 32
-SHAPES = LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 49152, "max_position_embeddings": 8192}
+SHAPES: dict[str, Any] = LLAMA_3_8B | {
+    "num_hidden_layers": 4,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+}
 
 
 def make_models(folder: Path) -> None:
