@@ -12,7 +12,7 @@ include_directories(.)
 
 add_library(kernels STATIC runtime/arena.cpp runners/attention_runner.cpp runtime/dispatch.cpp runners/experts_runner.cpp
             runners/linear_runner.cpp weights/matrix.cpp weights/panel_reader.cpp runners/program.cpp runners/recurrent_runner.cpp
-            runners/sampler.cpp weights/stored_matrix.cpp runtime/thread_pool.cpp weights/word_layouts.cpp)
+            runners/logit_rules.cpp runners/sampler.cpp weights/stored_matrix.cpp runtime/thread_pool.cpp weights/word_layouts.cpp)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})

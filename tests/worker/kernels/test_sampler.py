@@ -170,3 +170,78 @@ def test_random_numbers_are_uniform_and_differ_by_seed_choice_and_position():
     assert len(set(draws)) == len(draws)
     counts, _ = np.histogram(draws, bins=20, range=(0, 1))
     assert ((counts - 1000) ** 2 / 1000).sum() < 43.8  # chi-squared, 19 degrees, p = 0.001
+
+
+def wide_logits(chance, size, kind):
+    logits = chance.normal(0, 3, size).astype(np.float32)
+    if kind == "tied":
+        return logits.round()
+    if kind == "peaked":
+        logits[chance.integers(size, size=5)] += 20
+    return logits * (kind != "flat")
+
+
+WIDE = {
+    "size": st.sampled_from([4096, 4097, 20_011]),
+    "kind": st.sampled_from(["normal", "tied", "peaked", "flat"]),
+    "seed": st.integers(0, 1000),
+}
+
+
+@settings(max_examples=60)
+@given(
+    temperature=st.sampled_from([0.05, 1.0, 50.0]),
+    top_k=st.sampled_from([0, 0, 3, 40, 5000]),
+    top_p=st.sampled_from([1e-9, 0.47, 0.93, 0.9999, 1.0]),
+    **WIDE,
+)
+def test_a_draw_from_many_blocks_inverts_the_sorted_nucleus(
+    runtime, temperature, top_k, top_p, size, kind, seed
+):
+    chance = np.random.default_rng(seed)
+    logits, draw = wide_logits(chance, size, kind), chance.random()
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
+    order = np.argsort(-logits, kind="stable")[: top_k or size]
+    reached = weights[order].cumsum() / weights[order].sum()
+    [(token, _, _)] = sample(runtime, logits, [draw], temperature, top_k, top_p)
+
+    def is_drawn(count):
+        kept = np.sort(order[:count])
+        before, own = weights[kept[kept < token]].sum(), weights[token]
+        return token in kept and before - 1e-4 <= draw * weights[kept].sum() <= before + own * 1.01
+
+    # Rounding may move the nucleus's edge a little.
+    least, most = np.searchsorted(reached, [top_p - 1e-6, top_p + 1e-6]) + 1
+    assert any(map(is_drawn, range(least, min(most, len(order)) + 1)))
+
+
+@settings(max_examples=60)
+@given(threads=st.sampled_from([2, 3, 12]), rows=st.integers(1, 7), **WIDE)
+def test_the_bits_are_the_same_for_any_threads_and_batch(runtime, threads, rows, size, kind, seed):
+    chance = np.random.default_rng(seed)
+    logits = np.stack([wide_logits(chance, size, kind) for _ in range(rows)])
+
+    def any_of(*options):
+        return options[chance.integers(len(options))]
+
+    def request(row):
+        shape = any_of(0, 0.7, 1, 9), any_of(0, 0, 40), any_of(0.5, 0.95, 1), any_of(0, 0.01)
+        prompt, allowed = chance.integers(size, size=99).tolist(), chance.random(size) < 0.5
+        rules = make_rules(size, prompt, (1.3, 0, 0), [(7, 5.0)], [int(row.argmax())], 1, allowed)
+        rest = any_of(-1, -1, -1, size - 1), any_of(-1, 0, 20), any_of(None, rules)
+        return _kernels.Sampling(SamplingParams(*shape)), chance.random(), *rest
+
+    requests = list(map(request, logits))
+    one, many = (_kernels.Runtime(runtime.instruction_set, [[]] * n) for n in (1, threads))
+    alone = [one.sample(logits[row : row + 1], [requests[row]])[0] for row in range(rows)]
+    assert min(token for token, _, _ in alone) >= 0
+    assert many.sample(logits, requests) == alone
+
+
+def test_rules_and_faults_reach_every_block(runtime):
+    logits = np.arange(10_000, dtype=np.float32)
+    rules = make_rules(10_000, stops=[8999], min_tokens=1, allowed=logits < 9000)
+    assert sample(runtime, logits, temperature=0, rules=rules)[0][0] == 8998
+    logits[5000] = np.nan
+    for shape in [(1, 0, 1), (1, 5, 1), (1, 0, 0.9)]:
+        assert sample(runtime, logits, [0.5], *shape)[0][0] == -1

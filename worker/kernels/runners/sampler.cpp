@@ -1,10 +1,17 @@
 #include "runners/sampler.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <functional>
 #include <limits>
+#include <memory>
+#include <numeric>
 
+#include "runtime/buffer.h"
 #include "runtime/require.h"
 
 namespace paddock {
@@ -12,233 +19,409 @@ namespace {
 
 // Below this, only exact ties have any weight left, and the reciprocal can overflow.
 constexpr float kGreedyBelow = 1e-6f;
+// A thread takes so many tokens at a time. It is part of the arithmetic of log-probabilities.
+constexpr int kBlock = 4096;
+// The largest of each so many logits is kept, so that a search can skip most of them.
+constexpr int kStripe = 256;
+// Top-p puts tokens in buckets by their distance from the peak. This one is for those that are too
+// light to be in the nucleus.
+constexpr int kLight = 255;
 
 struct Candidate {
   float logit;
   int token;
+  float weight;
   // Likelier sorts first.
   bool operator<(const Candidate& other) const {
     return logit != other.logit ? logit > other.logit : token < other.token;
   }
 };
-using Candidates = std::vector<Candidate>;
+using Candidates = std::span<Candidate>;
 
 // Weights are summed as integers, so that the order of a sum cannot matter.
 int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p36f); }
 
-// Finds the `count` likeliest tokens, in no order, in one pass.
-void find_top(const float* logits, int vocabulary, size_t count, Candidates& top) {
-  top.clear();
-  if (count == 0) return;
-  float bar = -INFINITY;
-  const auto trim = [&] {
-    std::nth_element(top.begin(), top.begin() + count - 1, top.end());
-    top.resize(count);
-    bar = top.back().logit;
-  };
-  for (int token = 0; token < vocabulary; ++token) {
-    if (!(logits[token] > bar)) continue;
-    top.push_back({logits[token], token});
-    if (top.size() == 2 * count + 64) trim();
+// Of at most a block. In two halves, since vectors of floats convert only to 32 bits.
+int64_t mass_of(const float* weights, int count) {
+  static_assert(kBlock < 1 << (31 - 18));
+  int32_t high = 0, low = 0;
+  for (int i = 0; i < count; ++i) {
+    const float scaled = weights[i] * 0x1p18f;
+    const auto whole = static_cast<int32_t>(scaled);
+    high += whole;
+    low += static_cast<int32_t>((scaled - whole) * 0x1p18f);
   }
-  if (top.size() > count) trim();
+  return (int64_t{high} << 18) + low;
 }
 
-// Returns the least likely member of the smallest set of candidates that reaches `wanted` mass.
-// It halves the range at each turn, so it never sorts. The candidates lose their order.
-Candidate find_nucleus_edge(Candidates& candidates, const float* weights, int64_t wanted) {
+int64_t mass_of(Candidates candidates) {
+  int64_t mass = 0;
+  for (const Candidate& candidate : candidates) mass += mass_of(candidate.weight);
+  return mass;
+}
+
+// The smallest set of the likeliest candidates that reaches `wanted` mass. Its least likely member
+// comes last. It halves the range at each turn, so it never sorts.
+Candidates find_nucleus(Candidates candidates, int64_t wanted) {
   auto first = candidates.begin(), last = candidates.end();
   while (last - first > 1) {
     const auto middle = first + (last - first) / 2;
     std::nth_element(first, middle, last);
-    int64_t mass = 0;
-    for (auto it = first; it != middle; ++it) mass += mass_of(weights[it->token]);
-    if (mass >= wanted) {
+    if (const int64_t mass = mass_of({first, middle}); mass >= wanted) {
       last = middle;
     } else {
       wanted -= mass;
       first = middle;
     }
   }
-  return *first;
+  return {candidates.begin(), last};
 }
 
+// A row of logits, with the largest of each stripe.
+struct Row {
+  void start(const float* row, int vocabulary) {
+    logits = row;
+    size = vocabulary;
+    maxima.resize(divide_up(size, kStripe));
+  }
+
+  void find_maxima(const KernelSet& kernels, int first, int end) {
+    for (int at = first / kStripe * kStripe; at < end; at += kStripe) {
+      maxima[at / kStripe] = kernels.maximum(logits + at, std::min(kStripe, size - at));
+    }
+  }
+
+  // False if it is not finite.
+  bool find_peak(const KernelSet& kernels) {
+    peak = kernels.maximum(maxima.data(), maxima.size());
+    return std::isfinite(peak);
+  }
+
+  int likeliest() const {
+    const int stripe = std::ranges::find(maxima, peak) - maxima.begin();
+    return std::find(logits + stripe * kStripe, logits + size, peak) - logits;
+  }
+
+  // The `count` likeliest tokens, in no order.
+  Candidates find_top(int count, Candidate* top) const {
+    if (count == 0) return {};
+    // So many stripes have a token at least as likely as the bar.
+    float bar = std::numeric_limits<float>::lowest();
+    if (count < std::ssize(maxima)) {
+      std::vector<float> ranked = maxima;
+      std::ranges::nth_element(ranked, ranked.begin() + count - 1, std::greater{});
+      bar = std::max(bar, ranked[count - 1]);
+    }
+    int found = 0;
+    const auto trim = [&] {
+      std::nth_element(top, top + count - 1, top + found);
+      found = count;
+    };
+    for (int first = 0; first < size; first += kStripe) {
+      if (maxima[first / kStripe] < bar) continue;
+      for (int token = first, end = std::min(size, first + kStripe); token < end; ++token) {
+        if (!(logits[token] >= bar)) continue;
+        top[found++] = {logits[token], token, 0};
+        if (found == 2 * count + 64) {
+          trim();
+          bar = top[count - 1].logit;
+        }
+      }
+    }
+    if (found > count) trim();
+    return {top, top + found};
+  }
+
+  const float* logits = nullptr;
+  int size = 0;
+  float peak = 0;
+  std::vector<float> maxima;
+};
+
+// Samples one row in a few passes. A pass visits every block, in any order and on any threads, and
+// then one thread concludes it.
 class RowSampler {
  public:
-  Sample run(const KernelSet& kernels, const float* logits, int vocabulary,
-             const SampleRequest& request) {
-    logits_ = logits;
-    vocabulary_ = vocabulary;
-    weights_.resize(round_up(vocabulary, kLanes));
-    const float peak = kernels.maximum(logits, vocabulary);
-    if (!std::isfinite(peak)) return {};
-
-    Sample sample;
-    if (request.known_token >= 0) {
-      sample.token = request.known_token;
-    } else if (request.rules) {
-      adjusted_.resize(round_up(vocabulary, kLanes));
-      request.rules->apply(logits, adjusted_.data());
-      logits_ = adjusted_.data();
-      sample.token = choose(kernels, kernels.maximum(logits_, vocabulary), request);
+  void start(const KernelSet& kernels, const float* logits, int vocabulary,
+             const SampleRequest& request, Sample& sample) {
+    kernels_ = &kernels;
+    request_ = &request;
+    sample_ = &sample;
+    if (vocabulary > room_) {
+      room_ = vocabulary;
+      copy_ = std::make_unique_for_overwrite<float[]>(room_);
+      buckets_ = std::make_unique_for_overwrite<uint8_t[]>(room_);
+      candidates_ = std::make_unique_for_overwrite<Candidate[]>(room_);
+    }
+    rules_ = request.known_token < 0 ? request.rules : nullptr;
+    raw_.start(logits, vocabulary);
+    if (rules_) adjusted_.start(copy_.get(), vocabulary);
+    blocks_.resize(divide_up(vocabulary, kBlock));
+    const Sampling& sampling = request.sampling;
+    if (request.known_token >= 0 || sampling.temperature < kGreedyBelow) {
+      draw_ = Draw::none;
+    } else if (sampling.top_k > 0 && sampling.top_k < vocabulary) {
+      draw_ = Draw::top_k;
     } else {
-      sample.token = choose(kernels, peak, request);
+      draw_ = sampling.top_p < 1 ? Draw::top_p : Draw::any;
     }
+    pass_ = Pass::peak;
+    visited_ = 0;
+  }
 
-    if (sample.token >= 0 && request.top_logprobs >= 0) {
-      const double sum = kernels.exponentiate(logits, weights_.data(), vocabulary, peak, 1.0f);
-      if (!std::isfinite(sum)) return {};
-      const auto logprob = [&](float logit) -> float { return logit - (peak + std::log(sum)); };
-      sample.logprob = logprob(logits[sample.token]);
-      find_top(logits, vocabulary, request.top_logprobs, kept_);
-      std::sort(kept_.begin(), kept_.end());
-      for (auto [logit, token] : kept_) sample.top.emplace_back(token, logprob(logit));
+  bool is_done() const { return pass_ == Pass::done; }
+
+  void run_alone() {
+    while (!is_done()) {
+      for (int block = 0; block < std::ssize(blocks_); ++block) visit(block);
+      pass_ = conclude();
     }
-    return sample;
+  }
+
+  // The last thread to finish a block concludes the pass, which saves a job.
+  void run_block(int block) {
+    visit(block);
+    if (visited_.fetch_add(1, std::memory_order_acq_rel) + 1 < std::ssize(blocks_)) return;
+    visited_ = 0;
+    pass_ = conclude();
   }
 
  private:
-  int choose(const KernelSet& kernels, float peak, const SampleRequest& request) {
-    const Sampling& sampling = request.sampling;
-    if (!std::isfinite(peak)) return -1;
-    if (sampling.temperature < kGreedyBelow) {
-      return std::find(logits_, logits_ + vocabulary_, peak) - logits_;
+  enum class Pass { peak, mask, weigh, collect, done };
+  enum class Draw { none, any, top_k, top_p };
+
+  struct alignas(64) Block {
+    float raw_sum;  // for log-probabilities
+    bool is_finite;
+    int64_t mass;  // of the tokens that may still be drawn
+    int members;   // of the bucket in which the nucleus ends
+    std::array<int64_t, kLight + 1> bucket_masses;
+  };
+
+  void visit(int index) {
+    const int first = index * kBlock, count = std::min(kBlock, raw_.size - first);
+    if (pass_ == Pass::peak) {
+      raw_.find_maxima(*kernels_, first, first + count);
+      if (rules_) std::copy_n(raw_.logits + first, count, &copy_[first]);
+    } else if (pass_ == Pass::mask) {
+      rules_->mask(copy_.get(), first, first + count);
+      adjusted_.find_maxima(*kernels_, first, first + count);
+    } else if (pass_ == Pass::weigh) {
+      weigh_block(blocks_[index], first, count);
+    } else {
+      collect_members(blocks_[index], first, count);
     }
+  }
+
+  // Returns the next pass. One that finds logits that are not finite leaves no token.
+  Pass conclude() {
+    if (pass_ == Pass::peak) {
+      if (!raw_.find_peak(*kernels_)) return Pass::done;
+      if (!rules_) return after_peak();
+      rules_->penalize(copy_.get());
+      return Pass::mask;
+    }
+    if (pass_ == Pass::mask) {
+      for (int token : rules_->ban_early_stops(copy_.get())) {
+        adjusted_.find_maxima(*kernels_, token, token + 1);
+      }
+      return adjusted_.find_peak(*kernels_) ? after_peak() : Pass::done;
+    }
+    if (pass_ == Pass::collect) return finish(draw_from_blocks(trim_to_nucleus()));
+    if (!std::ranges::all_of(blocks_, &Block::is_finite)) return Pass::done;
+    if (draw_ == Draw::none) return finish(certain_token());
+    if (draw_ == Draw::top_k) return finish(draw_from_top());
+    if (draw_ == Draw::any) return finish(draw_from_blocks({-INFINITY, raw_.size, 0}));
+    find_edge_bucket();
+    return Pass::collect;
+  }
+
+  Pass after_peak() {
+    if (draw_ == Draw::none && !wants_logprobs()) return finish(certain_token());
+    return Pass::weigh;
+  }
+
+  Pass finish(int token) {
+    sample_->token = token;
+    if (!wants_logprobs()) return Pass::done;
+    std::vector<float> weights(round_up(raw_.size, kLanes));
+    const double sum = kernels_->exponentiate(raw_.logits, weights.data(), raw_.size, raw_.peak, 1);
+    const auto logprob = [&](float logit) -> float { return logit - (raw_.peak + std::log(sum)); };
+    sample_->logprob = logprob(raw_.logits[token]);
+    const Candidates top = raw_.find_top(request_->top_logprobs, candidates_.get());
+    std::sort(top.begin(), top.end());
+    for (const Candidate& one : top) sample_->top.emplace_back(one.token, logprob(one.logit));
+    return Pass::done;
+  }
+
+  bool wants_logprobs() const { return request_->top_logprobs >= 0; }
+  const Row& row() const { return rules_ ? adjusted_ : raw_; }
+  int certain_token() const {
+    return request_->known_token >= 0 ? request_->known_token : row().likeliest();
+  }
+
+  // Weights are computed again where they are needed, which costs less than to keep a row of them.
+  // False if one is not finite.
+  bool weigh(const float* logits, int count, float* weights) const {
+    const Sampling& sampling = request_->sampling;
     const float scale = 1.0f / sampling.temperature;
-    if (!std::isfinite(kernels.exponentiate(logits_, weights_.data(), vocabulary_, peak, scale))) {
-      return -1;
-    }
+    const float sum = kernels_->exponentiate(logits, weights, count, row().peak, scale);
     // The likeliest token weighs 1, so a weight is its token's share of the top probability.
     if (const float least = sampling.min_p; least > 0) {
-      for (float& weight : weights_) weight = weight >= least ? weight : 0;
+      for (int i = 0; i < count; ++i) weights[i] = weights[i] >= least ? weights[i] : 0;
     }
-    return draw(request);
+    return std::isfinite(sum);
   }
 
-  // Inverts the cumulative distribution of the tokens that top-k and top-p keep, in token order.
-  int draw(const SampleRequest& request) {
-    const Sampling& sampling = request.sampling;
-    const bool limits_count = sampling.top_k > 0 && sampling.top_k < vocabulary_;
-    if (!limits_count && sampling.top_p >= 1) {
-      return pick(vocabulary_, request.uniform, [](int index) { return index; });
+  void weigh(Candidates candidates) const {
+    alignas(64) float logits[kBlock], weights[kBlock];
+    for (size_t first = 0; first < candidates.size(); first += kBlock) {
+      const int count = std::min<size_t>(kBlock, candidates.size() - first);
+      for (int i = 0; i < count; ++i) logits[i] = candidates[first + i].logit;
+      weigh(logits, count, weights);
+      for (int i = 0; i < count; ++i) candidates[first + i].weight = weights[i];
     }
-    if (limits_count) {
-      find_top(logits_, vocabulary_, sampling.top_k, kept_);
-      std::ranges::sort(kept_, {}, &Candidate::token);
-    }
-    // 0 keeps the likeliest alone.
-    if (sampling.top_p < 1) keep_nucleus(std::max(sampling.top_p, 0x1p-1022), limits_count);
-    return pick(kept_.size(), request.uniform, [&](int index) { return kept_[index].token; });
   }
 
-  void keep_nucleus(double top_p, bool among_kept) {
+  void weigh_block(Block& block, int first, int count) {
+    alignas(64) float weights[kBlock];
+    block.is_finite = true;
+    if (wants_logprobs()) {
+      block.raw_sum = kernels_->exponentiate(raw_.logits + first, weights, count, raw_.peak, 1.0f);
+      block.is_finite = std::isfinite(block.raw_sum);
+    }
+    if (draw_ == Draw::none) return;
+    block.is_finite &= weigh(row().logits + first, count, weights);
+    if (!block.is_finite || draw_ == Draw::top_k) return;
+    block.mass = mass_of(weights, count);
+    if (draw_ == Draw::top_p) fill_buckets(block, first, count, weights);
+  }
+
+  // By logit and not by weight, whose last bit may order two tokens the other way.
+  void fill_buckets(Block& block, int first, int count, const float* weights) {
+    const Sampling& sampling = request_->sampling;
+    // All the tokens further from the peak weigh less than half of what top-p leaves out.
+    const float reach = std::log(2 * raw_.size / (1 - sampling.top_p)) * sampling.temperature;
+    // However hot the draw, a model's logits lie about this close together.
+    const float density = kLight / std::min(reach, 32.0f), peak = row().peak;
+    const float* logits = row().logits + first;
+    uint8_t* __restrict buckets = &buckets_[first];
+    for (int i = 0; i < count; ++i) {
+      const float distance = peak - logits[i];
+      const float bucket = std::min(distance * density, kLight - 1.0f);
+      buckets[i] = static_cast<int>(distance > reach ? kLight : bucket);
+    }
+    block.bucket_masses.fill(0);
+    const auto add = [&](int i) { block.bucket_masses[buckets[i]] += mass_of(weights[i]); };
+    int i = 0;
+    for (uint64_t eight; i + 8 <= count; i += 8) {
+      std::memcpy(&eight, buckets + i, 8);
+      if (eight == ~uint64_t{0}) continue;  // all light, as most are
+      for (int next = i; next < i + 8; ++next) add(next);
+    }
+    for (; i < count; ++i) add(i);
+  }
+
+  int64_t total_mass() const {
     int64_t total = 0;
-    if (among_kept) {
-      for (const Candidate& candidate : kept_) total += mass_of(weights_[candidate.token]);
-    } else {
-      for (int token = 0; token < vocabulary_; ++token) total += mass_of(weights_[token]);
-      // Tokens this light cannot add up to the mass that is left out, so none is in the nucleus.
-      const int64_t light = std::max<int64_t>(1, (1 - top_p) * total / vocabulary_);
-      kept_.clear();
-      for (int token = 0; token < vocabulary_; ++token) {
-        if (mass_of(weights_[token]) >= light) kept_.push_back({logits_[token], token});
+    for (const Block& block : blocks_) total += block.mass;
+    return total;
+  }
+
+  // A top-p of 0 keeps the likeliest alone.
+  int64_t nucleus_mass(int64_t total) const {
+    return std::clamp<int64_t>(std::ceil(request_->sampling.top_p * total), 1, total);
+  }
+
+  void find_edge_bucket() {
+    wanted_ = nucleus_mass(total_mass());
+    for (edge_bucket_ = 0; edge_bucket_ + 1 < kLight; ++edge_bucket_) {
+      int64_t mass = 0;
+      for (const Block& block : blocks_) mass += block.bucket_masses[edge_bucket_];
+      if (mass >= wanted_) break;
+      wanted_ -= mass;
+    }
+  }
+
+  void collect_members(Block& block, int first, int count) {
+    const int64_t* masses = block.bucket_masses.data();
+    block.mass = std::reduce(masses, masses + edge_bucket_);
+    block.members = 0;
+    if (masses[edge_bucket_] == 0) return;
+    const uint8_t *at = &buckets_[first], *end = at + count;
+    while ((at = static_cast<const uint8_t*>(std::memchr(at, edge_bucket_, end - at)))) {
+      const int token = at++ - buckets_.get();
+      candidates_[first + block.members++] = {row().logits[token], token, 0};
+    }
+    weigh({&candidates_[first], static_cast<size_t>(block.members)});
+  }
+
+  // Completes the blocks' masses, and returns the least likely token of the nucleus.
+  Candidate trim_to_nucleus() {
+    size_t members = 0;
+    for (size_t index = 0; index < blocks_.size(); ++index) {
+      for (int i = 0; i < blocks_[index].members; ++i) {
+        candidates_[members++] = candidates_[index * kBlock + i];
       }
     }
-    shuffled_ = kept_;
-    const Candidate edge = find_nucleus_edge(shuffled_, weights_.data(), std::ceil(top_p * total));
-    std::erase_if(kept_, [&](const Candidate& candidate) { return edge < candidate; });
+    const Candidates kept = find_nucleus({candidates_.get(), members}, wanted_);
+    for (const Candidate& one : kept) blocks_[one.token / kBlock].mass += mass_of(one.weight);
+    return kept.back();
   }
 
-  template <class TokenAt>
-  int pick(int count, double uniform, TokenAt token_at) const {
-    int64_t total = 0;
-    for (int index = 0; index < count; ++index) total += mass_of(weights_[token_at(index)]);
-    int64_t left = std::min<int64_t>(uniform * total, total - 1);
+  // A draw inverts the cumulative distribution of the tokens that are kept, in token order.
+  int64_t drawn_mass(int64_t total) const {
+    return std::min<int64_t>(request_->uniform * total, total - 1);
+  }
+
+  int draw_from_top() {
+    Candidates kept = row().find_top(request_->sampling.top_k, candidates_.get());
+    weigh(kept);
+    if (request_->sampling.top_p < 1) kept = find_nucleus(kept, nucleus_mass(mass_of(kept)));
+    std::ranges::sort(kept, {}, &Candidate::token);
+    int64_t left = drawn_mass(mass_of(kept));
+    while (kept.size() > 1 && (left -= mass_of(kept[0].weight)) >= 0) kept = kept.subspan(1);
+    return kept[0].token;
+  }
+
+  // Among `edge` and the tokens that are likelier.
+  int draw_from_blocks(const Candidate edge) const {
+    int64_t left = drawn_mass(total_mass());
     int index = 0;
-    while (index + 1 < count && (left -= mass_of(weights_[token_at(index)])) >= 0) ++index;
-    return token_at(index);
+    while (left >= blocks_[index].mass) left -= blocks_[index++].mass;
+    const int first = index * kBlock, count = std::min(kBlock, raw_.size - first);
+    const float* logits = row().logits + first;
+    alignas(64) float weights[kBlock];
+    weigh(logits, count, weights);
+    for (int i = 0; i < count; ++i) {
+      const bool is_kept =
+          (logits[i] > edge.logit) | ((logits[i] == edge.logit) & (first + i <= edge.token));
+      weights[i] = is_kept ? weights[i] : 0;
+    }
+    int i = 0;
+    while (i + 1 < count && (left -= mass_of(weights[i])) >= 0) ++i;
+    return first + i;
   }
 
-  const float* logits_ = nullptr;
-  int vocabulary_ = 0;
-  std::vector<float> weights_, adjusted_;
-  Candidates kept_, shuffled_;
+  const KernelSet* kernels_ = nullptr;
+  const SampleRequest* request_ = nullptr;
+  const LogitRules* rules_ = nullptr;
+  Sample* sample_ = nullptr;
+  Draw draw_ = Draw::none;
+  Pass pass_ = Pass::done;
+  Row raw_, adjusted_;
+  std::vector<Block> blocks_;
+  int edge_bucket_ = 0;
+  int64_t wanted_ = 0;  // from that bucket
+  // 17 bytes a token, which host/footprint.py counts on. Most draws touch few of their pages.
+  int room_ = 0;
+  std::unique_ptr<float[]> copy_;
+  std::unique_ptr<uint8_t[]> buckets_;
+  std::unique_ptr<Candidate[]> candidates_;
+  alignas(64) std::atomic<int> visited_{0};
 };
 
 }  // namespace
-
-LogitRules::LogitRules(int vocabulary, const std::vector<int>& prompt, const Sampling& sampling,
-                       std::vector<std::pair<int, float>> bias, std::vector<int> stop_tokens,
-                       int min_tokens)
-    : vocabulary(vocabulary),
-      sampling_(sampling),
-      bias_(std::move(bias)),
-      stop_tokens_(std::move(stop_tokens)),
-      tokens_to_go_(min_tokens) {
-  for (auto [token, amount] : bias_) {
-    require_token(token);
-    require(std::isfinite(amount), "a bias is not finite");
-  }
-  std::erase_if(stop_tokens_, [&](int token) { return token < 0 || token >= vocabulary; });
-  if (sampling.repetition_penalty != 1) {
-    for (int token : prompt) see(token);
-  }
-}
-
-void LogitRules::require_token(int token) const {
-  require(token >= 0 && token < vocabulary, "a token is out of range");
-}
-
-LogitRules::Seen& LogitRules::see(int token) {
-  require_token(token);
-  const auto [entry, is_new] = index_in_seen_.try_emplace(token, seen_.size());
-  if (is_new) seen_.push_back({token, 0});
-  return seen_[entry->second];
-}
-
-void LogitRules::accept(int token) {
-  ++see(token).times_in_output;
-  tokens_to_go_ -= tokens_to_go_ > 0;
-}
-
-void LogitRules::allow(std::span<const std::byte> mask) {
-  mask_.resize(round_up(vocabulary, 32) / 32);
-  require(mask.size() >= 4 * mask_.size(), "the mask does not cover the vocabulary");
-  std::memcpy(mask_.data(), mask.data(), 4 * mask_.size());
-}
-
-void LogitRules::apply(const float* logits, float* adjusted) const {
-  std::copy_n(logits, vocabulary, adjusted);
-  for (auto [token, amount] : bias_) adjusted[token] += amount;
-  const float repetition = sampling_.repetition_penalty, frequency = sampling_.frequency_penalty,
-              presence = sampling_.presence_penalty;
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  for (auto [token, times] : seen_) {
-    float logit = adjusted[token];
-    logit = logit > 0 ? logit / repetition : logit * repetition;
-    adjusted[token] =
-        std::clamp(logit, -kLargest, kLargest) - frequency * times - (times ? presence : 0);
-  }
-  for (int word = 0; word < std::ssize(mask_); ++word) {
-    float* const first = adjusted + 32 * word;
-    const int count = std::min(32, vocabulary - 32 * word);
-    if (mask_[word] == 0) {
-      std::fill_n(first, count, -INFINITY);
-      continue;
-    }
-    for (uint32_t banned = ~mask_[word]; banned; banned &= banned - 1) {
-      if (const int bit = __builtin_ctz(banned); bit < count) first[bit] = -INFINITY;
-    }
-  }
-  if (tokens_to_go_ == 0) return;
-  // A grammar that allows nothing but the end has the last word.
-  for (int token = 0; token < vocabulary; ++token) {
-    if (adjusted[token] > -INFINITY && std::ranges::count(stop_tokens_, token) == 0) {
-      for (int stop : stop_tokens_) adjusted[stop] = -INFINITY;
-      return;
-    }
-  }
-}
 
 std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride, int vocabulary,
                            const std::vector<SampleRequest>& requests) {
@@ -250,10 +433,28 @@ std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride,
     require(request.known_token < vocabulary, "the token to score is out of range");
   }
   std::vector<Sample> samples(requests.size());
-  runtime.pool.run(requests.size(), [&](int row) {
-    static thread_local RowSampler sampler;
-    samples[row] = sampler.run(runtime.kernels, logits + row * stride, vocabulary, requests[row]);
-  });
+  const auto start = [&](RowSampler& sampler, int row) {
+    sampler.start(runtime.kernels, logits + row * stride, vocabulary, requests[row], samples[row]);
+  };
+  const int rows = requests.size(), blocks = divide_up(vocabulary, kBlock);
+  // On one thread, a row stays in its cache from pass to pass, and needs no barrier between them.
+  if (2 * rows > runtime.pool.threads() || blocks == 1) {
+    runtime.pool.run(rows, [&](int row) {
+      static thread_local RowSampler sampler;
+      start(sampler, row);
+      sampler.run_alone();
+    });
+    return samples;
+  }
+  static thread_local std::deque<RowSampler> shared;
+  if (std::ssize(shared) < rows) shared.resize(rows);
+  std::vector<RowSampler*> going;
+  for (int row = 0; row < rows; ++row) start(*going.emplace_back(&shared[row]), row);
+  while (!going.empty()) {
+    runtime.pool.run(going.size() * blocks,
+                     [&](int chunk) { going[chunk / blocks]->run_block(chunk % blocks); });
+    std::erase_if(going, std::mem_fn(&RowSampler::is_done));
+  }
   return samples;
 }
 
