@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -30,6 +31,7 @@ def load_engine(
     addresses: Sequence[ModelAddress],
     placement: Placement,
     report: Callable[[float], None] = lambda _: None,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> Engine:
     """The second model, if any, drafts.
 
@@ -39,7 +41,7 @@ def load_engine(
     models = [receive(address, digest, cpus) for address, digest in addresses]
     for _ in range(ATTEMPTS):
         try:
-            engine = _build(config, placement, report, *models)
+            engine = _build(config, placement, report, warn, *models)
         except PaddockError:
             _verify(models, cpus)  # an overwrite would be the cause
             raise
@@ -61,6 +63,7 @@ def _build(
     config: EngineConfig,
     placement: Placement,
     report: Callable[[float], None],
+    warn: Callable[[str], None],
     served: Checkpoint,
     draft: Checkpoint | None = None,
 ) -> Engine:
@@ -70,6 +73,8 @@ def _build(
         runtime.pin_caller()
     except (ValueError, RuntimeError) as error:
         raise PaddockError(str(error)) from None
+    for warning in runtime.warnings:
+        warn(warning)
     if native and placement.leaves_home:
         weights, cache = (
             [(e.nodes, e.size) for e in part] for part in (placement.weights, placement.cache)

@@ -14,7 +14,6 @@ from paddock.affinity import Placement, PlacementError
 from paddock.affinity.pinning import confine
 from paddock.contract.errors import PaddockError
 from paddock.contract.supervision import Dial, Notice, Repin
-from paddock.worker._kernels import instruction_sets
 from paddock.worker.engine.engine import Engine
 from paddock.worker.link import Link, Mail
 from paddock.worker.loading import load_engine
@@ -31,14 +30,13 @@ def serve(agent: Connection, placement: Placement, warnings: list[str]) -> str:
     elsewhere.submit(int).result()
     try:
         engine = load_engine(
-            config, models, placement, lambda share: agent.send(Notice("loading", fraction=share))
+            config,
+            models,
+            placement,
+            lambda share: agent.send(Notice("loading", fraction=share)),
+            warnings.append,
         )
         gc.freeze()
-        if config.instruction_set == "auto" and "amx" in instruction_sets():
-            warnings.append(
-                "this CPU has AMX, which is off because our kernels for it have run only on a "
-                "software model; try them with --instruction-set amx"
-            )
         _Worker(agent, engine, warnings, elsewhere).run()
     except PaddockError as error:
         return str(error)

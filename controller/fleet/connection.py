@@ -17,6 +17,7 @@ from paddock.controller.fleet.host import Host
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.router import Router
 from paddock.controller.routing.worker import Worker
+from paddock.host.joining.trust import printable
 from paddock.proto import worker_pb2 as pb
 
 Stream = grpc.aio.ServicerContext[pb.ConnectRequest, pb.ConnectResponse]
@@ -177,6 +178,9 @@ class Connection:
         worker = self.worker
         if worker.state == "restarting":
             _log.info("worker %d is back, as process %d", worker.id, worker.pid)
+            for warning in hello.warnings:
+                if warning not in self.warnings:
+                    _log.warning("worker %d: %s", worker.id, printable(warning, 400))
         worker.state, worker.ready_at, worker.age_at_last_step = "ready", time.monotonic(), 0
         worker.instruction_set, self.warnings = hello.instruction_set, list(hello.warnings)
         worker.has_work.set()  # from which it learns that it serves

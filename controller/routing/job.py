@@ -60,6 +60,11 @@ class Job(ABC):
     def scores_prompt(self) -> bool:
         return isinstance(task := self.request.task, Generate) and task.prompt_logprobs is not None
 
+    def heirs(self, serving: list["Worker"]) -> list["Worker"]:
+        """Only the instruction set that began an answer goes on with it exactly."""
+        alike = [one for one in serving if one.instruction_set == self.instruction_set]
+        return alike if self.output and alike else serving
+
     def engine_request(self) -> EngineRequest:
         """What a worker is sent, to start it or to go on with it."""
         task = self.request.task

@@ -68,8 +68,8 @@ class Quarantine:
         least_age = _CALM_SECONDS * suspect.losses_alone
         usable = [
             one
-            for one in workers
-            if one.serves and one not in self.trials and one.age_at_last_step >= least_age
+            for one in suspect.heirs([one for one in workers if one.serves])
+            if one not in self.trials and one.age_at_last_step >= least_age
         ]
         worker = min(usable, key=lambda one: len(one.jobs), default=None)
         if worker is None or not worker.jobs:

@@ -96,7 +96,8 @@ class Router:
             quarantine.advance(self.workers, self._requeue)
         if not queue:
             return
-        usable = [one for one in self.workers if one.serves and one not in quarantine.trials]
+        serving = [one for one in self.workers if one.serves]
+        usable = [one for one in serving if one not in quarantine.trials]
         now, at = time.monotonic(), 0
         while at < len(queue):
             job = queue[at]
@@ -110,7 +111,10 @@ class Router:
                 return  # nor is there any for the rest, which are no more urgent
             _stop_waiting(job)
             if job.output:
-                with_room, full = _same_kernels(job, with_room, full)
+                heirs = set(job.heirs(serving))
+                with_room, full = (
+                    [one for one in part if one in heirs] for part in (with_room, full)
+                )
             if not with_room:
                 at += 1
                 continue
@@ -183,17 +187,6 @@ class Router:
     def _requeue(self, job: Job) -> None:
         self.withdraw(job)
         self._queue.add([job])
-
-
-def _same_kernels(
-    job: Job, with_room: list[Worker], full: list[Worker]
-) -> tuple[list[Worker], list[Worker]]:
-    """Only the instruction set that began an answer goes on with it exactly."""
-    with_same, full_of_same = (
-        [one for one in group if one.instruction_set == job.instruction_set]
-        for group in (with_room, full)
-    )
-    return (with_same, full_of_same) if with_same or full_of_same else (with_room, full)
 
 
 def _is_still_waiting(job: Job, now: float) -> bool:

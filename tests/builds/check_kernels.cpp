@@ -23,7 +23,8 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 class Checker {
  public:
-  explicit Checker(const std::string& name) : name_(name), runtime_(name, {{}, {}, {}}) {}
+  Checker(const std::string& name, int threads)
+      : name_(name), threads_(threads), runtime_(name, std::vector<std::vector<int>>(threads)) {}
 
   void run() {
     for (Format format : kFormats) {
@@ -37,7 +38,7 @@ class Checker {
       if (form.weights > 1) check_decoding(static_cast<Encoding>(&form - kBlockForms));
     }
     digest_ = &digests_[0];
-    runtime_.pool.reshape({{}, {}});
+    if (threads_ > 1) runtime_.pool.reshape({{}, {}});
     for (Format format : std::span(kFormats).first(4)) {
       check_attention(format, {1, 7, 24, 16, 70, 0, false});
       check_attention(format, {2, 1, 80, 48, 40, 9, true});
@@ -160,11 +161,10 @@ class Checker {
     const std::vector<float> scales = exact_table(1, outputs * inputs / kGroup, 0x1p-10f)[0];
     const StoredMatrix stored{
         std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, kGroup, scales};
-    Runtime portable("portable", {{}});
     const Format own = stored.nearest_format() == Format::int8 ? Format::int8 : Format::int4;
     for (Format format : {own, Format::f32}) {
       const Matrix ours(runtime_, {stored}, inputs, format, false);
-      const Matrix theirs(portable, {stored}, inputs, format, false);
+      const Matrix theirs(portable_, {stored}, inputs, format, false);
       std::vector<float> actual(inputs), wanted(inputs);
       for (int output = 0; output < outputs; ++output) {
         ours.copy_row(output, actual.data());
@@ -390,7 +390,8 @@ class Checker {
   }
 
   const std::string name_;
-  Runtime runtime_;
+  const int threads_;
+  Runtime runtime_, portable_{"portable", {{}}};
   std::mt19937 random_;
   uint64_t digests_[2] = {};
   uint64_t* digest_ = nullptr;
@@ -398,6 +399,7 @@ class Checker {
 
 }  // namespace
 
-int main() {
-  for (const InstructionSet& set : usable_instruction_sets()) Checker(set.name).run();
+int main(int count, char** arguments) {
+  const int threads = count > 1 && !std::strcmp(arguments[1], "--one-thread") ? 1 : 3;
+  for (const InstructionSet& set : usable_instruction_sets()) Checker(set.name, threads).run();
 }

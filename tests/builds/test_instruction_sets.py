@@ -17,7 +17,8 @@ from paddock.worker import _kernels
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-MODEL = f"-DPADDOCK_X86_MODEL={HERE / 'x86_model'}"
+XEON_VM = Path(os.environ.get("XEON_VM", Path.home() / ".cache/xeon-vm"))
+STATIC_RELEASE = "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or "avx2" not in _kernels.instruction_sets(),
@@ -44,16 +45,35 @@ def build(name, *settings):
 def check(*command):
     """The digests of each instruction set's float and quantized results, best set first."""
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return {name: tuple(digests) for name, *digests in map(str.split, result.stdout.splitlines())}
 
 
-def test_every_x86_path_on_a_software_model():
-    sets = check(build("model", "-DCMAKE_CXX_FLAGS=-O1", MODEL))
-    assert " ".join(sets) == "amx avx512-bf16 avx512-vnni avx512 avx2-vnni avx2 portable"
+@pytest.mark.skipif(not (XEON_VM / "ready").exists(), reason="needs `xeon_vm/run prepare`")
+def test_x86_machine_code_on_an_emulated_xeon():
+    sets = check(HERE / "xeon_vm/run", build("x86", *STATIC_RELEASE), "--one-thread")
+    assert " ".join(sets) == "amx avx512-vnni avx512-bf16 avx512 avx2-vnni avx2 portable"
     assert sets["avx512"] == sets["avx2"]
     assert sets["avx512-vnni"] == sets["avx2-vnni"]
     assert sets["amx"][1] == sets["avx512-vnni"][1]
+
+
+def test_auto_passes_over_each_kind_of_broken_kernel():
+    program = build("x86", *STATIC_RELEASE).with_name("check_step_down")
+    during, *warnings, after = subprocess.check_output([program], text=True).splitlines()
+    assert during == after == "a handler of the process got its fault"
+    assert warnings == [
+        f"the instruction set '{name}' fails its self-check: {defect}; using sound instead"
+        for name, defect in [
+            ("illegal", "the fp4 linear kernel faults (Illegal instruction)"),
+            ("wild", "the f16 attention kernel faults (Segmentation fault)"),
+            ("confused", "the fp4 linear kernel disagrees with the portable one"),
+            ("forgetful", "the f16 linear kernel depends on the batch"),
+            ("one-bit", "the f16 linear kernel depends on the batch"),
+            ("short-sighted", "the f16 attention kernel disagrees with the portable one"),
+            ("inexact", "a row-wise kernel disagrees with the portable one"),
+        ]
+    ]
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
@@ -83,11 +103,10 @@ def test_this_cpus_paths_under_a_sanitizer(sanitizer):
 def test_arm_paths_in_qemu(cpu, expected):
     program = build(
         "arm",
-        "-DCMAKE_BUILD_TYPE=Release",
+        *STATIC_RELEASE,
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
-        "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
     sets = check("qemu-aarch64", "-cpu", cpu, program)
     assert " ".join(sets) == expected

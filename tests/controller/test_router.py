@@ -223,6 +223,19 @@ def test_a_replay_prefers_the_instruction_set_that_began_it():
         assert begun.worker is workers[heir]
 
 
+def test_a_suspect_is_tried_on_the_instruction_set_that_began_it():
+    router, [stepped_down, *others] = make_router(1, 1, 1, 1)
+    stepped_down.instruction_set = "avx512-vnni"
+    for worker in others:
+        worker.instruction_set = "amx"
+    others[0].start(begun := Job())
+    step(router, others[0])
+    for _ in range(2):
+        lost, lost.state = begun.worker, "restarting"
+        router.worker_lost(lost)
+    assert (begun.losses, begun.worker.instruction_set) == (2, "amx")
+
+
 def image_job(digest, first_token):
     """Its text differs from the first token on, so no block of it is shared."""
     insert = Insert(position=1, tokens=3000, digest=digest)

@@ -1,6 +1,5 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(PADDOCK_X86_MODEL "" CACHE PATH "For tests: a folder whose immintrin.h models AVX-512 and AMX")
 set(PADDOCK_UNSANITIZED "" CACHE STRING "For tests: sets that will not run, and so compile faster")
 find_package(Threads REQUIRED)
 
@@ -13,6 +12,7 @@ include_directories(.)
 add_library(kernels STATIC runtime/arena.cpp runners/attention_runner.cpp runtime/dispatch.cpp runners/experts_runner.cpp
             runners/linear_runner.cpp weights/matrix.cpp weights/panel_reader.cpp runners/program.cpp runners/recurrent_runner.cpp
             runners/logit_rules.cpp runners/sampler.cpp weights/stored_matrix.cpp runtime/thread_pool.cpp weights/word_layouts.cpp)
+target_sources(kernels PRIVATE self_check/faults.cpp self_check/self_check.cpp)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})
@@ -30,19 +30,13 @@ endfunction()
 add_instruction_set(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set(avx2 -mavx2 -mfma -mf16c)
-  # The warning is a false alarm inside GCC's own intrinsics.
+  # The warnings are false alarms inside GCC's own intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
-      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
   set(avx2_vnni ${avx2} -mavxvnni)
   set(avx512_vnni ${avx512} -mavx512vnni)
   set(avx512_bf16 ${avx512} -mavx512bf16)
   set(amx ${avx512} -mamx-tile -mamx-bf16 -mamx-int8)
-  if(PADDOCK_X86_MODEL)
-    target_compile_definitions(kernels PRIVATE PADDOCK_X86_MODEL)
-    foreach(isa avx512 avx2_vnni avx512_vnni avx512_bf16 amx)
-      set(${isa} ${avx2} -I${PADDOCK_X86_MODEL} -Og)
-    endforeach()
-  endif()
   foreach(isa avx2 avx512 avx2_vnni avx512_vnni avx512_bf16 amx)
     add_instruction_set(${isa} ${isa} ${${isa}})
   endforeach()

@@ -131,6 +131,8 @@ NB_MODULE(_kernels, module) {
     for (const InstructionSet& set : usable_instruction_sets()) names.push_back(set.name);
     return names;
   });
+  module.def("check_instruction_set", check_instruction_set, "name"_a,
+             nb::call_guard<nb::gil_scoped_release>());
 
   nb::enum_<Format>(module, "Format")
       .value("bf16", Format::bf16)
@@ -172,6 +174,7 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
            "thread_cpus"_a)
       .def_prop_ro("instruction_set", [](const Runtime& self) { return self.instruction_set.name; })
+      .def_prop_ro("warnings", [](const Runtime& self) { return self.instruction_set.warnings; })
       .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
       .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
       .def(

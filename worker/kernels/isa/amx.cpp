@@ -5,7 +5,6 @@
 // ignored.
 #include "isa/avx512_registers.h"
 #include "math/float_linear.h"
-#include "math/quantized_linear.h"
 
 namespace paddock {
 namespace {
@@ -37,6 +36,7 @@ void multiply_on_tiles(const LinearTask& task) {
   fence();
   _tile_loadconfig(&kShapes);
   multiply<Product>(task);
+  _tile_release();
 }
 
 constexpr int kPanels = 2;
@@ -111,44 +111,6 @@ struct Bf16Tiles : TileProduct<Bf16Tiles> {
   }
 };
 
-// It gives the same bits as VNNI.
-struct Int8Tiles : TileProduct<Int8Tiles> {
-  using Group = InputGroup<int8_t>;
-  static constexpr Format kFormat = Format::int8;
-  static constexpr int kInputSlabBytes = kSlab / kGroup * sizeof(Group);
-  static constexpr auto kPrepare = quantize_inputs<int8_t, 128>;
-
-  static void multiply_tile(int rows, Tile tile) {
-    alignas(64) uint32_t dots[kRows * kSlab];
-    for (int r = 0; !tile.resumes && r < rows; ++r)
-      __builtin_memset(tile.sums + r * kSlab, 0, kPanels * sizeof(Vec));
-    for (int group = 0; group < 2 * tile.slabs; ++group) {
-      if (group % 2 == 0) tile.prefetch<kPanels, slab_bytes(kFormat)>();
-      const std::byte* input = tile.input + group * sizeof(Group);
-      const std::byte* slab = tile.panels + group / 2 * slab_bytes(kFormat);
-      clear_sums();
-      load_operands(tile, input, slab + kScaleBytes + group % 2 * kGroup * kLanes, rows > kHalf);
-      _tile_dpbsud(0, 4, 6);
-      _tile_dpbsud(1, 4, 7);
-      if (rows > kHalf) {
-        _tile_dpbsud(2, 5, 6);
-        _tile_dpbsud(3, 5, 7);
-      }
-      store_sums(dots, rows > kHalf);
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const auto* halves = reinterpret_cast<const uint16_t*>(slab + panel * tile.panel_stride);
-        const Reg scales = widen_f16(halves + group % 2 * kLanes);
-        for (int r = 0; r < rows; ++r) {
-          const auto& row = *reinterpret_cast<const Group*>(input + r * tile.input_stride);
-          const int at = r * kSlab + panel * kLanes;
-          const RegBits dot = (RegBits)load(dots + at).reg[0] + broadcast_bits(&row.correction);
-          add_group(tile.sums + at, dot, scales, row.scale);
-        }
-      }
-    }
-  }
-};
-
 template <class Product>
 constexpr LinearKernel on_tiles() {
   LinearKernel kernel = kLinear<Product>;
@@ -158,6 +120,6 @@ constexpr LinearKernel on_tiles() {
 
 }  // namespace
 
-constinit const LinearUpgrade kAmx = {.bf16 = on_tiles<Bf16Tiles>(), .int8 = on_tiles<Int8Tiles>()};
+constinit const LinearUpgrade kAmx = {.bf16 = on_tiles<Bf16Tiles>()};
 
 }  // namespace paddock

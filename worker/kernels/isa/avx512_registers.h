@@ -13,15 +13,10 @@ namespace {
 constexpr int kAccumulators = 24;
 constexpr int kTileRows = 6;
 
-#if defined(__AVX512F__)
 inline void settle(RegBits& value) { asm volatile("" : "+v"(value)); }
 inline void add_product(Reg& sum, Reg a, Reg b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // as for AVX2
 }
-#else  // the tests' software model
-inline void settle(RegBits&) {}
-inline void add_product(Reg& sum, Reg a, Reg b) { sum = _mm512_fmadd_ps(a, b, sum); }
-#endif
 
 inline RegBits widen_u16(const uint16_t* from) {
   return (RegBits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));

@@ -1,7 +1,10 @@
 #include "runtime/dispatch.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <stdexcept>
+
+#include "self_check/self_check.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -33,45 +36,42 @@ using Sets = std::vector<InstructionSet>;
 
 #if defined(__x86_64__)
 
-#if defined(PADDOCK_X86_MODEL)
-constexpr bool kModelled = true;
-#else
-constexpr bool kModelled = false;
-#endif
-
-// Leaf 7 of CPUID, for features that not every compiler knows by name.
+// CPUID, for features that not every compiler knows by name.
 struct Features {
-  explicit Features(int subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  explicit Features(int leaf, int subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
 
 void add_native_sets(Sets& sets) {
   // The built-in also checks that the operating system saves the registers.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+  if (!(Features(1).ecx & bit_F16C)) return;
   sets.push_back({"avx2", kAvx2});
-  if (kModelled || Features(1).eax >> 4 & 1) upgrade(sets, "avx2-vnni", kAvx2Vnni);
+  if (Features(7, 1).eax >> 4 & 1) upgrade(sets, "avx2-vnni", kAvx2Vnni);
 
-  if (!kModelled && !(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl"))) {
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
     return;
   }
   sets.push_back({"avx512", kAvx512});
-  if (!kModelled && !__builtin_cpu_supports("avx512vnni")) return;
+  if (!__builtin_cpu_supports("avx512vnni")) return;
   upgrade(sets, "avx512-vnni", kAvx512Vnni);
-  if (!kModelled && !__builtin_cpu_supports("avx512bf16")) return;
+  if (!__builtin_cpu_supports("avx512bf16")) return;
   upgrade(sets, "avx512-bf16", kAvx512Bf16);
+  // Intel's bf16 dot product is slower than widening and multiplying in f32.
+  if (!__builtin_cpu_is("amd")) std::swap(sets.back(), sets.end()[-2]);
 
-  constexpr unsigned kAmxBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
-  if (!kModelled && (Features(0).edx & kAmxBf16TileAndInt8) != kAmxBf16TileAndInt8) return;
-  upgrade(sets, "amx", kAmx);
-  sets.back().opt_in = true;
+  constexpr unsigned kAmxBf16AndTile = 1 << 22 | 1 << 24;
+  if ((Features(7).edx & kAmxBf16AndTile) == kAmxBf16AndTile) upgrade(sets, "amx", kAmx);
 }
 
-void prepare_for(const std::string& name) {
+std::string prepare_for(const std::string& name) {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  if (name == "amx" && !kModelled && syscall(SYS_arch_prctl, kRequestPermission, kTileData)) {
-    throw std::runtime_error("the kernel does not permit AMX; it takes Linux 5.16 or later");
-  }
+  if (name != "amx" || !syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return "";
+  return errno == ENOSPC ? "a thread of this process has a signal stack too small for AMX"
+                         : "the kernel does not permit AMX, which takes Linux 5.16 or later";
 }
 
 #elif defined(__aarch64__)
@@ -98,20 +98,34 @@ void add_native_sets(Sets& sets) {
 }
 
 // A CPU with some other vector length is set to the next shorter one that we have kernels for.
-void prepare_for(const std::string& name) {
+std::string prepare_for(const std::string& name) {
   const int bytes = sve_bytes();
-  if (!name.starts_with("sve") || (prctl(PR_SVE_GET_VL) & PR_SVE_VL_LEN_MASK) == bytes) return;
-  if ((prctl(PR_SVE_SET_VL, bytes) & PR_SVE_VL_LEN_MASK) != bytes) {
-    throw std::runtime_error("the kernel refuses to set the SVE vector length");
-  }
+  if (!name.starts_with("sve") || (prctl(PR_SVE_GET_VL) & PR_SVE_VL_LEN_MASK) == bytes) return "";
+  if ((prctl(PR_SVE_SET_VL, bytes) & PR_SVE_VL_LEN_MASK) == bytes) return "";
+  return "the kernel refuses to set the SVE vector length";
 }
 
 #else
 
 void add_native_sets(Sets&) {}
-void prepare_for(const std::string&) {}
+std::string prepare_for(const std::string&) { return ""; }
 
 #endif
+
+InstructionSet find(const std::string& name, const Sets& offered) {
+  std::string names;
+  for (const InstructionSet& set : offered) {
+    if (name == set.name) return set;
+    names += (names.empty() ? "" : ", ") + set.name;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set '" + name + "'; it offers " +
+                              names);
+}
+
+std::string try_out(const InstructionSet& set) {
+  const std::string refusal = prepare_for(set.name);
+  return refusal.empty() ? find_defect(set.kernels) : refusal;
+}
 
 }  // namespace
 
@@ -122,17 +136,21 @@ std::vector<InstructionSet> usable_instruction_sets() {
   return sets;
 }
 
-InstructionSet enable_instruction_set(const std::string& name) {
-  std::string offered;
-  for (const InstructionSet& set : usable_instruction_sets()) {
-    if (name == set.name || (name == "auto" && !set.opt_in)) {
-      prepare_for(set.name);
-      return set;
+InstructionSet enable_instruction_set(const std::string& name, const Sets& offered) {
+  std::vector<std::string> warnings;
+  for (const InstructionSet& set : name == "auto" ? offered : Sets{find(name, offered)}) {
+    const std::string defect = try_out(set);
+    if (defect.empty()) {
+      for (std::string& warning : warnings) warning += "; using " + set.name + " instead";
+      return {set.name, set.kernels, warnings};
     }
-    offered += (offered.empty() ? "" : ", ") + set.name;
+    warnings.push_back("the instruction set '" + set.name + "' fails its self-check: " + defect);
   }
-  throw std::invalid_argument("this CPU cannot run the instruction set '" + name + "'; it offers " +
-                              offered);
+  throw std::runtime_error(warnings.back());
+}
+
+std::string check_instruction_set(const std::string& name) {
+  return try_out(find(name, usable_instruction_sets()));
 }
 
 }  // namespace paddock

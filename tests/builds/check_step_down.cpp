@@ -1,0 +1,76 @@
+// Offers "auto" sets with one broken kernel each, and prints the warnings with which it passes them
+// over. Meanwhile another thread has faults of its own, which its own handler must get.
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+
+#include <cmath>
+#include <cstdio>
+#include <thread>
+
+#include "runtime/dispatch.h"
+
+using namespace paddock;
+
+namespace {
+
+constexpr int kF16 = static_cast<int>(Format::f16), kFp4 = static_cast<int>(Format::fp4);
+
+void touch_forbidden_page() {
+  static void* page = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *static_cast<volatile char*>(page) = 1;
+}
+
+void run_undefined_instruction() {
+#if defined(__x86_64__)
+  asm volatile("ud2");
+#else
+  asm volatile("udf 0");
+#endif
+}
+
+sigjmp_buf recovery;
+
+void fault_and_recover() {
+  if (!sigsetjmp(recovery, 1)) touch_forbidden_page();
+  std::puts("a handler of the process got its fault");
+}
+
+}  // namespace
+
+int main() {
+  std::vector<InstructionSet> sets;
+  const auto add = [&](const char* name) -> KernelSet& {
+    return sets.emplace_back(InstructionSet{name, kPortable}).kernels;
+  };
+  add("illegal").linear[kFp4].multiply = [](const LinearTask&) { run_undefined_instruction(); };
+  add("wild").attention[kF16].finish = [](const AttentionTask&) { touch_forbidden_page(); };
+  add("confused").linear[kFp4] = kPortable.linear[static_cast<int>(Format::int4)];
+  add("forgetful").linear[kF16].multiply = [](const LinearTask& task) {
+    LinearTask afresh = task;
+    afresh.is_first = true;
+    kPortable.linear[kF16].multiply(afresh);
+  };
+  add("one-bit").linear[kF16].multiply = [](const LinearTask& task) {
+    kPortable.linear[kF16].multiply(task);
+    if (task.end_row == 1) *task.output = std::nextafter(*task.output, 0.0f);
+  };
+  add("short-sighted").attention[kF16].attend = [](const AttentionTask& task) {
+    AttentionTask narrower = task;
+    --narrower.window;
+    kPortable.attention[kF16].attend(narrower);
+  };
+  add("inexact").maximum = [](const float* values, int count) {
+    return kPortable.maximum(values, count) + 0.001f;
+  };
+  add("sound").maximum = [](const float* values, int count) {
+    std::thread(fault_and_recover).join();
+    return kPortable.maximum(values, count);
+  };
+
+  signal(SIGSEGV, [](int) { siglongjmp(recovery, 1); });
+  for (const std::string& warning : enable_instruction_set("auto", sets).warnings) {
+    std::puts(warning.c_str());
+  }
+  fault_and_recover();
+}
