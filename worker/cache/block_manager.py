@@ -11,6 +11,8 @@ from paddock.worker.cache.block_pool import BlockPool
 from paddock.worker.cache.states import StateCache, StateMoves
 from paddock.worker.engine.sequence import Sequence
 
+_NO_MOVES, _NO_BLOCKS = StateMoves(), range(0)
+
 
 class BlockManager:
     """A sequence has a table for each group of layers. One with a window holds only the pages that
@@ -69,14 +71,14 @@ class BlockManager:
         Attention stores before it reads, so another sequence may share those in the same step.
         """
         filled = self._count_computed(sequence, tokens)
-        return self.states.advance(sequence, filled) if self.states else StateMoves()
+        return self.states.advance(sequence, filled) if self.states else _NO_MOVES
 
     def reserve_draft(self, sequence: Sequence, tokens: int) -> StateMoves | None:
         """Makes room for guesses after its computed tokens, if nobody has to give way for that."""
         end = sequence.computed + tokens
         if sum(self._missing(sequence, end, end)) > self.pool.available:
             return None
-        moves = self.states.fork(sequence) if self.states else StateMoves()
+        moves = self.states.fork(sequence) if self.states else _NO_MOVES
         if moves is not None:
             self._extend(sequence, end, end)
         return moves
@@ -158,9 +160,10 @@ class BlockManager:
         """Returns the indices of the blocks that this has published."""
         first = sequence.computed // self.block_size
         sequence.computed += tokens
-        filled = range(first, sequence.computed // self.block_size if self._prefix_caching else 0)
-        if filled:
-            self._name_blocks(sequence)
+        if not self._prefix_caching or sequence.computed // self.block_size == first:
+            return _NO_BLOCKS
+        filled = range(first, sequence.computed // self.block_size)
+        self._name_blocks(sequence)
         for index in filled:
             for group, table in enumerate(sequence.tables):
                 self.pool.publish(table[index], _name(sequence.hashes[index], group))

@@ -1,6 +1,6 @@
 """Lays a schedule and its drafts out as the rows of one forward pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from paddock.worker.backends.interface import Given, Segment
@@ -26,7 +26,7 @@ class Batch:
         for chunk, moves in zip(schedule.chunks, schedule.moves, strict=True):
             sequence, start, end = chunk
             self._add_chunk(chunk)
-            if isinstance(sequence, Generation) and (draft := drafts.get(sequence)):
+            if drafts and isinstance(sequence, Generation) and (draft := drafts.get(sequence)):
                 if draft.moves.state < 0:
                     self._add_draft(sequence, draft)
                     end += len(draft.tokens)  # in one segment, so that its context is read once
@@ -43,7 +43,7 @@ class Batch:
         sequence, start, end = chunk
         first_row = len(self.tokens)
         if isinstance(sequence, Generation):
-            self.logit_rows += _logit_rows(sequence, start, end, first_row)
+            self._add_logit_rows(sequence, start, end, first_row)
         elif isinstance(sequence, Pooling):
             self.pooled.append((sequence, start, end, first_row))
         self.tokens += sequence.tokens[start:end]
@@ -53,16 +53,16 @@ class Batch:
                     part = rows[max(0, start - position) : end - position]
                     self.given.append(Given(first_row + max(0, position - start), part))
 
+    def _add_logit_rows(self, sequence: Generation, start: int, end: int, first_row: int) -> None:
+        """The chunk's rows that need logits: those that score the prompt, and the very last."""
+        if start < sequence.prompt_length:
+            unscored = sequence.unscored_positions()
+            for position in range(max(start, unscored.start), min(end, unscored.stop)):
+                self.logit_rows.append(LogitRow(sequence, position, first_row + position - start))
+        if end == len(sequence.tokens):
+            self.logit_rows.append(LogitRow(sequence, end - 1, first_row + end - 1 - start))
+
     def _add_draft(self, sequence: Generation, draft: Draft) -> None:
         for position, token in enumerate(draft.tokens, len(sequence.tokens)):
             self.logit_rows.append(LogitRow(sequence, position, len(self.tokens), token))
             self.tokens.append(token)
-
-
-def _logit_rows(sequence: Generation, start: int, end: int, first_row: int) -> Iterator[LogitRow]:
-    """The chunk's rows that need logits: those that score the prompt, and the sequence's last."""
-    unscored = sequence.unscored_positions()
-    for position in range(max(start, unscored.start), min(end, unscored.stop)):
-        yield LogitRow(sequence, position, first_row + position - start)
-    if end == len(sequence.tokens):
-        yield LogitRow(sequence, end - 1, first_row + end - 1 - start)

@@ -22,10 +22,8 @@ class LogitRow(NamedTuple):
     guess: int = _NONE  # the token at `position`, if it comes from a draft
 
 
-class Sample(NamedTuple):
-    token: int  # negative if the logits were not finite
-    logprob: float
-    top: list[tuple[int, float]]
+# The token, which is negative if the logits were not finite; its logprob; and the likeliest tokens.
+Sample = tuple[int, float, list[tuple[int, float]]]
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -40,7 +38,7 @@ class Sampler:
 
     def sample(self, logits: NDArray[np.float32], rows: list[LogitRow]) -> list[Sample]:
         requests = [_request(one.sequence, one.position + 1) for one in rows]
-        return list(map(Sample._make, self._runtime.sample(logits, requests)))
+        return self._runtime.sample(logits, requests)
 
 
 def _request(
