@@ -13,6 +13,7 @@ add_library(kernels STATIC runtime/arena.cpp runners/attention_runner.cpp runtim
             runners/linear_runner.cpp weights/matrix.cpp weights/panel_reader.cpp runners/program.cpp runners/recurrent_runner.cpp
             runners/logit_rules.cpp runners/sampler.cpp weights/stored_matrix.cpp runtime/thread_pool.cpp weights/word_layouts.cpp)
 target_sources(kernels PRIVATE self_check/faults.cpp self_check/self_check.cpp)
+target_sources(kernels PRIVATE probes/probes.cpp)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})

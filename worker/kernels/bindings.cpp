@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "probes/probes.h"
 #include "runners/program.h"
 #include "runners/sampler.h"
 #include "weights/word_layouts.h"
@@ -197,6 +198,11 @@ NB_MODULE(_kernels, module) {
                    })
       .def("place", place, "weights"_a, "cache"_a)
       .def("sample", sample_rows, "logits"_a, "requests"_a);
+
+  nb::class_<BandwidthProbe>(module, "BandwidthProbe")
+      .def(nb::init<Runtime&, size_t>(), "runtime"_a, "bytes"_a, keeps_runtime)
+      .def("read", &BandwidthProbe::read, "streams"_a, "look_ahead"_a);
+  module.def("time_barrier", time_barrier, "runtime"_a, "jobs"_a);
 
   nb::class_<Sampling>(module, "Sampling")
       .def(
