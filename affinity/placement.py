@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from typing import Literal, Self
 
 from paddock.affinity.machine.gpus import Gpu
+from paddock.affinity.speed import Alternative, Estimate, Rates, StepWork
 
+Goal = Literal["balanced", "latency", "throughput"]
 # For each thread, the CPUs that it may run on. A thread without any is not pinned.
 ThreadCpus = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """The operator's choices. All but `memory` can only narrow what the process was given."""
+    """The operator's choices. Only `memory` can go beyond what the process was given."""
 
     workers: int | None = None
     cores_per_worker: int | None = None
@@ -24,6 +26,9 @@ class Wishes:
     cores: int | None = None  # this many in all, that no other Paddock has claimed
     gpus: tuple[Gpu, ...] = ()  # one worker for each
     memory: int | None = None  # bytes for the whole server, in place of what is measured as free
+    teams: int | None = None  # in each worker
+    optimize: Goal = "balanced"
+    rates: Rates = field(default_factory=Rates)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class ModelSize:
     step_most: int = 0
     kv_upkeep: int = 0  # tokens and tables, for each MiB of KV cache
     controller: int = 0  # once for all workers
+    work: StepWork | None = None  # without it, nothing is known of its speed
+    uses_torch: bool = False  # which has one pool of threads, and so one team
 
     def to_run(self, threads: int, kv_bytes: int = 0) -> int:
         """All that a worker holds besides its weights and its KV cache."""
@@ -130,11 +137,11 @@ class Placement:
 
     @property
     def weights(self) -> tuple[Extent, ...]:
-        return _added_up(extent for team in self.teams for extent in team.weights)
+        return _added_up(team.weights for team in self.teams)
 
     @property
     def cache(self) -> tuple[Extent, ...]:
-        return _added_up(extent for team in self.teams for extent in team.cache)
+        return _added_up(team.cache for team in self.teams)
 
     @property
     def threads(self) -> int:
@@ -163,10 +170,12 @@ class Plan:
     reasons: tuple[str, ...]
     warnings: tuple[str, ...]
     controller_bytes: int = 0
+    estimate: Estimate | None = None
+    alternatives: tuple[Alternative, ...] = ()
 
 
-def _added_up(extents: Iterable[Extent]) -> tuple[Extent, ...]:
+def _added_up(teams: Iterable[tuple[Extent, ...]]) -> tuple[Extent, ...]:
     sizes = Counter[tuple[int, ...]]()
-    for extent in extents:
+    for extent in filter(None, chain(*zip_longest(*teams))):
         sizes[extent.nodes] += extent.size
     return tuple(Extent(nodes, size) for nodes, size in sizes.items())

@@ -33,7 +33,8 @@ from paddock.controller.security.ports import claim_ports
 from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.controller.server import settle_interpreter
 from paddock.controller.settings import ListenSettings, RequestSettings, ServiceSettings
-from paddock.host.planning import Machine, Reserve, plan_host
+from paddock.host.fitting import Reserve
+from paddock.host.planning import Machine, plan_host
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.files.hub.locate import locate
 

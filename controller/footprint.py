@@ -1,7 +1,7 @@
 """What the controller holds, which its own host's plan must leave room for."""
 
 from paddock.controller.settings import ServiceSettings
-from paddock.host.planning import Reserve
+from paddock.host.fitting import Reserve
 from paddock.limits.capped import CHILD_BYTES
 
 _MIB = 1 << 20

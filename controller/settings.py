@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from paddock.contract import setting_types as kinds
 from paddock.contract.engine_config import EngineConfig
+from paddock.contract.errors import PaddockError
 from paddock.contract.setting_types import setting
 from paddock.controller.requests.inputs.fetching import parse_host
 from paddock.host.network.keys import without_comment
@@ -205,6 +206,8 @@ class Settings:
 
     def for_joiner(self) -> JoinerSettings:
         """Without the secret, since Ray carries this in clear. An Invitation has the keys."""
+        if self.ray.ray and self.placement.doctor_report:
+            raise PaddockError("--doctor-report is of one machine, so it cannot be used with --ray")
         own = self.engine.device, self.engine.instruction_set, self.listen.host
         joining = replace(self.joining, join_secret=None)
         return JoinerSettings(
@@ -223,5 +226,6 @@ JOINING_ONLY = ("join", "join_timeout", "host_name", "health_port")
 JOINING_SHARED = (
     *("model", "revision", "workers", "cores_per_worker", "cores", "cpuset", "memory_nodes"),
     *("device", "instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
+    *("tensor_parallel_size", "optimize", "doctor_report"),
     *("memory", "join_secret", "join_secret_file", "join_ca_file"),
 )

@@ -77,16 +77,22 @@ class Agent:
             await self._next_change()
 
     async def follow_limits(self) -> NoReturn:
-        await Replanner(self._plan.machine, self._plan.size, self.rearrange).run()
+        def running() -> list[Placement]:
+            return [one.placement for one in self.supervisors]
+
+        await Replanner(self._plan.machine, self._plan.size, running, self.rearrange).run()
 
     async def stop(self) -> None:
         self._listener = None
         self._stop_retrying()
         await self._retire(list(self._tasks))
 
-    async def rearrange(self, placements: Sequence[Placement], fits_beside: FitsBeside) -> None:
+    async def rearrange(
+        self, placements: Sequence[Placement], fits_beside: FitsBeside, resize: bool = False
+    ) -> None:
         """Moves to a new plan. Requests on a worker that goes are replayed, as after a crash.
 
+        With `resize`, a worker also goes if the plan has another size of cache for it.
         If a new worker cannot start, the old ones stay or come back, and it is tried again later.
         """
 
@@ -95,18 +101,20 @@ class Agent:
             while True:
                 await asyncio.sleep(seconds)
                 async with self._moving:
-                    if await self._move(placements, fits_beside):
+                    if await self._move(placements, fits_beside, resize):
                         return
                 seconds = min(2 * seconds, longest)
 
         async with self._moving:
             self._stop_retrying()
-            if not await self._move(placements, fits_beside):
+            if not await self._move(placements, fits_beside, resize):
                 self._retry = asyncio.create_task(retry())
 
-    async def _move(self, placements: Sequence[Placement], fits_beside: FitsBeside) -> bool:
+    async def _move(
+        self, placements: Sequence[Placement], fits_beside: FitsBeside, resize: bool
+    ) -> bool:
         """Returns whether there is nothing left to try."""
-        change = compare(self.supervisors, placements)
+        change = compare(self.supervisors, placements, resize)
         for supervisor, placement in change.kept.items():
             supervisor.repin(placement)
         if change.added and not fits_beside(change.added):

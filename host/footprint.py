@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paddock.affinity import ModelSize, Placement
+from paddock.affinity.speed import StepWork
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.requests import EngineRequest, Generate
+from paddock.host.step_work import decode_work
 from paddock.models.graph.cache import LEAST_STATES, CacheSpec
 from paddock.models.graph.graph import TOKENS_PER_LOGIT_ROW
 from paddock.models.graph.measure import measure
@@ -19,7 +21,9 @@ _PROCESS_BYTES, _TORCH_PROCESS_BYTES = 128 * _MIB, 768 * _MIB
 _LEAST_USEFUL_CONTEXT = 1024
 # ...and at most this many full contexts.
 _PLENTY_OF_CONTEXTS = 16
-# A longer one needs so large a cache that the tables of its ropes no longer matter.
+# Speed is estimated for streams of this length: a prompt and an answer of a page each.
+_TYPICAL_CONTEXT = 512
+# A longer context needs so large a cache that the tables of its ropes no longer matter.
 _LONGEST_LIKELY_CONTEXT = 1 << 18
 # A step's tokens: enough for the kernels to reach their peak. More only makes streams wait.
 _LEAST_BUDGET, _BUDGET_PER_THREAD, _MOST_BUDGET = 256, 64, 2048
@@ -68,7 +72,7 @@ class Footprint:
         graphs = [
             one.graph_in(self._held_as(form)) for one, form in zip(models, formats, strict=True)
         ]
-        self.sizes = list(map(measure, graphs))
+        self._graph, self.sizes = graphs[0], list(map(measure, graphs))
         self.specs = [CacheSpec.of(one, config.kv_format, config.block_size) for one in graphs]
         # The encoder's results are kept for as many tokens as the cache holds.
         rows = 4 * served.config.hidden_size * config.block_size if served.graph.encoder else 0
@@ -119,7 +123,18 @@ class Footprint:
             step_most=least * per_token + growth,
             requests=self._requests(likely) + self._grammars() + self._images(likely),
             kv_upkeep=-(-upkeep * _MIB // self.block_bytes),
+            work=self.work(self.typical_context) if served.generates else None,
+            uses_torch=config.uses_torch,
         )
+
+    @property
+    def typical_context(self) -> int:
+        return min(self.context, _TYPICAL_CONTEXT)
+
+    def work(self, context: int) -> StepWork:
+        """Of the served model, when each stream has so many tokens."""
+        held = self.kv_bytes(context, 1)
+        return decode_work(self._graph, self.specs[0], self.config, context, held)
 
     def _held_as(self, weights: str) -> str:
         """PyTorch computes on floats, whatever the weights were rounded to."""

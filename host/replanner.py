@@ -1,7 +1,9 @@
-"""Plans again when the cpuset or the CPU quota changes under a running server."""
+"""Plans again when the cpuset, the CPU quota or a memory limit changes under a running server."""
 
 import asyncio
+import contextlib
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -11,13 +13,16 @@ from paddock.affinity import (
     ModelSize,
     Placement,
     PlacementError,
+    Plan,
+    plan,
     read_limits,
     read_topology,
 )
-from paddock.affinity.notation import counted, format_list
+from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.pinning import confine
-from paddock.affinity.planning.following import follow_limits, relax_wishes
+from paddock.affinity.planning.following import follow_limits, relax_wishes, stated_memory
 from paddock.host.planning import Machine
+from paddock.host.rearranging import WORTHWHILE_GROWTH
 
 # Whether these new workers have room while the old ones still run.
 FitsBeside = Callable[[list[Placement]], bool]
@@ -26,6 +31,8 @@ _log = logging.getLogger("paddock")
 
 # cgroup files send no notice of a change that comes from an ancestor, so they are polled.
 _POLL_SECONDS = 2
+# More memory is used only once the limits have stood for a minute, since that takes a reload.
+_SETTLING_POLLS = 30
 
 
 @dataclass(frozen=True)
@@ -34,36 +41,65 @@ class Replanner:
 
     machine: Machine
     size: ModelSize
-    rearrange: Callable[[Sequence[Placement], FitsBeside], Awaitable[None]]
+    running: Callable[[], Sequence[Placement]]
+    rearrange: Callable[[Sequence[Placement], FitsBeside, bool], Awaitable[None]]
 
     async def run(self) -> NoReturn:
-        planned_for = _watched(self.machine.limits)
+        last = self.machine.limits
+        until_growth = -1
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             now = read_limits()
-            if _watched(now) != planned_for:
-                planned_for = _watched(now)
-                try:
-                    await self._replan(now)
-                except PlacementError as error:
-                    _log.warning("the limits have changed, but the old plan stays: %s", error)
+            cpus_changed = _watched(now) != _watched(last)
+            memory_changed = now.memory_limits != last.memory_limits
+            last, until_growth = now, _SETTLING_POLLS if memory_changed else until_growth - 1
+            try:
+                if cpus_changed or (memory_changed and self._is_over(now)):
+                    await self._replan(now, is_growing=False)
+                elif until_growth == 0 and self._is_worth_growing(now):
+                    await self._replan(now, is_growing=True)
+            except PlacementError as error:
+                _log.warning("the limits have changed, but the old plan stays: %s", error)
 
-    async def _replan(self, now: Limits) -> None:
-        size, claims, fresh = self.size, self.machine.claims, read_topology()
+    def _followed(self, now: Limits) -> Machine:
         # Memory counts as it stood at the start: what we hold now would be given back.
-        topology = replace(self.machine.topology, cores=fresh.cores)
+        topology = replace(self.machine.topology, cores=read_topology().cores)
         limits = follow_limits(self.machine.limits, now, topology)
         wishes = relax_wishes(self.machine.wishes, limits, topology)
-        try:
-            chosen = Machine(topology, limits, wishes, claims).plan_and_claim(size)
-        except PlacementError:
-            # The machine's shape or the neighbours rule our wishes out. Serving comes first.
-            plain = replace(wishes, workers=None, cores_per_worker=None, cores=None)
-            chosen = Machine(topology, limits, plain, claims).plan_and_claim(size)
+        memory = stated_memory(wishes.memory, self.machine.limits, now)
+        return Machine(topology, limits, replace(wishes, memory=memory), self.machine.claims)
+
+    def _is_over(self, now: Limits) -> bool:
+        """Whether the running workers could outgrow the memory limit. Below it, they can stay."""
+        _, limits, wishes, _ = self._followed(now)
+        room = wishes.memory or (limits.free_memory.value if limits.free_memory else math.inf)
+        held = self.size.controller + sum(one.peak_bytes for one in self.running())
+        return held > room
+
+    def _is_worth_growing(self, now: Limits) -> bool:
+        machine = self._followed(now)
+        with machine.turn() as limits:
+            new, old = self._plan(machine, limits).workers, self.running()
+        has_more = sum(w.kv_bytes for w in new) >= WORTHWHILE_GROWTH * sum(w.kv_bytes for w in old)
+        return has_more or len(new) > len(old)
+
+    def _plan(self, machine: Machine, limits: Limits) -> Plan:
+        """If the machine's shape, the neighbours or memory rule wishes out, serving comes first."""
+        plain = replace(machine.wishes, workers=None, cores_per_worker=None, cores=None, teams=None)
+        for wishes in (machine.wishes, replace(machine.wishes, kv_bytes=None), plain):
+            with contextlib.suppress(PlacementError):
+                return plan(machine.topology, limits, wishes, self.size)
+        return plan(machine.topology, limits, replace(plain, kv_bytes=None), self.size)
+
+    async def _replan(self, now: Limits, is_growing: bool) -> None:
+        machine, is_over = self._followed(now), self._is_over(now)
+        with machine.turn() as limits:
+            machine.claim(chosen := self._plan(machine, limits))
         _log.info(
             "the limits have changed; the new plan has %s",
             "; ".join(
-                f"{counted(one.threads, 'thread')} on CPUs {format_list(one.cpus)}"
+                f"{counted(one.threads, 'thread')} on CPUs {format_list(one.cpus)} "
+                f"with {format_size(one.kv_bytes)} of KV cache"
                 for one in chosen.workers
             ),
         )
@@ -72,7 +108,7 @@ class Replanner:
 
         def fits_beside_the_old(added: list[Placement]) -> bool:
             """It may be asked again much later."""
-            if wishes.memory is not None:  # either plan may take all of it
+            if is_over or machine.wishes.memory is not None:  # either plan may take all of it
                 return False
             nodes, limit = read_topology().nodes, read_limits().free_memory
             used = {node for one in added for node in one.memory_nodes}
@@ -81,7 +117,7 @@ class Replanner:
                 free = min(free, int(limit.value))
             return sum(one.peak_bytes for one in added) <= free
 
-        await self.rearrange(chosen.workers, fits_beside_the_old)
+        await self.rearrange(chosen.workers, fits_beside_the_old, is_over or is_growing)
         confine(chosen.controller_cpus)
 
 

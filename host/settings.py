@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from paddock.affinity import PlacementError, Wishes
-from paddock.affinity.machine.gpus import Gpu, read_gpus
+from paddock.affinity import PlacementError, Wishes, read_topology
+from paddock.affinity.machine.gpus import read_gpus
 from paddock.affinity.notation import parse_list
+from paddock.affinity.placement import Goal
+from paddock.affinity.speed import Rates
 from paddock.contract import setting_types as kinds
 from paddock.contract.errors import PaddockError
 from paddock.contract.setting_types import setting
@@ -62,8 +65,15 @@ class ModelSettings:
 class PlacementSettings:
     workers: kinds.WholeNumber | None = setting(
         None,
-        "How many workers; 0 leaves all to joined hosts. [default: one for each NUMA node]",
+        "How many workers; 0 leaves all to joined hosts. [default: by --optimize]",
         alias="data-parallel-size",
+    )
+    tensor_parallel_size: kinds.Count | None = setting(
+        None, "Teams in a worker, each with a share of the model. [default: one for each NUMA node]"
+    )
+    optimize: Goal = setting("balanced", "Lay workers out for one stream's speed, or for all's.")
+    doctor_report: kinds.File | None = setting(
+        None, "Estimate speeds from this report of `paddock doctor`."
     )
     cores_per_worker: kinds.Count | None = setting(None, "Make as many workers of N cores as fit.")
     cores: kinds.Count | None = setting(None, "Use N cores in all, that no other Paddock holds.")
@@ -78,13 +88,28 @@ class PlacementSettings:
         alias="kv-cache-memory-bytes",
     )
 
-    def wishes(self, device: str, gpus: tuple[Gpu, ...] | None = None) -> Wishes:
-        """Without `gpus`, it reads this machine's."""
-        gpus = () if device != "cuda" else read_gpus() if gpus is None else gpus
+    def wishes(self, device: str, root: Path = Path("/")) -> Wishes:
+        """For the machine at `root`."""
+        gpus, rates = read_gpus(root) if device == "cuda" else (), Rates()
         if device == "cuda" and not gpus:
             raise PaddockError("--device cuda: no GPU is visible")
-        alike = {name: value for name, value in vars(self).items() if name != "kv_cache_size"}
-        return Wishes(**alike, kv_bytes=self.kv_cache_size, gpus=gpus)
+        if self.doctor_report:
+            from paddock.host.measured import read_rates  # every command imports settings
+
+            rates = read_rates(self.doctor_report, read_topology(root))
+        return Wishes(
+            workers=self.workers,
+            cores_per_worker=self.cores_per_worker,
+            cpuset=self.cpuset,
+            memory_nodes=self.memory_nodes,
+            kv_bytes=self.kv_cache_size,
+            cores=self.cores,
+            gpus=gpus,
+            memory=self.memory,
+            teams=self.tensor_parallel_size,
+            optimize=self.optimize,
+            rates=rates,
+        )
 
 
 @dataclass(frozen=True)

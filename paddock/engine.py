@@ -38,7 +38,7 @@ _SETTINGS = (
     "max_thinking_tokens",
     *("max_image_edge", "max_image_megapixels"),
     *("prompt_lookup", "draft_model", "max_draft_tokens", "chat_template", "chat_template_kwargs"),
-    *("tool_call_parser", "reasoning_parser", "memory"),
+    *("tool_call_parser", "reasoning_parser", "memory", "tensor_parallel_size"),
 )
 
 

@@ -1,7 +1,7 @@
 """Finds this process's cgroups, in v1, v2 or a mixture, and reads their limits."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +15,23 @@ _NO_LIMIT = 1 << 60
 class Bound:
     value: float
     source: str  # such as "cpu.max of /pod"
+
+
+@dataclass(frozen=True)
+class MemoryGroup:
+    """In bytes."""
+
+    limit: Bound | None
+    used: int  # without the caches that give way
+
+
+def least(bounds: Iterable[Bound]) -> Bound | None:
+    return min(bounds, key=lambda bound: bound.value, default=None)
+
+
+def least_free(groups: Iterable[MemoryGroup]) -> Bound | None:
+    limited = ((group.limit, group.used) for group in groups if group.limit)
+    return least(Bound(max(0, limit.value - used), limit.source) for limit, used in limited)
 
 
 @dataclass(frozen=True)
@@ -57,22 +74,26 @@ class Cgroups:
             if quota > 0:
                 period = sysfs.read_int(folder / "cpu.cfs_period_us") or 100_000
                 bounds.append(Bound(quota / period, f"cpu.cfs_quota_us of {name}"))
-        return min(bounds, key=lambda bound: bound.value, default=None)
+        return least(bounds)
 
-    def free_memory(self) -> Bound | None:
-        """In bytes."""
-        bounds = []
+    def memory_groups(self) -> dict[str, MemoryGroup]:
+        """Ours and its ancestors, by name."""
+        groups = {}
         for name, folder in self._lineage("memory"):
             stat = sysfs.read_counters(folder / "memory.stat")
             files = ("memory.max", "memory.high", "memory.limit_in_bytes")
             limits = {file: sysfs.read_int(folder / file) for file in files}
             # In v1, this also tells of the ancestors that we cannot see.
             limits["hierarchical_memory_limit"] = stat.get("hierarchical_memory_limit")
-            for source, limit in limits.items():
-                if limit is not None and limit < _NO_LIMIT:
-                    free = max(0, limit - _in_use(folder, stat))
-                    bounds.append(Bound(free, f"{source} of {name}"))
-        return min(bounds, key=lambda bound: bound.value, default=None)
+            bounds = (
+                Bound(limit, f"{source} of {name}")
+                for source, limit in limits.items()
+                if limit is not None and limit < _NO_LIMIT
+            )
+            group = MemoryGroup(least(bounds), _in_use(folder, stat))
+            if group.limit or group.used:
+                groups[str(name)] = group
+        return groups
 
     def throttled_seconds(self) -> float:
         """How long quotas have held this process's groups back."""

@@ -38,8 +38,8 @@ def of_cgroup(stat: Mapping[str, int]) -> int:
     return max(0, count("active_file", "inactive_file") - unwritten) + count("slab_reclaimable")
 
 
-def of_container(root: Path) -> int | None:
-    """Under LXC, a limit may lie above the cgroups that we see, and show only in /proc/meminfo."""
+def of_container(root: Path) -> tuple[int, int] | None:
+    """Total and free. Under LXC, a limit may show only in /proc/meminfo, and in no cgroup."""
     counters = sysfs.read_counters(root / "proc/meminfo")
     if "MemTotal" not in counters:
         return None
@@ -49,7 +49,8 @@ def of_container(root: Path) -> int | None:
     if not is_replaced and counters["MemTotal"] >= _SAME_TOTAL * on_nodes:
         return None
     # Some versions of LXCFS count shared memory as available, and some leave the host's slab in.
-    return min(of_meminfo(counters), counters.get("MemAvailable", counters["MemTotal"]))
+    total = counters["MemTotal"]
+    return total, min(of_meminfo(counters), counters.get("MemAvailable", total))
 
 
 def in_zfs_cache(root: Path) -> int:

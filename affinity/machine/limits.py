@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paddock.affinity.machine import free_memory, sysfs
-from paddock.affinity.machine.cgroups import Bound, Cgroups
+from paddock.affinity.machine.cgroups import Bound, Cgroups, MemoryGroup, least_free
 from paddock.affinity.machine.mempolicy import MemoryPolicy, read_policy
 from paddock.affinity.notation import parse_list, parse_mask
 
@@ -23,6 +23,12 @@ class Limits:
     policy: MemoryPolicy | None = None
     # CPUs that other Paddocks are using, and the pid of each one's holder.
     claimed: dict[int, int] = field(default_factory=dict)
+    # What `free_memory` was worked out from, so that a changed limit can be followed.
+    memory_groups: dict[str, MemoryGroup] = field(default_factory=dict)
+
+    @property
+    def memory_limits(self) -> dict[str, Bound]:
+        return {name: group.limit for name, group in self.memory_groups.items() if group.limit}
 
     def allowed(self, online: frozenset[int]) -> frozenset[int]:
         return online.intersection(*(ids for ids in (self.mask, self.cpuset) if ids is not None))
@@ -31,20 +37,19 @@ class Limits:
 def read_limits(root: Path = Path("/")) -> Limits:
     """Call it before importing an OpenMP library, which may shrink the mask to one core."""
     cgroups = Cgroups(root)
+    groups = cgroups.memory_groups()
+    if shown := free_memory.of_container(root):
+        total, free = shown
+        groups["/proc/meminfo"] = MemoryGroup(Bound(total, "/proc/meminfo"), total - free)
     return Limits(
         mask=read_mask(root),
         cpuset=cgroups.cpuset("cpus"),
         memory_nodes=_common(_status_ids(root, "Mems_allowed"), cgroups.cpuset("mems")),
         cpu_quota=cgroups.cpu_quota(),
-        free_memory=_least_free(root, cgroups),
+        free_memory=least_free(groups.values()),
         policy=read_policy(root),
+        memory_groups=groups,
     )
-
-
-def _least_free(root: Path, cgroups: Cgroups) -> Bound | None:
-    shown = free_memory.of_container(root)
-    bounds = cgroups.free_memory(), None if shown is None else Bound(shown, "/proc/meminfo")
-    return min(filter(None, bounds), key=lambda bound: bound.value, default=None)
 
 
 def read_mask(root: Path) -> frozenset[int] | None:

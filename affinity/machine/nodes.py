@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from paddock.affinity.machine import free_memory, sysfs
+from paddock.affinity.machine.processor import Processor
 
 Kind = Literal["ddr", "hbm", "cxl", "persistent", "gpu", "slow", "unknown", "none"]
 
@@ -31,7 +32,7 @@ class Node:
     bandwidth: int = 0  # MB/s from its owners, by the HMAT table; 0 is unknown
 
 
-def read_nodes(root: Path) -> dict[int, Node]:
+def read_nodes(root: Path, processor: Processor) -> dict[int, Node]:
     folder = root / "sys/devices/system/node"
     paths = sysfs.numbered(folder, "node")
     host_total, host_free = _memory(root / "proc/meminfo") or (UNKNOWN_SIZE, UNKNOWN_SIZE)
@@ -48,7 +49,8 @@ def read_nodes(root: Path) -> dict[int, Node]:
         distances = {node_id: LOCAL} | _distances(path, list(paths), possible)
         nodes[node_id] = Node(node_id, cpus, total, free, distances, "unknown", owners, bandwidth)
     nodes = {node.id: replace(node, owners=_owners(node, nodes)) for node in nodes.values()}
-    return _corrected(_with_kinds(nodes, _device_kinds(root), _hbm_distance(root)), root)
+    hbm = _HBM_DISTANCE.get(processor.model) if processor.vendor == "GenuineIntel" else None
+    return _corrected(_with_kinds(nodes, _device_kinds(root), hbm), root)
 
 
 def _memory(path: Path) -> tuple[int, int] | None:
@@ -110,12 +112,6 @@ def _device_kinds(root: Path) -> dict[int, Kind]:
         if (node := sysfs.read_counters(gpu / "numa_status").get("Node")) is not None:
             kinds[node] = "gpu"
     return kinds
-
-
-def _hbm_distance(root: Path) -> int | None:
-    first = (sysfs.read(root / "proc/cpuinfo") or "").partition("\n\n")[0]
-    model = re.search(r"^model\s*: (\d+)$", first, re.MULTILINE)
-    return _HBM_DISTANCE.get(int(model[1])) if model and "GenuineIntel" in first else None
 
 
 def _with_kinds(

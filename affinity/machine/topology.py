@@ -1,10 +1,11 @@
 """What a machine is: its cores and its memory nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paddock.affinity.machine.cores import Core, read_cores
 from paddock.affinity.machine.nodes import FAR, Node, read_nodes
+from paddock.affinity.machine.processor import Processor, read_processor
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Topology:
     cores: tuple[Core, ...]
     nodes: dict[int, Node]
     warnings: tuple[str, ...] = ()
+    processor: Processor = field(default_factory=Processor)
 
     @property
     def cpus(self) -> frozenset[int]:
@@ -24,6 +26,7 @@ class Topology:
 
 def read_topology(root: Path = Path("/")) -> Topology:
     """`root` stands in for `/`. Nothing outside it is read."""
-    nodes = read_nodes(root)
+    processor = read_processor(root)
+    nodes = read_nodes(root, processor)
     cores, warnings = read_cores(root, nodes)
-    return Topology(cores, nodes, warnings)
+    return Topology(cores, nodes, warnings, processor)

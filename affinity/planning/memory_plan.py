@@ -1,10 +1,9 @@
-"""Chooses each worker's memory nodes, and sizes its KV cache from what is free there."""
+"""Sizes each worker's KV cache from what is free, and divides it and the weights among teams."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Sequence
+from itertools import accumulate, chain, islice, pairwise
 
 from paddock.affinity.errors import PlacementError
 from paddock.affinity.machine.cgroups import Bound
@@ -12,32 +11,23 @@ from paddock.affinity.machine.gpus import Gpu
 from paddock.affinity.machine.limits import Limits
 from paddock.affinity.machine.topology import Topology
 from paddock.affinity.notation import counted, format_list, format_size
-from paddock.affinity.placement import Extent, ModelSize, Wishes
-from paddock.affinity.planning.splitting import Group
+from paddock.affinity.placement import Extent, ModelSize, Placement, Team, ThreadCpus, Wishes
+from paddock.affinity.planning.hardware import Hardware
+from paddock.affinity.planning.tiers import Room, Tier, Tiers
 
-# Nodes that are used alike. A worker fills one tier before it goes on to the next.
-Tier = tuple[int, ...]
-
-# Page tables take some of the rest, and not every cache gives way in full.
-_USABLE_SHARE = 0.95
 # On a GPU, the rest is for attention's copies and the allocator's slack.
 _GPU_SHARE = 0.9
 # Its batches are larger, and its memory is of no use to the host.
 _GPU_PLENTY = 16
+# A cache that is to stay in HBM still holds this many typical streams for each thread.
+_STREAMS_A_THREAD = 4
+# Against the share that a team's speed would give it: how much more it takes to keep all weights in
+# HBM, and how much less its room may leave it before it had better use farther memory.
+_MOST_SHARE, _LEAST_SHARE = 1.1, 0.5
 
 
 class DoesNotFit(PlacementError):
     pass
-
-
-@dataclass(frozen=True)
-class WorkerMemory:
-    nodes: tuple[int, ...]
-    home: Tier
-    weights: tuple[Extent, ...]
-    cache: tuple[Extent, ...]
-    needs_policy: bool
-    overhead: int
 
 
 def gpu_cache(gpu: Gpu, model: ModelSize, wanted: int | None) -> int:
@@ -56,108 +46,118 @@ def gpu_cache(gpu: Gpu, model: ModelSize, wanted: int | None) -> int:
 
 class MemoryPlanner:
     def __init__(
-        self, topology: Topology, limits: Limits, wishes: Wishes, model: ModelSize
+        self,
+        topology: Topology,
+        limits: Limits,
+        wishes: Wishes,
+        model: ModelSize,
+        hardware: Hardware,
     ) -> None:
-        self._topology, self._limits, self._wishes, self._model = topology, limits, wishes, model
-        self._given = {
-            node.id
-            for node in topology.nodes.values()
-            if node.total and (limits.memory_nodes is None or node.id in limits.memory_nodes)
-        }
-        if not self._given:
-            raise PlacementError("none of the memory nodes that this process may use has memory")
-        policy = limits.policy
-        self._allowed = (self._given & policy.nodes if policy else None) or self._given
-        if wishes.memory_nodes is not None:
-            self._allowed = self._narrow(wishes.memory_nodes)
-        self.keeps_policy = policy is not None and wishes.memory_nodes is None
-        self._known_tiers: dict[tuple[frozenset[int | None], bool], list[Tier]] = {}
+        self._topology, self._wishes, self._model = topology, wishes, model
+        self._hardware, self._tiers = hardware, Tiers(topology, limits, wishes)
+        stated = wishes.memory
+        self._limit = limits.free_memory if stated is None else Bound(stated, "--memory")
+        self.keeps_policy = self._tiers.keeps_policy
 
-    def fit(self, groups: list[Group], threads: list[int], go_far: bool) -> list[WorkerMemory]:
-        """With `go_far`, workers may spill to other workers' nodes."""
-        all_tiers = [self._tiers(frozenset(core.node for core in g), go_far) for g in groups]
-        users = Counter(node for tiers in all_tiers for node in chain(*tiers))
-        share = {node: usable // users[node] for node, usable in self._usable(users).items()}
-        return [
-            self._fit_one([Extent(t, sum(share[n] for n in t)) for t in tiers], count, len(groups))
-            for tiers, count in zip(all_tiers, threads, strict=True)
-        ]
-
-    def _usable(self, ids: Iterable[int]) -> dict[int, int]:
-        """If more is stated than seems free, the rest is taken to be among what seems in use."""
-        nodes = [self._topology.nodes[node] for node in ids]
-        free = {node.id: int(node.free * _USABLE_SHARE) for node in nodes}
-        used = {node.id: node.total - free[node.id] for node in nodes}
-        in_use = max(1, sum(used.values()))
-        missing = min(in_use, max(0, (self._wishes.memory or 0) - sum(free.values())))
-        return {node: free[node] + math.ceil(missing * used[node] / in_use) for node in free}
-
-    def _narrow(self, wanted: str | frozenset[int]) -> set[int]:
-        allowed = format_list(self._allowed)
-        if isinstance(wanted, str):
-            if nodes := self._of_kind(self._allowed, wanted):
-                return nodes
-            raise PlacementError(
-                f"--memory-nodes {wanted}: there is no {wanted.upper()} among the nodes that "
-                f"this process may use ({allowed})"
+    def fit(self, workers: Sequence[Sequence[ThreadCpus]], go_far: bool) -> tuple[Placement, ...]:
+        """Takes the threads of each worker's teams. With `go_far`, they may spill to any node."""
+        parts = [
+            (
+                frozenset(core.node for core in self._hardware.cores(chain(*set(team)))),
+                len(team) / sum(map(len, teams)),
             )
-        if not wanted or wanted - self._allowed:
-            raise PlacementError(
-                f"--memory-nodes names {format_list(wanted - self._allowed)}, but the nodes with "
-                f"memory that this process may use are {allowed}"
-            )
-        return set(wanted)
-
-    def _of_kind(self, nodes: Iterable[int], kind: str) -> set[int]:
-        return {node for node in nodes if self._topology.nodes[node].kind == kind}
-
-    def _nearest(self, homes: Iterable[int | None], candidates: Collection[int]) -> set[int]:
-        nearest = set()
-        for home in homes:
-            reach = {node: self._topology.distance(home, node) for node in candidates}
-            least = min(reach.values(), default=0)
-            nearest |= {node for node in reach if reach[node] == least}
-        return nearest
-
-    def _tiers(self, homes: frozenset[int | None], go_far: bool) -> list[Tier]:
-        if (homes, go_far) not in self._known_tiers:
-            choose = self._tiers_of_policy if self.keeps_policy else self._own_tiers
-            tiers, seen = [], set[int]()
-            for nodes in choose(homes, go_far):
-                if nodes - seen:
-                    tiers.append(tuple(sorted(nodes - seen)))
-                    seen |= nodes
-            self._known_tiers[homes, go_far] = tiers
-        return self._known_tiers[homes, go_far]
-
-    def _own_tiers(self, homes: frozenset[int | None], go_far: bool) -> list[set[int]]:
-        hbm, ddr = self._of_kind(self._allowed, "hbm"), self._of_kind(self._allowed, "ddr")
-        own_hbm = {node for node in hbm if self._topology.nodes[node].owners & homes}
-        # Other kinds of memory are slow or unknown: used only if named, or if nothing else is left.
-        named = isinstance(self._wishes.memory_nodes, frozenset)
-        others = self._allowed - hbm - ddr if named or not (hbm or ddr) else set()
-        return [
-            own_hbm or (set() if ddr else self._nearest(homes, hbm)),
-            self._nearest(homes, ddr),
-            self._nearest(homes, others),
-            ddr | hbm | others if go_far else set(),
+            for teams in workers
+            for team in teams
         ]
+        rooms, readers = self._tiers.rooms(parts, go_far), Counter[int]()
+        for room, team in zip(rooms, chain(*workers), strict=True):
+            readers.update({node: len(team) for tier in room for node in tier})
+        placements, coming = [], iter(rooms)
+        for teams in workers:
+            own = list(islice(coming, len(teams)))
+            shares = self._by_speed(teams, own, readers)
+            placements.append(self._fit_one(teams, own, shares, len(workers), go_far))
+        return tuple(placements)
 
-    def _tiers_of_policy(self, homes: frozenset[int | None], go_far: bool) -> list[set[int]]:
-        """Where the kernel will put things, under a policy that we leave alone."""
-        policy = self._limits.policy
-        assert policy is not None
-        if "interleave" in policy.mode:
-            return [self._allowed]
-        spill = self._of_kind(self._given, "ddr") if policy.may_spill else self._allowed
-        own = {node for node in self._allowed if self._topology.nodes[node].owners & homes}
-        return [self._nearest(homes, self._allowed), own, spill if go_far else set()]
+    def _by_speed(
+        self, teams: Sequence[ThreadCpus], rooms: list[Room], readers: Counter[int]
+    ) -> list[float]:
+        """Bandwidth bounds decoding, and cores bound prompts. Their geometric mean suits both."""
+        hardware, speeds = self._hardware, []
+        for team, room in zip(teams, rooms, strict=True):
+            half = self._model.weights / len(teams) / 2
+            main = next(
+                (tier for tier in room if room[tier] >= half), max(room, key=room.__getitem__)
+            )
+            per_thread = sum(hardware.node_bandwidth[node] / readers[node] for node in main)
+            speeds.append(len(team) * math.sqrt(min(per_thread, hardware.core_bandwidth)))
+        return [speed / sum(speeds) for speed in speeds]
 
-    def _fit_one(self, rooms: list[Extent], threads: int, workers: int) -> WorkerMemory:
-        model, stated = self._model, self._wishes.memory
-        limit = self._limits.free_memory if stated is None else Bound(stated, "--memory")
-        nodes = tuple(node for room in rooms for node in room.nodes)
-        room, where = sum(room.size for room in rooms), f"on node {format_list(nodes)}"
+    def _fit_one(
+        self,
+        teams: Sequence[ThreadCpus],
+        rooms: list[Room],
+        by_speed: list[float],
+        workers: int,
+        go_far: bool,
+    ) -> Placement:
+        model, threads = self._model, sum(map(len, teams))
+        kv_bytes = self._kv_bytes(rooms, threads, workers)
+        needed = self._wishes.kv_bytes or min(kv_bytes, max(model.kv_minimum, model.kv_one_context))
+        homes = [self._home(room) for room in rooms]
+        other = model.to_run(threads, kv_bytes) + model.controller // workers
+        at_home = [room[home] for room, home in zip(rooms, homes, strict=True)]
+        for room, home, size in zip(rooms, homes, at_home, strict=True):
+            room[home] -= min(size, other * size // max(1, sum(at_home)))
+
+        sizes = [sum(room.values()) for room in rooms]
+        in_hbm = [sum(room[t] for t in room if self._tiers.of_kind(t, "hbm")) for room in rooms]
+        most = [size / (model.weights + needed or 1) for size in sizes]
+        shares = _within(by_speed, most)
+        if not go_far and any(a < b * _LEAST_SHARE for a, b in zip(shares, by_speed, strict=True)):
+            raise DoesNotFit("a team's nodes are too small for its share")
+        most = [
+            min(cap, size / (model.weights or 1), share * _MOST_SHARE)
+            for cap, size, share in zip(most, in_hbm, shares, strict=True)
+        ]
+        if sum(most) >= 1:
+            shares = _within(shares, most)
+
+        def beside_weights(sizes: list[int]) -> int:
+            return int(min(a / b for a, b in zip(sizes, shares, strict=True))) - model.weights
+
+        # Blocks are used in turn, so a cache that is mostly in DDR is read at DDR's speed.
+        streams = _STREAMS_A_THREAD * threads * model.work.held_bytes if model.work else 0
+        if 2 * (fast := beside_weights(in_hbm)) >= (enough := max(needed, streams)):
+            kv_bytes = min(kv_bytes, max(fast - len(teams), enough))  # less what rounding adds
+        kv_bytes = max(needed, min(kv_bytes, beside_weights(sizes)))
+        parts = zip(_divided(model.weights, shares), _divided(kv_bytes, shares), strict=True)
+        beyond_touch = any(not self._topology.nodes[n].cpus for r in rooms for n in next(iter(r)))
+        return Placement(
+            tuple(
+                Team(
+                    thread_cpus=team,
+                    memory_nodes=tuple(dict.fromkeys(chain(*room))),
+                    home_nodes=() if self.keeps_policy else home,
+                    share=share,
+                    weights=_fill(room, weights),
+                    cache=_fill(room, cache),
+                )
+                for team, room, home, share, (weights, cache) in zip(
+                    teams, rooms, homes, shares, parts, strict=True
+                )
+            ),
+            needs_policy=beyond_touch and self._wishes.memory_nodes not in (None, "ddr"),
+            overhead=model.to_run(threads, kv_bytes),
+        )
+
+    def _home(self, room: Room) -> Tier:
+        return next((tier for tier in room if self._tiers.of_kind(tier, "ddr")), next(iter(room)))
+
+    def _kv_bytes(self, rooms: list[Room], threads: int, workers: int) -> int:
+        model, limit = self._model, self._limit
+        room = sum(sum(one.values()) for one in rooms)
+        where = f"on node {format_list({node for tier in chain(*rooms) for node in tier})}"
         if limit and limit.value / workers <= room:
             room, where = int(limit.value / workers), f"under {limit.source}"
         controller, least = model.controller // workers, self._wishes.kv_bytes or model.kv_minimum
@@ -173,27 +173,31 @@ class MemoryPlanner:
         spare = least + ((room - needed) << 20) // ((1 << 20) + model.kv_upkeep)
         # Half is left for the page cache and the neighbours, unless one context needs more.
         generous = max(spare // 2, min(model.kv_one_context, spare * 9 // 10))
-        kv_bytes = self._wishes.kv_bytes or max(least, min(generous, model.kv_plenty))
-        to_run = model.to_run(threads, kv_bytes)
-
-        home = next((r.nodes for r in rooms if self._of_kind(r.nodes, "ddr")), rooms[0].nodes)
-        left = {r.nodes: max(0, r.size - (to_run + controller) * (r.nodes == home)) for r in rooms}
-        beyond_touch = any(not self._topology.nodes[node].cpus for node in rooms[0].nodes)
-        return WorkerMemory(
-            nodes=nodes,
-            home=() if self.keeps_policy else home,
-            weights=_fill(left, model.weights),
-            cache=_fill(left, kv_bytes),
-            needs_policy=beyond_touch and self._wishes.memory_nodes not in (None, "ddr"),
-            overhead=to_run,
-        )
+        return self._wishes.kv_bytes or max(least, min(generous, model.kv_plenty))
 
 
-def _fill(left: dict[Tier, int], size: int) -> tuple[Extent, ...]:
-    extents = []
-    for nodes in left:
-        if taken := min(size, left[nodes]):
-            extents.append(Extent(nodes, taken))
-            left[nodes] -= taken
+def _within(wanted: list[float], most: list[float]) -> list[float]:
+    """Shares that add up to 1. What one cannot take goes to the others, in proportion."""
+    shares, rest, open_to = list(wanted), 1.0, sum(wanted)
+    order = sorted(range(len(wanted)), key=lambda index: most[index] / wanted[index])
+    for index in order[:-1]:
+        shares[index] = min(most[index], rest * wanted[index] / open_to)
+        rest, open_to = rest - shares[index], open_to - wanted[index]
+    shares[order[-1]] = rest
+    return shares
+
+
+def _divided(size: int, shares: list[float]) -> list[int]:
+    edges = [0, *(int(size * share) for share in accumulate(shares[:-1])), size]
+    return [end - start for start, end in pairwise(edges)]
+
+
+def _fill(room: Room, size: int) -> tuple[Extent, ...]:
+    """Takes from the room. Its last tier also takes the few bytes that rounding may leave over."""
+    extents, last = [], next(reversed(room))
+    for tier in room:
+        if taken := size if tier == last else min(size, room[tier]):
+            extents.append(Extent(tier, taken))
+            room[tier] -= taken
             size -= taken
     return tuple(extents)

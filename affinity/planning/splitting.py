@@ -24,16 +24,22 @@ def find_domains(cores: Iterable[Core]) -> list[Group]:
     return group_by(ordered, lambda c: (c.speed_class, c.node, c.node is None and c.package))
 
 
-def apportion(total: int, sizes: Sequence[int]) -> list[int]:
-    """One for each, and the rest in proportion. None exceeds its size, unless the total must."""
-    shares = [1] * len(sizes)
-    queue = [(-size / 2, index) for index, size in enumerate(sizes)]
+def apportion(total: int, sizes: Sequence[int], least: int = 1) -> list[int]:
+    """`least` for each, and the rest in proportion. None exceeds its size, unless it must."""
+    shares = [least] * len(sizes)
+    queue = [(-size / (least + 1), index) for index, size in enumerate(sizes)]
     heapq.heapify(queue)
-    for _ in range(total - len(sizes)):
+    for _ in range(total - sum(shares)):
         _, index = heapq.heappop(queue)
         shares[index] += 1
         heapq.heappush(queue, (-sizes[index] / (shares[index] + 1), index))
     return shares
+
+
+def into_teams(cores: Group, teams: int, topology: Topology) -> list[Group]:
+    """They follow nodes, then L3 caches, then cores. With fewer than nodes, neighbours join."""
+    domains = find_domains(cores)
+    return merge(domains, topology)[teams] if teams < len(domains) else split(domains, teams)
 
 
 def split(domains: list[Group], workers: int) -> list[Group]:

@@ -146,6 +146,12 @@ def _describe(worker: Worker) -> api.WorkerStatus:
         cpus=worker.placement.cpus,
         threads=worker.placement.threads,
         memory_nodes=worker.placement.memory_nodes,
+        teams=[
+            api.TeamStatus(
+                cpus=one.cpus, threads=one.threads, memory_nodes=one.memory_nodes, share=one.share
+            )
+            for one in worker.placement.teams
+        ],
         instruction_set=worker.instruction_set,
         restarts=worker.restarts,
         running=stats.running,

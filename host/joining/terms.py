@@ -12,8 +12,9 @@ from paddock.affinity.planning.memory_plan import DoesNotFit
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.wire import fields_of
+from paddock.host.fitting import CacheTooSmall, Reserve
 from paddock.host.joining.identity import find_difference, identify
-from paddock.host.planning import CacheTooSmall, HostPlan, Machine, Reserve, plan_host
+from paddock.host.planning import HostPlan, Machine, plan_host
 from paddock.host.settings import JoinerSettings, ModelSettings
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.files.hub.locate import locate
@@ -34,7 +35,8 @@ def meet(terms: join.Terms, settings: JoinerSettings, given: Limits, claims: Cla
         config = replace(config, instruction_set=settings.instruction_set)
     models = _fetch(terms.models, settings.models)
     topology, now = read_topology(), read_limits()
-    limits = replace(follow_limits(given, now, topology), free_memory=now.free_memory)
+    limits = follow_limits(given, now, topology)
+    limits = replace(limits, free_memory=now.free_memory, memory_groups=now.memory_groups)
     machine = Machine(topology, limits, settings.placement.wishes(settings.device), claims)
     try:
         chosen = plan_host(models, config, machine, _OWN)
@@ -49,8 +51,9 @@ def meet(terms: join.Terms, settings: JoinerSettings, given: Limits, claims: Cla
         _log.warning("%s", warning)
     for one in chosen.plan.workers:
         _log.info(
-            "planned a worker of %s on CPUs %s, with %s of KV cache",
+            "planned a worker of %s%s on CPUs %s, with %s of KV cache",
             counted(one.threads, "thread"),
+            f" in {len(one.teams)} teams" if len(one.teams) > 1 else "",
             format_list(one.cpus),
             format_size(one.kv_bytes),
         )

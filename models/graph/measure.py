@@ -77,10 +77,10 @@ def bytes_read(*stages: Stage) -> int:
 
 def _sum_used(stages: tuple[Stage, ...], cost: Callable[[Matrix], int]) -> int:
     nodes = (node for stage in stages for node in stage.nodes)
-    return sum(cost(matrix) * times for node in nodes for matrix, times in _used(node))
+    return sum(cost(matrix) * times for node in nodes for matrix, times in used_matrices(node))
 
 
-def _used(node: Node) -> list[tuple[Matrix, int]]:
+def used_matrices(node: Node) -> list[tuple[Matrix, int]]:
     """The matrices that a row is multiplied by, and how often."""
     if isinstance(op := node.op, ops.Mixture):
         return [(op.gate_up, op.active), (op.down, op.active)]
@@ -91,7 +91,7 @@ def _row_bytes(stage: Stage) -> int:
     """Its buffers, and the room that products and experts share."""
     rounded = experts = given = 0
     for node in stage.nodes:
-        for matrix, times in _used(node):
+        for matrix, times in used_matrices(node):
             if size := -(-matrix.inputs // _SLAB) * _ROUNDED_BYTES[matrix.format]:
                 rounded = max(rounded, times * (padded(size, 64) | 64))  # an odd number of lines
         if isinstance(op := node.op, ops.Mixture):

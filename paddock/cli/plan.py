@@ -3,15 +3,19 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from paddock.affinity import ModelSize, read_limits, read_topology
+from paddock.affinity import Topology, read_limits, read_topology
 from paddock.affinity import plan as make_plan
+from paddock.affinity.planning.typical import INSTRUCTION_SETS, best_instruction_set
 from paddock.cli.options.settings import checked_settings, gather, takes_settings
 from paddock.contract.errors import PaddockError
-from paddock.controller.settings import Settings
+from paddock.host.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from paddock.models.model import Model
 
 
 @takes_settings
@@ -30,7 +34,9 @@ def plan(
     """Show what `serve` would do with the same flags, and why. It starts nothing."""
     from paddock.affinity.claims import Claims
     from paddock.affinity.machine.gpus import read_gpus
-    from paddock.cli.displays.plan import draw, plan_json
+    from paddock.cli.displays.plan import PlanView, draw, plan_json
+    from paddock.controller.footprint import reserve_for
+    from paddock.host.fitting import fit
 
     root = sysroot or Path("/")
     if not root.is_dir():
@@ -41,29 +47,45 @@ def plan(
     topology, limits, gpus = read_topology(root), read_limits(root), read_gpus(root)
     if not sysroot:
         limits = replace(limits, claimed=Claims(create=False).holders(topology.cpus))
-    wishes = settings.placement.wishes(settings.engine.device, gpus)
-    chosen = make_plan(topology, limits, wishes, _size(settings) if settings.models.model else None)
+    wishes, model = settings.placement.wishes(settings.engine.device, root), None
+    kernels = _instruction_set(settings.engine.instruction_set, topology, is_live=not sysroot)
+    if settings.models.model:
+        models = _models(settings.models)
+        config = replace(settings.engine, instruction_set=kernels)
+        reserve = reserve_for(settings.service, models[0].config.vocab_size)
+        model = fit(models, config, topology, limits, wishes, reserve)
+    chosen = model.plan if model else make_plan(topology, limits, wishes)
+    view = PlanView(chosen, model, topology, gpus, None if settings.engine.uses_torch else kernels)
     if as_json:
-        click.echo(json.dumps(plan_json(chosen, topology, gpus), indent=2))
+        click.echo(json.dumps(plan_json(view), indent=2))
     else:
-        draw(chosen, topology, limits, gpus)
+        draw(view, limits)
 
 
-def _size(settings: Settings) -> ModelSize:
+def _instruction_set(wanted: str, topology: Topology, is_live: bool) -> str:
+    if not is_live:
+        if wanted not in ("auto", *INSTRUCTION_SETS):
+            names = ", ".join(INSTRUCTION_SETS)
+            raise PaddockError(f"there is no instruction set '{wanted}'; there are {names}")
+        return best_instruction_set(topology.processor) if wanted == "auto" else wanted
+    from paddock.worker._kernels import Runtime
+
+    try:
+        return Runtime(wanted, [[]]).instruction_set
+    except (ValueError, RuntimeError) as error:
+        raise PaddockError(str(error)) from None
+
+
+def _models(names: ModelSettings) -> "list[Model]":
     """Planning for a large model does not download it. Without its weights, config.json will do."""
-    from paddock.controller.footprint import reserve_for
-    from paddock.host.footprint import Footprint
     from paddock.models.checkpoint import Checkpoint
     from paddock.models.files.folder import has_weights
     from paddock.models.files.hub.locate import locate
     from paddock.models.model import Model
 
-    names = settings.models
     paths = [locate(names.model, names.revision, config_only=True)]
     paths += [locate(names.draft_model, config_only=True)] if names.draft_model else []
-    models = [Checkpoint.open(one) if has_weights(one) else Model.from_config(one) for one in paths]
-    reserve = reserve_for(settings.service, models[0].config.vocab_size)
-    return reserve.added_to(Footprint(models, settings.engine).size())
+    return [Checkpoint.open(one) if has_weights(one) else Model.from_config(one) for one in paths]
 
 
 def _save(root: Path, archive: Path) -> None:

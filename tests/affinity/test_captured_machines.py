@@ -1,17 +1,12 @@
-"""Captures of real machines. They are kept outside the repository: see docs/development.md."""
+"""Captures of real machines."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
+from machines import CAPTURES
 
 from paddock.affinity import plan, read_limits, read_topology
 from paddock.affinity.notation import format_list
-
-CAPTURES = Path(
-    os.environ.get("PADDOCK_TEST_MACHINES", Path(__file__).parents[3] / "shared/machines")
-)
 
 # The usable CPUs, the usable cores, and each worker's memory nodes.
 EXPECTED = {

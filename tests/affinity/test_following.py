@@ -42,6 +42,7 @@ nodes = st.frozensets(st.integers(0, 3), min_size=1)
         workers=counts,
         cores_per_worker=counts,
         cores=counts,
+        teams=counts,
         cpuset=st.none() | cpus,
         memory_nodes=st.sampled_from([None, "hbm", "ddr"]) | nodes,
     ),

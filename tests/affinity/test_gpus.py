@@ -11,7 +11,8 @@ from paddock.affinity.claims import Claims
 from paddock.affinity.machine import gpus
 from paddock.affinity.machine.gpus import Gpu, read_gpus
 from paddock.contract.engine_config import EngineConfig
-from paddock.host.planning import Machine, Reserve, plan_host
+from paddock.host.fitting import Reserve
+from paddock.host.planning import Machine, plan_host
 from paddock.host.settings import PlacementSettings
 from paddock.models.checkpoint import Checkpoint
 

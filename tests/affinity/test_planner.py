@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -21,8 +22,10 @@ from paddock.affinity.machine.mempolicy import MemoryPolicy
 from paddock.affinity.machine.nodes import Node
 from paddock.affinity.notation import format_list
 from paddock.affinity.placement import Extent
+from paddock.affinity.speed import Rates, StepWork
 
 HBM = (16 * GIB, 200_000)
+WORK = StepWork(GIB, {1 / 16: GIB}, {"bf16": GIB}, 1 << 20, 1 << 24, 1 << 24, 1 << 24, 200, 256)
 
 
 @pytest.fixture
@@ -119,6 +122,98 @@ def test_slow_memory_is_used_only_when_named(planned):
         planned(machine, memory_nodes="hbm")
 
 
+def teams_of(chosen):
+    return [[(format_list(t.cpus), t.memory_nodes) for t in w.teams] for w in chosen.workers]
+
+
+@pytest.mark.parametrize(
+    ("wishes", "expected"),
+    [
+        ({"workers": 1}, [["0-3", "4-7", "8-11", "12-15"]]),
+        ({"teams": 1}, [["0-3"], ["4-7"], ["8-11"], ["12-15"]]),
+        ({"teams": 2}, [["0-3", "4-7"], ["8-11", "12-15"]]),
+        ({"teams": 2, "workers": 1}, [["0-7", "8-15"]]),
+        ({"teams": 5}, [["0-1", "2-3", "4-7", "8-11", "12-15"]]),
+        ({"teams": 2, "cpuset": frozenset({1, 2, 3})}, [["1", "2-3"]]),
+        ({"teams": 2, "cpuset": frozenset({0, 1})}, [["0", "1"]]),
+        ({"teams": 2, "cpuset": frozenset({0, 4, 8, 12})}, [["0", "4"], ["8", "12"]]),
+        ({"teams": 2, "cores_per_worker": 4, "workers": 1}, [["0-1", "2-3"]]),
+        ({"optimize": "latency"}, [["0-3", "4-7", "8-11", "12-15"]]),
+    ],
+)
+def test_teams_follow_nodes_then_l3_caches_then_cores(planned, wishes, expected):
+    chosen = planned({"nodes": 4, "smt": 1, "l3_cores": 2}, **wishes)
+    assert [[cpus for cpus, _ in worker] for worker in teams_of(chosen)] == expected
+
+
+def test_each_team_fills_its_own_hbm_and_then_its_own_ddr(planned):
+    [worker] = planned({"extra": HBM}, model=model_of(40), workers=1).workers
+    for node, team in enumerate(worker.teams):
+        assert (team.share, team.home_nodes) == (0.5, (node,))
+        assert [extent.nodes for extent in team.weights] == [(node + 2,), (node,)]
+        assert team.cache == (Extent((node,), 2 * GIB),)
+    assert (worker.memory_nodes, worker.home_nodes) == ((2, 3, 0, 1), (0, 1))
+
+
+def test_a_cache_stays_in_hbm_if_that_holds_a_context(planned):
+    model = replace(model_of(4), kv_plenty=100 * GIB)
+    [extent] = planned({"extra": HBM}, model=model).workers[0].cache
+    assert (extent.nodes, round(extent.size / GIB)) == ((2,), 11)
+
+
+def test_shares_follow_cores_bandwidth_and_room(tmp_path):
+    topology = read_topology(write_machine(tmp_path, smt=1))
+
+    def shares(model, free=32, **wishes):
+        nodes = topology.nodes | {0: replace(topology.nodes[0], free=free * GIB)}
+        chosen = plan(replace(topology, nodes=nodes), Limits(), Wishes(workers=1, **wishes), model)
+        [worker] = chosen.workers
+        return round(worker.teams[0].share, 2), worker.teams[0].memory_nodes
+
+    ample = Rates({0: 1e12, 1: 1e12})
+    assert shares(model_of(8), cpuset=frozenset({0, 4, 5, 6}), rates=ample) == (0.25, (0,))
+    assert shares(model_of(8), rates=Rates({0: 5e9, 1: 20e9})) == (0.33, (0,))
+    assert shares(model_of(18), free=8) == (0.4, (0,))
+    # With still less room, its cores would be of little use, so it reads from its neighbour.
+    assert shares(model_of(18), free=1) == (0.5, (0, 1))
+
+
+def test_teams_under_a_quota_keep_to_their_own_cores(planned):
+    machine, limits = {"smt": 1}, {"cpu_quota": Bound(3, "cpu.max of /pod")}
+    [worker] = planned(machine, limits, teams=2).workers
+    assert [team.thread_cpus for team in worker.teams] == [((0, 1),) * 2, ((2, 3),)]
+    with pytest.raises(PlacementError, match=r"--tensor-parallel-size 4: cpu.max of /pod allows 3"):
+        planned(machine, limits, teams=4)
+
+
+def test_teams_leave_an_inherited_policy_alone(planned):
+    policy = MemoryPolicy("interleave", frozenset({0, 1}))
+    [worker] = planned(limits={"policy": policy}, model=model_of(8), workers=1).workers
+    assert [(team.memory_nodes, team.home_nodes) for team in worker.teams] == [((0, 1), ())] * 2
+    assert not worker.leaves_home
+
+
+def test_a_torch_worker_has_one_team_over_all_its_nodes(planned):
+    model = replace(model_of(40), uses_torch=True)
+    assert teams_of(planned(model=model)) == [[("0-15", (0, 1))]]
+    with pytest.raises(PlacementError, match="a worker that runs PyTorch has one team"):
+        planned(model=model, teams=2)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "cause"),
+    [
+        ({"teams": 0}, "must be at least 1"),
+        ({"teams": 3, "workers": 3}, "3 workers with --tensor-parallel-size 3 on 8 cores"),
+        ({"teams": 3, "cores_per_worker": 2}, "is more than --cores-per-worker 2"),
+        ({"teams": 2, "workers": 2, "cpuset": frozenset({0, 4, 5, 6})}, "CPUs 0 has 1"),
+    ],
+)
+def test_teams_that_cannot_be_made(planned, wishes, cause):
+    with pytest.raises(PlacementError, match=cause):
+        planned(**wishes)
+
+
 @st.composite
 def machines(draw):
     ids = sorted(draw(st.sets(st.integers(0, 40), min_size=1, max_size=5)))
@@ -144,15 +239,21 @@ def machines(draw):
     quota=st.none() | st.floats(0.1, 20),
     workers=st.none() | st.integers(1, 6),
     size=st.none() | st.integers(1, 4),
+    teams=st.none() | st.integers(1, 4),
     weights=st.sampled_from([0, 3, 20]),
+    work=st.sampled_from([None, WORK]),
+    goal=st.sampled_from(["balanced", "latency", "throughput"]),
 )
-def test_any_plan_keeps_the_promises(topology, barred, quota, workers, size, weights):
+def test_any_plan_keeps_the_promises(
+    topology, barred, quota, workers, size, teams, weights, work, goal
+):
     mask = frozenset(range(200)) - barred
     limits = Limits(mask=mask, cpu_quota=quota and Bound(quota, "a quota"))
+    wishes = Wishes(workers, size, teams=teams, optimize=goal)
     try:
-        chosen = plan(topology, limits, Wishes(workers, size), model_of(weights))
+        chosen = plan(topology, limits, wishes, replace(model_of(weights), work=work))
     except PlacementError:
-        assert workers or size or weights
+        assert workers or size or teams or weights
         return
     cpus = [cpu for worker in chosen.workers for cpu in worker.cpus]
     assert len(cpus) == len(set(cpus))
@@ -165,7 +266,14 @@ def test_any_plan_keeps_the_promises(topology, barred, quota, workers, size, wei
         assert set(worker.cpus) == {cpu for core in cores for cpu in core.cpus} & mask
         assert len({core.speed_class for core in cores}) == 1
         assert 1 <= worker.threads <= len(cores) == (size or len(cores))
-        assert all(set(one) <= set(worker.cpus) for one in worker.thread_cpus)
+        assert len(worker.teams) == (teams or len(worker.teams))
+        assert sum(len(team.cpus) for team in worker.teams) == len(worker.cpus)
+        assert sum(team.share for team in worker.teams) == pytest.approx(1)
+        for team in worker.teams:
+            assert team.threads and team.share > 0
+            for extents, whole in ((team.weights, weights * GIB), (team.cache, worker.kv_bytes)):
+                assert sum(one.size for one in extents) == pytest.approx(team.share * whole, abs=2)
+                assert all(set(one.nodes) <= set(team.memory_nodes) for one in extents)
         assert sum(extent.size for extent in worker.weights) == weights * GIB
         assert worker.kv_bytes >= GIB
         for extent in (*worker.weights, *worker.cache):

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from paddock.affinity import Wishes, read_limits, read_topology
+from paddock.affinity import Placement, Team, Wishes, read_limits, read_topology
 from paddock.affinity.claims import Claims
+from paddock.affinity.placement import Extent
 from paddock.contract.engine_config import EngineConfig
 from paddock.controller.fleet.fleet import Fleet
 from paddock.controller.metrics.prometheus import Metrics
@@ -22,7 +23,10 @@ from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.controller.settings import RequestSettings, ServiceSettings
 from paddock.host import agent as agent_module
 from paddock.host.agent import Agent
-from paddock.host.planning import HostPlan, Machine, Reserve, plan_host
+from paddock.host.fitting import Reserve
+from paddock.host.planning import HostPlan, Machine, plan_host
+from paddock.host.rearranging import compare, stand_ins
+from paddock.host.supervisor import Supervisor
 from paddock.models.checkpoint import Checkpoint
 
 REQUEST = Request([[1, 2, 3]], seed=1, max_tokens=400, ignore_eos=True)
@@ -30,7 +34,9 @@ REQUEST = Request([[1, 2, 3]], seed=1, max_tokens=400, ignore_eos=True)
 
 @pytest.fixture
 def plan(tiny_model):
-    machine = Machine(read_topology(), read_limits(), Wishes(workers=1), Claims(create=False))
+    machine = Machine(
+        read_topology(), read_limits(), Wishes(workers=1, teams=1), Claims(create=False)
+    )
     return plan_host([Checkpoint.open(tiny_model)], EngineConfig(), machine, Reserve(0))
 
 
@@ -65,8 +71,67 @@ async def serving(plan):
             await agent.stop()
 
 
-@pytest.mark.parametrize("both_fit", [True, False])
-def test_a_worker_is_replaced_in_mid_stream(plan, both_fit):
+def placed(*teams, cache=100):
+    """Each team is its memory node and its CPUs."""
+    threads = sum(len(cpus) for _, cpus in teams)
+    made = [Team(tuple((c,) for c in cpus), (n,), share=len(cpus) / threads) for n, cpus in teams]
+    return Placement((replace(made[0], cache=(Extent((0,), cache),)), *made[1:]))
+
+
+def running(placement):
+    return [Supervisor(0, placement, EngineConfig(), [], print)]
+
+
+def cpus_by_team(placements):
+    return [[team.cpus for team in placement.teams] for placement in placements]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept"),
+    [
+        ([(0, [0, 1]), (1, [4, 5])], [(0, [2]), (1, [6])], [(2,), (6,)]),
+        ([(0, [0]), (0, [1])], [(0, [0, 1]), (0, [2, 3])], [(0, 1), (2, 3)]),
+        ([(0, [0]), (0, [1])], [(0, [3])], [(), (3,)]),
+        ([(0, [0, 1])], [(0, [0]), (0, [1])], None),
+        ([(0, [0, 1]), (1, [4, 5])], [(0, [0, 1])], None),
+        ([(0, [0, 1]), (1, [4, 5])], [(0, [0]), (1, [4, 5, 6, 7])], None),
+    ],
+)
+def test_a_worker_is_kept_only_if_its_teams_memory_stays(old, new, kept):
+    change = compare(running(placed(*old)), [placed(*new)], resize=False)
+    assert cpus_by_team(change.kept.values()) == ([kept] if kept else [])
+    assert len(change.added) == len(change.leaving) == (not kept)
+
+
+@pytest.mark.parametrize(("cache", "is_kept"), [(99, False), (120, True), (200, False)])
+def test_a_worker_is_resized_if_it_holds_too_much_or_far_too_little(cache, is_kept):
+    workers, new = running(placed((0, [0]))), [placed((0, [0]), cache=cache)]
+    assert bool(compare(workers, new, resize=True).kept) == is_kept
+    assert compare(workers, new, resize=False).kept
+
+
+@pytest.mark.parametrize(
+    ("successor", "expected"),
+    [
+        ([(1, [6, 7])], [(), (6, 7)]),
+        ([(1, [6, 7]), (2, [8])], [(8,), (6, 7)]),
+        ([(2, [8, 9])], [(8,), (9,)]),
+    ],
+)
+def test_a_stand_in_has_its_threads_beside_their_memory(successor, expected):
+    change = compare(running(placed((0, [0]), (1, [4]))), [placed(*successor)], resize=False)
+    assert cpus_by_team(stand_ins(change)) == [expected]
+
+
+def halved(placement):
+    [team], size = placement.teams, placement.kv_bytes // 2
+    return replace(placement, teams=(replace(team, cache=(replace(team.cache[0], size=size),)),))
+
+
+@pytest.mark.parametrize(
+    ("both_fit", "changed"), [(True, elsewhere), (False, elsewhere), (False, halved)]
+)
+def test_a_worker_is_replaced_in_mid_stream(plan, both_fit, changed):
     async def move():
         async with serving(plan) as server, server.generating(REQUEST) as stream:
             fleet, processes = server.fleet, []
@@ -76,7 +141,9 @@ def test_a_worker_is_replaced_in_mid_stream(plan, both_fit):
             stream.shortcut = lambda _: os.kill(old.pid, signal.SIGSTOP)
             deltas = await stream.read()
             stream.shortcut = None
-            await server.agent.rearrange([elsewhere(plan.plan.workers[0])], lambda _: both_fit)
+            await server.agent.rearrange(
+                [changed(plan.plan.workers[0])], lambda _: both_fit, changed is halved
+            )
             while not deltas[-1].finish:
                 deltas += await stream.read()
             tokens = [token for delta in deltas for token in delta.token_ids]

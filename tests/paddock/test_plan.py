@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -51,10 +52,35 @@ def test_a_config_is_enough_to_plan_for_a_model(machine, tiny_model, tmp_path):
     large = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 48}
     (tmp_path / "config.json").write_text(json.dumps(config | large))
     [wide] = planned(tmp_path, "--sysroot", machine)["workers"]
-    assert [extent["nodes"] for extent in wide["weights"]] == [[2, 3], [0, 1]]
-    assert len(planned(tmp_path, "--sysroot", machine, "--weights", "int4")["workers"]) == 2
+    assert [extent["nodes"] for extent in wide["weights"]] == [[2], [3], [0], [1]]
+    assert [(team["cpus"], team["memory_nodes"]) for team in wide["teams"]] == [
+        ([0, 1, 2, 3, 8, 9, 10, 11], [2, 0]),
+        ([4, 5, 6, 7, 12, 13, 14, 15], [3, 1]),
+    ]
     result = run_paddock("plan", tmp_path, "--sysroot", machine, "--memory-nodes", "hbm")
-    assert_one_line_error(result, "not enough memory", "63.3 GiB of weights", "node 2-3")
+    assert_one_line_error(
+        result, "not enough memory", "63.3 GiB of weights", "node 2-3", "fit with --weights int4"
+    )
+
+
+def test_a_plan_gives_estimates_and_the_layouts_that_lost(machine, tiny_model):
+    write(machine, {"proc/cpuinfo": "vendor_id\t: AuthenticAMD\nflags\t: fma avx2 avx_vnni"})
+    arguments = tiny_model, "--sysroot", machine, "--workers", 1, "--kv-cache-size", "128KiB"
+    found = planned(*arguments)
+    speed, [warning] = found["estimate"], found["warnings"]
+    assert found["instruction_set"] == "avx2-vnni"
+    assert 0 < speed["stream_tokens_per_second"] <= speed["total_tokens_per_second"]
+    assert f"so the context is {speed['context_tokens']} and not" in warning
+    text = run_paddock("plan", *arguments).stdout
+    for line in ("team 1, 50%: CPUs 4-7,12-15, 4 threads, memory on node 3,1", warning):
+        assert line in text
+    text = run_paddock("plan", tiny_model, "--sysroot", machine).stdout
+    assert "These are not measurements" in text
+    assert re.search(r"\n +2 +1 .* chosen *\n +1 +2 .* fewer copies", text)
+
+
+def test_the_cpus_flags_name_the_instruction_set_that_the_kernels_choose():
+    assert planned()["instruction_set"] == planned("--sysroot", "/")["instruction_set"]
 
 
 @pytest.mark.parametrize("name", ["host.tar.xz", "host.tgz", "host"])
@@ -92,6 +118,9 @@ def test_a_plan_keeps_within_the_memory_that_is_stated(machine, tiny_model):
         ("--memory-nodes 9", "names 9, but"),
         ("--cores-per-worker 9", "of 9 cores on 8 cores"),
         ("--cores 9", "8 are free"),
+        ("--tensor-parallel-size 9", "with --tensor-parallel-size 9 on 8 cores"),
+        ("--optimize speed", "'latency' or 'throughput'"),
+        ("--instruction-set mmx", "no instruction set 'mmx'"),
         ("--device cuda", "no GPU"),
         ("--capture /nonexistent/file", "cannot write"),
         ("--sysroot /nonexistent", "not a folder"),

@@ -1,6 +1,13 @@
 """Made-up machines, written out as the files that Linux would show."""
 
+import os
+from pathlib import Path
+
 GIB = 1 << 30
+# Captures of real ones. They are kept outside the repository: see docs/development.md.
+CAPTURES = Path(
+    os.environ.get("PADDOCK_TEST_MACHINES", Path(__file__).parents[3] / "shared/machines")
+)
 
 
 def write(root, files):
@@ -11,8 +18,10 @@ def write(root, files):
     return root
 
 
-def write_machine(root, nodes=2, cores=4, smt=2, l3_cores=None, ddr=32 * GIB, extra=None):
-    """CPU n + nodes * cores is the sibling of CPU n. Two nodes make a socket.
+def write_machine(
+    root, nodes=2, cores=4, smt=2, l3_cores=None, ddr=32 * GIB, extra=None, socket_nodes=2
+):
+    """CPU n + nodes * cores is the sibling of CPU n.
 
     `extra` is (bytes, bandwidth) of a CPU-less node beside each of the others.
     """
@@ -25,13 +34,14 @@ def write_machine(root, nodes=2, cores=4, smt=2, l3_cores=None, ddr=32 * GIB, ex
     for cpu in range(total * smt):
         core, folder, l3 = cpu % total, f"sys/devices/system/cpu/cpu{cpu}", l3_cores or cores
         files[f"{folder}/topology/thread_siblings_list"] = cpus_of(core, 1)
-        files[f"{folder}/topology/physical_package_id"] = core // cores // 2
+        files[f"{folder}/topology/physical_package_id"] = core // cores // socket_nodes
         files[f"{folder}/cache/index3/level"] = 3
         files[f"{folder}/cache/index3/shared_cpu_list"] = cpus_of(core // l3 * l3, l3)
 
     def distance(a, b):
         home_a, home_b = a % nodes, b % nodes
-        base = 10 if home_a == home_b else 12 if home_a // 2 == home_b // 2 else 21
+        is_near = home_a // socket_nodes == home_b // socket_nodes
+        base = 10 if home_a == home_b else 12 if is_near else 21
         return 10 if a == b else base + 3 * (max(a, b) >= nodes)
 
     everyone = range(nodes * (2 if extra else 1))

@@ -1,63 +1,149 @@
 """A machine and its plan, for people and as JSON."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
+from rich.table import Table
 from rich.tree import Tree
 
-from paddock.affinity import Limits, Placement, Plan, Topology
+from paddock.affinity import Limits, Placement, Plan, Team, Topology
 from paddock.affinity.machine.gpus import Gpu
 from paddock.affinity.machine.nodes import UNKNOWN_SIZE, Node
 from paddock.affinity.notation import counted, format_list, format_size
 from paddock.affinity.placement import Extent
 from paddock.affinity.planning.splitting import group_by
+from paddock.affinity.speed import Alternative, Estimate
+from paddock.host.fitting import Fitted
 
 _KINDS = {"ddr": "DDR", "hbm": "HBM", "cxl": "CXL memory", "gpu": "GPU memory"}
 
 
-def plan_json(plan: Plan, topology: Topology, gpus: tuple[Gpu, ...]) -> dict[str, Any]:
+class PlanView(NamedTuple):
+    plan: Plan
+    model: Fitted | None
+    topology: Topology
+    gpus: tuple[Gpu, ...]
+    instruction_set: str | None  # PyTorch has none of ours
+
+
+def plan_json(view: PlanView) -> dict[str, Any]:
+    plan, model = view.plan, view.model
     return {
         "format_version": 1,
         "workers": [
-            {
-                "cpus": worker.cpus,
-                "threads": worker.threads,
-                "memory_nodes": worker.memory_nodes,
-                "weights": [{"nodes": e.nodes, "bytes": e.size} for e in worker.weights],
-                "kv_cache": [{"nodes": e.nodes, "bytes": e.size} for e in worker.cache],
+            _holdings_json(worker)
+            | {
                 "overhead_bytes": worker.overhead,
                 "peak_bytes": worker.peak_bytes,
                 "gpu": worker.gpu,
+                "teams": [_holdings_json(team) | {"share": team.share} for team in worker.teams],
             }
             for worker in plan.workers
         ],
         "controller_cpus": plan.controller_cpus,
         "controller_bytes": plan.controller_bytes,
+        "instruction_set": view.instruction_set,
+        "estimate": model
+        and _speed_json(plan.estimate)
+        | {
+            "stream_tokens": model.footprint.typical_context,
+            "context_tokens": model.context,
+            "contexts": model.contexts,
+        },
+        "alternatives": [
+            {
+                "workers": one.workers,
+                "teams": one.teams,
+                **_speed_json(one.estimate),
+                "why": one.why,
+            }
+            for one in plan.alternatives
+        ],
         "nodes": [
             {"id": node.id, "kind": node.kind, "free_bytes": node.free}
-            for node in topology.nodes.values()
+            for node in view.topology.nodes.values()
         ],
-        "gpus": list(map(asdict, gpus)),
+        "gpus": list(map(asdict, view.gpus)),
         "reasons": plan.reasons,
         "warnings": plan.warnings,
     }
 
 
-def describe_placement(placement: Placement) -> str:
+def _holdings_json(holder: Placement | Team) -> dict[str, Any]:
+    return {
+        "cpus": holder.cpus,
+        "threads": holder.threads,
+        "memory_nodes": holder.memory_nodes,
+        "weights": [{"nodes": e.nodes, "bytes": e.size} for e in holder.weights],
+        "kv_cache": [{"nodes": e.nodes, "bytes": e.size} for e in holder.cache],
+    }
+
+
+def _speed_json(speed: Estimate | None) -> dict[str, Any]:
+    return {
+        "stream_tokens_per_second": speed and speed.stream,
+        "loaded_tokens_per_second": speed and speed.loaded,
+        "total_tokens_per_second": speed and speed.total,
+        "streams": speed and speed.streams,
+    }
+
+
+def describe_placement(holder: Placement | Team) -> str:
+    teams = len(holder.teams) if isinstance(holder, Placement) else 1
     return (
-        f"CPUs {format_list(placement.cpus)}, {counted(placement.threads, 'thread')}, "
-        f"memory on node {','.join(map(str, placement.memory_nodes))}"
+        f"CPUs {format_list(holder.cpus)}, {counted(holder.threads, 'thread')}"
+        + (f" in {teams} teams" if teams > 1 else "")
+        + f", memory on node {','.join(map(str, holder.memory_nodes))}"
     )
 
 
-def draw(plan: Plan, topology: Topology, limits: Limits, gpus: tuple[Gpu, ...]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(_machine(topology, limits, gpus), "", _workers(plan), "", "Why", sep="\n")
+def draw(view: PlanView, limits: Limits) -> None:
+    plan, console = view.plan, Console(markup=False, highlight=False, emoji=False)
+    console.print(_machine(view.topology, limits, view.gpus), "", _workers(plan), "", sep="\n")
+    if view.instruction_set:
+        console.print(f"Instruction set: {view.instruction_set}")
+    if model := view.model:
+        console.print(
+            f"Context: {model.context} tokens, of which the KV cache holds {model.contexts} at once"
+        )
+    if model and plan.estimate:
+        tokens = model.footprint.typical_context
+        console.print(
+            f"\nEstimated tokens/s, for streams of {tokens} tokens. These are not measurements.",
+            _layouts(plan, plan.estimate),
+            sep="\n",
+        )
+    console.print("\nWhy")
     for reason in plan.reasons:
         console.print(f"  - {reason}", soft_wrap=True)
     for warning in plan.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+
+def _layouts(plan: Plan, speed: Estimate) -> Table:
+    table = Table(box=None)
+    for heading in (
+        "workers",
+        "teams\nin each",
+        "one\nstream",
+        "each, at\none a core",
+        "all, at\nmost",
+    ):
+        table.add_column(heading, justify="right")
+    table.add_column()
+    teams = max(len(worker.teams) for worker in plan.workers)
+    chosen = Alternative(len(plan.workers), teams, speed, "chosen")
+    for layout in sorted([chosen, *plan.alternatives], key=lambda one: -one.workers):
+        one = layout.estimate
+        speeds = map(_rate, (one.stream, one.loaded, one.total)) if one else "---"
+        cells = str(layout.workers), str(layout.teams or "-"), *speeds, layout.why
+        table.add_row(*cells, style="bold" if layout is chosen else None)
+    return table
+
+
+def _rate(tokens: float) -> str:
+    return f"{tokens:.{0 if tokens >= 10 else 1 if tokens >= 0.1 else 3}f}"
 
 
 def _machine(topology: Topology, limits: Limits, gpus: tuple[Gpu, ...]) -> Tree:
@@ -107,9 +193,13 @@ def _workers(plan: Plan) -> Tree:
         if worker.gpu:
             cache = f", with {format_size(worker.kv_bytes)} of KV cache" * bool(worker.kv_bytes)
             branch.add(f"GPU: {worker.gpu}{cache}")
-        for name, extents in (("weights", worker.weights), ("KV cache", worker.cache)):
-            if extents:
-                branch.add(f"{name}: {', '.join(map(_extent, extents))}")
+        for number, team in enumerate(worker.teams):
+            twig = branch
+            if len(worker.teams) > 1:
+                twig = branch.add(f"team {number}, {team.share:.0%}: {describe_placement(team)}")
+            for name, extents in (("weights", team.weights), ("KV cache", team.cache)):
+                if extents:
+                    twig.add(f"{name}: {', '.join(map(_extent, extents))}")
         if worker.overhead:
             peak = format_size(worker.peak_bytes)
             branch.add(f"to run: up to {format_size(worker.overhead)}, so {peak} at its peak")

@@ -25,6 +25,10 @@ def snapshot(state: api.StatusResponse) -> RenderableType:
             _share(worker.kv_cache.used_blocks, worker.kv_cache.total_blocks),
         )
         table.add_row(*map(str, cells))
+        for number, team in enumerate(worker.teams if len(worker.teams) > 1 else ()):
+            nodes = ",".join(map(str, team.memory_nodes))
+            place = format_list(team.cpus), str(team.threads), nodes
+            table.add_row("", "", f"team {number}, {team.share:.0%}", *place, style="dim")
         shares = [f"{format_size(one.bytes)} on node {one.node}" for one in worker.resident_memory]
         strays = bool(set(worker.actual_cpus).difference(worker.cpus))
         cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
