@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from paddock.affinity import Wishes, plan, read_limits, read_topology
+from paddock.affinity import ModelSize, Wishes, plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
 from paddock.affinity.notation import counted
 from paddock.affinity.pinning import confine
@@ -68,7 +68,8 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     wishes = Wishes(workers=0)
     if settings.has_own_workers:
         wishes = settings.placement.wishes(settings.engine.device)
-        plan(read_topology(), read_limits(), replace(wishes, kv_bytes=None))
+        bare = ModelSize(uses_torch=settings.engine.uses_torch)
+        plan(read_topology(), read_limits(), replace(wishes, kv_bytes=None), bare)
     access, ports = Access(settings.listen), claim_ports(settings.listen)
     # Each stream is a socket, and the usual soft limit of 1,024 is below even one worker's queue.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -20,7 +20,7 @@ _GPU_SHARE = 0.9
 # Its batches are larger, and its memory is of no use to the host.
 _GPU_PLENTY = 16
 # A cache that is to stay in HBM still holds this many typical streams for each thread.
-_STREAMS_A_THREAD = 4
+_STREAMS_A_THREAD = 8
 # Against the share that a team's speed would give it: how much more it takes to keep all weights in
 # HBM, and how much less its room may leave it before it had better use farther memory.
 _MOST_SHARE, _LEAST_SHARE = 1.1, 0.5
@@ -128,8 +128,8 @@ class MemoryPlanner:
 
         # Blocks are used in turn, so a cache that is mostly in DDR is read at DDR's speed.
         streams = _STREAMS_A_THREAD * threads * model.work.held_bytes if model.work else 0
-        if 2 * (fast := beside_weights(in_hbm)) >= (enough := max(needed, streams)):
-            kv_bytes = min(kv_bytes, max(fast - len(teams), enough))  # less what rounding adds
+        if (fast := beside_weights(in_hbm) - len(teams)) > 0:  # less what rounding may add
+            kv_bytes = min(kv_bytes, max(fast, streams))
         kv_bytes = max(needed, min(kv_bytes, beside_weights(sizes)))
         parts = zip(_divided(model.weights, shares), _divided(kv_bytes, shares), strict=True)
         beyond_touch = any(not self._topology.nodes[n].cpus for r in rooms for n in next(iter(r)))

@@ -89,6 +89,9 @@ class _Planner:
             allowed = tuple(sorted(idle))
         self._explain_teams(workers)
         self._explain_memory(workers)
+        if speed:
+            source = self._hardware.source(chain(*(worker.memory_nodes for worker in workers)))
+            self._reasons.append(f"the estimates take bandwidth from {source}")
         warnings = self._topology.warnings
         if holders := describe_holders(self._limits.claimed, used):
             warnings += (
@@ -203,8 +206,6 @@ class _Planner:
         candidates = [weighed(workers) for workers in sorted(layouts, key=len, reverse=True)]
         chosen, others = choose(candidates, self._wishes.optimize, self._model.kv_one_context)
         self._alternatives += others
-        used = sorted({node for worker in chosen.workers for node in worker.memory_nodes})
-        self._reasons.append(f"the estimates take bandwidth from {hardware.source(used)}")
         return chosen.workers, chosen.estimate
 
     def _choices(self, domains: list[Group]) -> tuple[int, Callable[[int], list[Group]]]:

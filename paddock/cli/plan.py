@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from paddock.affinity import Topology, read_limits, read_topology
+from paddock.affinity import ModelSize, Topology, read_limits, read_topology
 from paddock.affinity import plan as make_plan
 from paddock.affinity.planning.typical import INSTRUCTION_SETS, best_instruction_set
 from paddock.cli.options.settings import checked_settings, gather, takes_settings
@@ -54,8 +54,9 @@ def plan(
         config = replace(settings.engine, instruction_set=kernels)
         reserve = reserve_for(settings.service, models[0].config.vocab_size)
         model = fit(models, config, topology, limits, wishes, reserve)
-    chosen = model.plan if model else make_plan(topology, limits, wishes)
-    view = PlanView(chosen, model, topology, gpus, None if settings.engine.uses_torch else kernels)
+    bare = ModelSize(uses_torch=settings.engine.uses_torch)
+    chosen = model.plan if model else make_plan(topology, limits, wishes, bare)
+    view = PlanView(chosen, model, topology, gpus, None if bare.uses_torch else kernels)
     if as_json:
         click.echo(json.dumps(plan_json(view), indent=2))
     else:

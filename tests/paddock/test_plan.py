@@ -119,6 +119,7 @@ def test_a_plan_keeps_within_the_memory_that_is_stated(machine, tiny_model):
         ("--cores-per-worker 9", "of 9 cores on 8 cores"),
         ("--cores 9", "8 are free"),
         ("--tensor-parallel-size 9", "with --tensor-parallel-size 9 on 8 cores"),
+        ("--tensor-parallel-size 2 --backend torch", "PyTorch has one team"),
         ("--optimize speed", "'latency' or 'throughput'"),
         ("--instruction-set mmx", "no instruction set 'mmx'"),
         ("--device cuda", "no GPU"),

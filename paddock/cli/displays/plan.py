@@ -104,9 +104,8 @@ def draw(view: PlanView, limits: Limits) -> None:
     if view.instruction_set:
         console.print(f"Instruction set: {view.instruction_set}")
     if model := view.model:
-        console.print(
-            f"Context: {model.context} tokens, of which the KV cache holds {model.contexts} at once"
-        )
+        room = counted(model.contexts, "full context")
+        console.print(f"Context: {model.context} tokens, with KV cache for {room}")
     if model and plan.estimate:
         tokens = model.footprint.typical_context
         console.print(
