@@ -1,6 +1,5 @@
 """`paddock tune`"""
 
-import os
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -65,7 +64,9 @@ def tune(
     settings, texts = checked_settings(given), {key: one.text for key, one in given.items()}
     if not settings.models.model:
         raise click.UsageError("Missing argument 'MODEL'.")
-    _check_outputs([output, image], force)
+    options.check_outputs([output, image], force)
+    if output == image:
+        raise PaddockError("--output names the settings file, so it cannot end in .png")
     load.tasks(1000, 0)  # a bad dataset should not cost a start
     if not (can_plot := find_spec("matplotlib") is not None):
         options.warn("there will be no plot, because matplotlib is not installed")
@@ -87,16 +88,6 @@ def tune(
         plot(trials, best, goal, image)
     saved = f"{output} and {image}" if can_plot else output
     click.echo(f"Saved {saved}. Serve with: paddock serve --config {output}")
-
-
-def _check_outputs(paths: list[Path], force: bool) -> None:
-    for path in paths:
-        if path.exists() and not force:
-            raise PaddockError(f"{path} exists; choose another --output, or give --force")
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise PaddockError(f"cannot write {path}")
-    if paths[0] == paths[1]:
-        raise PaddockError("--output names the settings file, so it cannot end in .png")
 
 
 def _values(settings: Settings, texts: dict[str, str], flags: dict[str, Any]) -> list[list[int]]:

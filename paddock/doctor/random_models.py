@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +57,23 @@ _STARTS = 1 << 18
 _ORIGIN = Path("random weights")
 
 
+def weightless_model(config: Mapping[str, Any]) -> Model:
+    """For its graph and sizes."""
+    return Model(parse_config(dict(config), _ORIGIN), TensorIndex({}), "bf16")
+
+
 def random_model(config: Mapping[str, Any]) -> Model:
     """Stored in bf16, and the same every time. Its tensors are all cut from a few small blocks."""
-    decoder, chance = parse_config(dict(config), _ORIGIN), np.random.default_rng(0)
-    graph = Model(decoder, TensorIndex({}), "bf16").graph
-    tables = {op.table.parts[0].name for op in graph.find(ops.Embed)}
+    model, chance = weightless_model(config), np.random.default_rng(0)
+    tables = {op.table.parts[0].name for op in model.graph.find(ops.Embed)}
     tensors: dict[str, StoredTensor] = {}
-    for weight in graph.find(Weight):
+    for weight in model.graph.find(Weight):
         # With small embeddings, attention would make all rows alike, and so their experts too.
         deviation = 1.0 if weight.name in tables else 0.02
         is_gain = len(weight.shape) == 1 and not weight.name.endswith("bias")
         block = _block(float(is_gain), deviation)
         tensors |= {name: _cut(block, weight.shape, chance) for name in weight.names}
-    return Model(decoder, TensorIndex(tensors, HeldPath(_ORIGIN, {})), "bf16")
+    return replace(model, tensors=TensorIndex(tensors, HeldPath(_ORIGIN, {})))
 
 
 def random_backend(

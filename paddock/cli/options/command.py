@@ -1,13 +1,16 @@
 """Option types, and options that several commands share."""
 
 import math
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
 from paddock.affinity import PlacementError
+from paddock.contract.errors import PaddockError
 from paddock.contract.setting_types import Duration
 from paddock.controller.setting_definitions import parse
 
@@ -39,6 +42,20 @@ COUNT = click.IntRange(1, 2**31 - 1)
 DURATION = Parsed("time", partial(parse, Duration))
 
 count_option = partial(click.option, type=COUNT, metavar="N")
+
+
+def check_outputs(paths: list[Path], force: bool) -> None:
+    """Before the work that would be lost."""
+    for path in paths:
+        try:
+            exists, folder = path.exists(), path.parent
+            is_ours = os.access(path if exists else folder, os.W_OK) and folder.is_dir()
+        except OSError as error:
+            raise PaddockError(f"cannot write {path}: {error.strerror}") from None
+        if not is_ours or path.is_dir():
+            raise PaddockError(f"cannot write {path}")
+        if exists and not force:
+            raise PaddockError(f"{path} exists; choose another --output, or give --force")
 
 
 def warn(line: str) -> None:
