@@ -387,6 +387,13 @@ class Checker {
     expect(samples[0].token == std::ranges::max_element(logits) - logits.begin(),
            "greedy sampling");
     expect(logits[samples[1].token] == 63.5f && samples[3].token == 1000, "sampling");
+
+    // A row alone is split among the threads, and one of many is not.
+    const std::vector<float> wide = exact_table(1, 9001, 0.5f)[0];
+    const std::vector crowd(threads_, requests[2]);
+    const Sample split = sample(runtime_, wide.data(), 0, wide.size(), {crowd[0]})[0];
+    const Sample whole = sample(runtime_, wide.data(), 0, wide.size(), crowd)[0];
+    expect(split.token == whole.token && split.top == whole.top, "sampling in blocks");
   }
 
   const std::string name_;

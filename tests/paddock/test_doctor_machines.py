@@ -4,7 +4,9 @@ import pytest
 from machines import GIB, write, write_machine
 
 from paddock.affinity import Wishes
-from paddock.doctor.examination import core_counts
+from paddock.contract.engine_config import EngineConfig
+from paddock.doctor import examination, measurements
+from paddock.doctor.examination import REAL_SHAPES, Examination, core_counts
 from paddock.doctor.host_settings import find_costly_settings
 from paddock.doctor.machine import Machine
 
@@ -112,3 +114,40 @@ def test_measurements_stay_within_the_limits(tmp_path):
     assert machine.on(machine.cores).cpus == (4, 5, 12, 13)
     assert [machine.place(Wishes(cores=n)).threads for n in core_counts(machine)] == [2, 1]
     assert "alice" not in repr([machine.limits, machine.describe()])
+
+
+def test_a_machine_with_hbm_is_examined_node_by_node_and_scaled_to_whole_models(
+    tmp_path, monkeypatch
+):
+    """Nothing can be pinned to its CPUs, so a node reads at 100 GB/s and a layer takes 1 ms."""
+
+    def time_steps(worker, shapes, *_):
+        return measurements.StepSeconds(1, *[1e-3 * shapes["num_hidden_layers"]] * 2)
+
+    monkeypatch.setattr(examination, "isolated", lambda measure, _: measure())
+    monkeypatch.setattr(measurements, "is_policy_denied", lambda _: False)
+    monkeypatch.setattr(measurements, "read_node", lambda *_: 100e9)
+    monkeypatch.setattr(measurements, "time_barrier", lambda worker, _: worker.threads * 1e-7)
+    monkeypatch.setattr(measurements, "time_products", lambda *_, **__: {"bf16": 40e9})
+    monkeypatch.setattr(measurements, "time_steps", time_steps)
+    machine = Machine(write_machine(tmp_path, nodes=4, cores=12, extra=(16 * GIB, 200_000)))
+    report = Examination(machine, REAL_SHAPES, EngineConfig(weights="bf16"), 300, str).run()
+
+    assert report.failures == []
+    own, remote = report.bandwidths[:8], report.bandwidths[8:]
+    assert [(one.node, one.readers_node) for one in own] == [(n, n % 4) for n in range(8)]
+    assert [(one.node, one.is_remote) for one in remote] == [(n, True) for n in (1, 2, 5, 6)]
+    assert report.measured.barrier_seconds == pytest.approx(48e-7)
+    points = report.scaling_by_model()["Llama-3-8B"]
+    assert [(one.threads, one.teams) for one in points] == [
+        (1, 1),
+        (4, 1),
+        (12, 1),
+        (24, 2),
+        (47, 4),
+    ]
+    assert points[-1].memory_nodes == [4, 5, 6, 7]
+    assert points[-1].stream.measured == pytest.approx(1000 / 32)
+    # A token reads 15 GB: the weights, less the embedding.
+    assert points[-1].bandwidth_share == pytest.approx(15.1e9 / 0.032 / 400e9, rel=0.01)
+    assert any(note.startswith("Llama-3-8B on 1 core gives") for note in report.notes)
