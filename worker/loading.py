@@ -16,7 +16,6 @@ from paddock.models.checkpoint import Checkpoint
 from paddock.models.files.content import ATTEMPTS, keeps_changing
 from paddock.models.files.handover import receive
 from paddock.models.graph.measure import parameters, products
-from paddock.worker._kernels import Runtime
 from paddock.worker.backends.interface import Backend, Segment
 from paddock.worker.backends.native import NativeBackend
 from paddock.worker.backends.weights import WeightReader
@@ -24,6 +23,7 @@ from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.engine.engine import Engine
 from paddock.worker.engine.sampler import Sampler
 from paddock.worker.engine.speculation.draft_model import DraftModel
+from paddock.worker.teams import start_runtime
 
 
 def load_engine(
@@ -69,17 +69,12 @@ def _build(
 ) -> Engine:
     native = not config.uses_torch
     try:
-        runtime = Runtime(config.instruction_set, placement.thread_cpus if native else [[]])
-        runtime.pin_caller()
+        threads = placement if native else Placement.of_threads([()])
+        runtime = start_runtime(config.instruction_set, threads)
     except (ValueError, RuntimeError) as error:
         raise PaddockError(str(error)) from None
     for warning in runtime.warnings:
         warn(warning)
-    if native and placement.leaves_home:
-        weights, cache = (
-            [(e.nodes, e.size) for e in part] for part in (placement.weights, placement.cache)
-        )
-        runtime.place(weights, cache)
 
     def lower(model: Checkpoint, config: EngineConfig, report: Callable[[float], None]) -> Backend:
         graph = model.graph_in(config.weights)
@@ -106,7 +101,7 @@ def _build(
         draft_model = DraftModel(
             drafter,
             sampler,
-            BlockManager(drafter.store.spec, own),
+            BlockManager(drafter.store.spec, own, drafter.store.stripes),
             own,
             draft.config.vocab_size,
             statistics.median(_time_step(drafter) / _time_step(backend) for _ in range(3)),

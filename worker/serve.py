@@ -77,9 +77,8 @@ class _Worker:
         if isinstance(message, Repin):
             # If the cpuset has changed yet again, the agent will send another plan.
             with contextlib.suppress(PlacementError, RuntimeError):
-                threads = [cpus for team in message.teams for cpus in team]
-                confine({cpu for cpus in threads for cpu in cpus})
-                engine.backend.set_threads(threads)
+                confine({cpu for team in message.teams for cpus in team for cpu in cpus})
+                engine.backend.set_threads(message.teams)
         elif isinstance(message, Dial):
             self._hang_up()
             hello = engine.backend.instruction_set, self._warnings

@@ -119,6 +119,11 @@ def _bytes_per_token(layer: KvLayer, kv_format: str) -> int:
     return 2 * layer.heads * head
 
 
+def state_parts(op: Recurrent) -> int:
+    """Equal parts of its state, which do not depend on each other."""
+    return -(-op.taps.shape[0] // 64) if isinstance(op, Convolution) else op.heads.value_heads
+
+
 def _state_floats(op: Recurrent) -> int:
     if isinstance(op, Convolution):
         channels, _, taps = op.taps.shape

@@ -1,6 +1,7 @@
 """The memory and the arithmetic that a graph takes, once its formats are chosen."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from paddock.models.graph import ops
@@ -89,18 +90,24 @@ def used_matrices(node: Node) -> list[tuple[Matrix, int]]:
 
 def _row_bytes(stage: Stage) -> int:
     """Its buffers, and the room that products and experts share."""
-    rounded = experts = given = 0
+    experts = given = 0
     for node in stage.nodes:
-        for matrix, times in used_matrices(node):
-            if size := -(-matrix.inputs // _SLAB) * _ROUNDED_BYTES[matrix.format]:
-                rounded = max(rounded, times * (padded(size, 64) | 64))  # an odd number of lines
         if isinstance(op := node.op, ops.Mixture):
             each = _floats(node.width) + _floats(op.down.inputs)
             experts = op.active * each + _floats(op.experts)
         elif isinstance(op, ops.Overlay):
             given = _floats(node.width) + _floats(1)
     buffers = sum(_floats(owner.width) for owner in set(stage.buffers().values()))
-    return buffers + rounded + experts + given
+    return buffers + _rounded_bytes(stage) + experts + given
+
+
+def _rounded_bytes(stage: Stage) -> int:
+    """A product's input is read while the next one's is written. Each team has its own copy."""
+    sizes = [0]
+    for matrix, times in (used for node in stage.nodes for used in used_matrices(node)):
+        size = -(-matrix.inputs // _SLAB) * _ROUNDED_BYTES[matrix.format]
+        sizes.append(size and times * (padded(size, 64) | 64))  # an odd number of lines
+    return max(map(sum, pairwise(sizes)), default=0)
 
 
 def _held_bytes(node: Node) -> int:

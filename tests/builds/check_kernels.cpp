@@ -370,8 +370,8 @@ class Checker {
     }
   }
 
-  Slots slots(int count, size_t bytes) {
-    return {runtime_.cache.allocate<std::byte>(count * bytes), count, bytes, bytes};
+  std::vector<Slots> slots(int count, size_t bytes) {
+    return {{runtime_.cache.allocate<std::byte>(count * bytes), count, bytes, bytes}};
   }
 
   void check_sampler() {

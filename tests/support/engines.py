@@ -18,7 +18,9 @@ SMALL = EngineConfig(
 
 
 def make_engine(folder, threads=1, draft=None, **changes):
-    unpinned = Placement.of_threads([()] * threads)
+    """`threads` may be a number for each team."""
+    teams = [threads] if isinstance(threads, int) else threads
+    unpinned = Placement.of_threads(*([()] * count for count in teams))
     models = [
         one if isinstance(one, ModelAddress) else ModelAddress(str(one))
         for one in filter(None, [folder, draft])

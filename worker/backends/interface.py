@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from paddock.affinity.placement import ThreadCpus
 from paddock.models.graph.graph import Graph, Stage
 from paddock.worker.cache.kv_store import KvStore
 
@@ -53,7 +54,7 @@ class Backend(Protocol):
     def encode(self, stage: Stage, values: Floats) -> Generator[None, None, Floats]:
         """Runs a stage of the encoder, and pauses between pieces of the work."""
 
-    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
+    def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         """Call it between steps, on the thread that steps."""
 
     def progress(self) -> int:

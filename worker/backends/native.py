@@ -1,12 +1,12 @@
 """Lowers each stage of a graph to one program of our C++ kernels."""
 
-import functools
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, assert_never
 
 import numpy as np
 
+from paddock.affinity.placement import ThreadCpus
 from paddock.contract.engine_config import EngineConfig
 from paddock.models.graph import ops
 from paddock.models.graph.cache import CacheSpec, padded
@@ -19,6 +19,8 @@ from paddock.worker.backends.interface import Floats, Given, Segment
 from paddock.worker.backends.rope import rope_table
 from paddock.worker.backends.weights import WeightReader
 from paddock.worker.cache.kv_store import KvStore
+from paddock.worker.cache.sharding import Sharding
+from paddock.worker.teams import pin_teams
 
 
 class Lowered(NamedTuple):
@@ -32,7 +34,7 @@ class NativeBackend:
     ) -> None:
         self.graph, self.runtime, self.instruction_set = graph, runtime, runtime.instruction_set
         spec = CacheSpec.of(graph, config.kv_format, config.block_size)
-        self.store = KvStore(spec, config.blocks, runtime.allocate_cache)
+        self.store = KvStore(spec, config.blocks, runtime.allocate_cache, runtime.shares)
         lowering = Lowering(runtime, reader, self.store, config)
         # A tensor is mapped while it is packed, so the largest go first.
         for matrix in graph.find(Matrix):
@@ -74,14 +76,13 @@ class NativeBackend:
         source, (program, [result]) = self._encoder[stage]
         source.view()[:] = values
         rows, segments = list(range(stage.rows)), [Segment(0, stage.rows, [[0]])]
-        for operation in range(program.operations):
-            program.run(rows, segments, operation, operation + 1)
+        for job in range(program.jobs):
+            program.run(rows, segments, job, job + 1)
             yield
         return result.view().copy()
 
-    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
-        self.runtime.reshape(thread_cpus)
-        self.runtime.pin_caller()
+    def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
+        pin_teams(self.runtime, teams)
 
     def progress(self) -> int:
         return self.runtime.progress
@@ -94,17 +95,18 @@ class Lowering:
         self, runtime: Runtime, reader: WeightReader, store: KvStore, config: EngineConfig
     ) -> None:
         self._runtime, self._reader, self._store, self._config = runtime, reader, store, config
-        self._packed: dict[tuple[Matrix, int], _kernels.Matrix] = {}
+        self._packed: dict[Matrix, list[_kernels.Matrix]] = {}
         self._ropes: dict[tuple[Rope, int], Buffer] = {}
         self._full_caches: dict[ops.FullAttention, KvCache] = {}
         # What an Overlay reads: a row for each of the step's, and a mark for those that count.
         self.given: Floats = np.empty(0, np.float32)
         self.marks = self.given
 
-    def pack(self, matrix: Matrix, expert: int = 0) -> _kernels.Matrix:
-        if (matrix, expert) not in self._packed:
-            self._packed[matrix, expert] = self._reader.pack(self._runtime, matrix, expert)
-        return self._packed[matrix, expert]
+    def pack(self, matrix: Matrix) -> list[_kernels.Matrix]:
+        """One for each expert, or just one."""
+        if matrix not in self._packed:
+            self._packed[matrix] = self._reader.pack_all(self._runtime, matrix)
+        return self._packed[matrix]
 
     def lower(self, stage: Stage, sources: Sequence[Buffer]) -> Lowered:
         """An Input takes, from one of `sources`, the rows that a run names."""
@@ -126,7 +128,7 @@ class Lowering:
             case ops.Constant():
                 program.gather(self._constant(reader.floats(reader.tensors[op.values.name])), y)
             case ops.Embed():
-                program.embed(self.pack(op.table), y)
+                program.embed(self.pack(op.table)[0], y)
             case ops.Overlay():
                 given, marks = (Buffer(self._runtime, rows, width) for width in (y.width, 1))
                 self.given, self.marks = given.view(), marks.view()
@@ -137,7 +139,7 @@ class Lowering:
                 program.pointwise(Pointwise[op.kind], x[0], x[1], reader.scalar(op.constant), y)
             case ops.Linear():
                 residual = x[1] if x[1:] else None
-                program.linear(x[0], self.pack(op.matrix), _native(op.activation), residual, y)
+                program.linear(x[0], self.pack(op.matrix)[0], _native(op.activation), residual, y)
             case ops.Mixture():
                 program.experts(x[0], x[1], self._experts(op), x[2] if x[2:] else None, y)
             case ops.Norm():
@@ -153,27 +155,25 @@ class Lowering:
             case ops.Attention(cache=layer):
                 spec = store.spec
                 shape = spec.block_size, layer.heads, layer.head_size, spec.places[layer].group
-                cache = KvCache(store.layer(layer), Format[spec.format], *shape)
+                slices, owners = store.layer(layer)
+                cache = KvCache(slices, Format[spec.format], *shape, owners)
                 sinks = reader.vector(op.sinks).tolist() if op.sinks else []
                 program.attention(x[0], cache, op.scale, layer.window, op.slopes, sinks, y)
             case ops.FullAttention():
                 program.attention(x[0], self._full_cache(op, rows), op.scale, 0, (), (), y, False)
             case ops.Convolution():
                 taps = self._constant(reader.floats(reader.tensors[op.taps.name])[:, 0].T)
-                program.convolve(x[0], taps, store.states(op), y)
+                program.convolve(x[0], taps, *store.states(op), y)
             case ops.DeltaRule():
                 decays = np.stack([reader.vector(op.decay_rates), reader.vector(op.decay_biases)])
                 program.delta_rule(
-                    x[0], x[1], self._constant(decays), op.heads, store.states(op), y
+                    x[0], x[1], self._constant(decays), op.heads, *store.states(op), y
                 )
             case _:
                 assert_never(op)
 
     def _experts(self, op: ops.Mixture) -> _kernels.Experts:
-        gate_up, down = (
-            list(map(functools.partial(self.pack, matrix), range(op.experts)))
-            for matrix in (op.gate_up, op.down)
-        )
+        gate_up, down = self.pack(op.gate_up), self.pack(op.down)
         scales = self._reader.vector(op.scales).tolist() if op.scales else []
         activation = _native(op.activation)
         return _kernels.Experts(gate_up, down, activation, op.active, op.renormalize, scales)
@@ -182,9 +182,10 @@ class Lowering:
         """One block, which each layer writes over."""
         if op not in self._full_caches:
             size = 8 * padded(rows, 16) * op.heads * padded(op.head_size, 16)
-            block = self._runtime.allocate_cache(size).reshape(1, size)
+            slices, _, owners = Sharding.of_heads(op.heads, self._runtime.shares)
+            block = self._runtime.allocate_cache(size, owners).reshape(slices, 1, -1)
             shape = padded(rows, 16), op.heads, op.head_size
-            self._full_caches[op] = KvCache(block, Format.f32, *shape, 0)
+            self._full_caches[op] = KvCache(list(block), Format.f32, *shape, 0, owners)
         return self._full_caches[op]
 
     def _constant(self, values: Floats) -> Buffer:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paddock.affinity.placement import ThreadCpus
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.models.graph import ops
@@ -58,7 +59,7 @@ class TorchBackend:
         self.store = KvStore(
             CacheSpec.of(graph, config.kv_format, config.block_size),
             config.blocks,
-            lambda size: torch.empty(size, dtype=torch.uint8, device=self.device),
+            lambda size, _: torch.empty(size, dtype=torch.uint8, device=self.device),
         )
         self._dtype = torch.float32 if is_twin else DTYPES.get(config.weights, torch.bfloat16)
         self._reader, self._progress = reader, 0
@@ -93,8 +94,8 @@ class TorchBackend:
         yield
         return result.cpu().numpy()
 
-    def set_threads(self, thread_cpus: Sequence[Sequence[int]]) -> None:
-        torch.set_num_threads(len(thread_cpus))
+    def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
+        torch.set_num_threads(sum(map(len, teams)))
 
     def progress(self) -> int:
         return self._progress
@@ -282,7 +283,8 @@ class TorchBackend:
         return apply
 
     def _recur(self, op: ops.Recurrent, shape: tuple[int, ...], advance: Advance) -> Tensor:
-        slots = self.store.states(op).view(torch.float32)[:, : math.prod(shape)].unflatten(1, shape)
+        [whole] = self.store.states(op).arrays
+        slots = whole.view(torch.float32)[:, : math.prod(shape)].unflatten(1, shape)
         outputs: list[Tensor] = []
         for first, count, _, slot, restore, snapshots in self.batch.segments:
             state = slots[restore if restore >= 0 else slot] if first else slots.new_zeros(shape)

@@ -106,7 +106,7 @@ class PagedAttention:
         self, op: Attention, sinks: Sequence[float], store: KvStore, dtype: torch.dtype
     ) -> None:
         """`dtype` is that of the products."""
-        spec, layer, pages = store.spec, op.cache, store.layer(op.cache)
+        spec, layer, [pages] = store.spec, op.cache, store.layer(op.cache).arrays
         self._kv_heads, self._head_size, self._window = layer.heads, layer.head_size, layer.window
         self._group, self._block_size = spec.places[layer].group, spec.block_size
         shape, self._scales = (spec.block_size, 2 * layer.heads), None

@@ -22,6 +22,8 @@ Order = NDArray[np.int32]
 NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_ORDER: Order = np.empty(0, np.int32)
 _LANES = 16
+# Small matrices are packed together, so that each thread has a huge page of its own to fill.
+_WEIGHTS_A_THREAD = 1 << 22
 
 
 class Part(NamedTuple):
@@ -39,8 +41,19 @@ class Part(NamedTuple):
     is_in_panels: bool = False
 
 
+class Source(NamedTuple):
+    """The fields of the kernels' MatrixSource."""
+
+    parts: list[Part]
+    inputs: int
+    format: Format
+    is_gated: bool
+    biases: Floats
+    order: Order
+
+
 class WeightReader:
-    """Maps one tensor at a time, so that loading never holds a second copy of the model."""
+    """Maps a few tensors at a time, so that loading never holds a second copy of the model."""
 
     def __init__(
         self, tensors: TensorIndex, parameters: int, report: Callable[[float], None]
@@ -50,13 +63,18 @@ class WeightReader:
         self._report = report
         self._read = self._percent = 0
 
+    def pack_all(self, runtime: Runtime, matrix: Matrix) -> list[_kernels.Matrix]:
+        """One for each expert, or just one. They live as long as the runtime."""
+        count = matrix.parts[0].experts or 1
+        at_once = max(1, _WEIGHTS_A_THREAD * runtime.threads // matrix.size)
+        packed: list[_kernels.Matrix] = []
+        for first in range(0, count, at_once):
+            experts = range(count)[first : first + at_once]
+            packed += runtime.pack([self._source(runtime, matrix, one) for one in experts])
+        return packed
+
     def pack(self, runtime: Runtime, matrix: Matrix, expert: int) -> _kernels.Matrix:
-        parts = [self.tensors.matrix(part, expert) for part in matrix.parts]
-        has_biases = any(part.bias for part in parts)
-        biases = np.concatenate(list(map(self.biases, parts))) if has_biases else NO_FLOATS
-        order = self._order(parts, matrix.format)
-        stored, form = [self._part(part, order, runtime) for part in parts], Format[matrix.format]
-        return _kernels.Matrix(runtime, stored, matrix.inputs, form, matrix.is_gated, biases, order)
+        return _kernels.Matrix(runtime, self._source(runtime, matrix, expert))
 
     def vector(self, *runs: Vector) -> Floats:
         """One after another."""
@@ -97,6 +115,14 @@ class WeightReader:
         if matrix.bias is None:
             return np.zeros(matrix.outputs, np.float32)
         return self.floats(replace(matrix.bias, rows=matrix.rows))
+
+    def _source(self, runtime: Runtime, matrix: Matrix, expert: int) -> Source:
+        parts = [self.tensors.matrix(part, expert) for part in matrix.parts]
+        has_biases = any(part.bias for part in parts)
+        biases = np.concatenate(list(map(self.biases, parts))) if has_biases else NO_FLOATS
+        order = self._order(parts, matrix.format)
+        stored = [self._part(part, order, runtime) for part in parts]
+        return Source(stored, matrix.inputs, Format[matrix.format], matrix.is_gated, biases, order)
 
     def _order(self, parts: Sequence[StoredTensor], form: str) -> Order:
         """The inputs, sorted by their group, if that lets all the parts keep their integers."""

@@ -12,6 +12,8 @@ from paddock.worker.cache.states import StateCache, StateMoves
 from paddock.worker.engine.sequence import Sequence
 
 _NO_MOVES, _NO_BLOCKS = StateMoves(), range(0)
+# The positions that the kernels' attention takes together.
+_SPAN = 256
 
 
 class BlockManager:
@@ -20,9 +22,9 @@ class BlockManager:
     go, unless they lie just before one of the sequence's landmarks.
     """
 
-    def __init__(self, spec: CacheSpec, config: EngineConfig) -> None:
+    def __init__(self, spec: CacheSpec, config: EngineConfig, stripes: int = 1) -> None:
         self.spec, self.block_size = spec, spec.block_size
-        self.pool = BlockPool(config.blocks * len(spec.windows))
+        self.pool = BlockPool(config.blocks * len(spec.windows), stripes)
         slots = spec.state_slots(config.blocks)
         self.states = StateCache(slots, spec.block_size) if slots else None
         self._prefix_caching = config.enable_prefix_caching
@@ -153,8 +155,16 @@ class BlockManager:
         if sum(missing := self._missing(sequence, end, sliding_end)) > self.pool.available:
             return False
         for table, count in zip(sequence.tables, missing, strict=True):
-            table += [self.pool.allocate() for _ in range(count)]
+            for _ in range(count):
+                table.append(self.pool.allocate(self._next_stripe(table)))
         return True
+
+    def _next_stripe(self, table: list[int]) -> int:
+        """A span's pages lie together, since one thread reads them. The next span lies elsewhere."""
+        last = self.pool.stripe_of(table[-1]) if table else None
+        if last is not None and len(table) * self.block_size % _SPAN >= self.block_size:
+            return last
+        return self.pool.roomiest(but=last)
 
     def _count_computed(self, sequence: Sequence, tokens: int) -> range:
         """Returns the indices of the blocks that this has published."""

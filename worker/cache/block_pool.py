@@ -6,15 +6,28 @@ from collections.abc import Iterable
 from paddock.contract.outputs import CacheEvents
 
 
+class _Stripe:
+    """The blocks in some range that nobody holds."""
+
+    def __init__(self, blocks: range) -> None:
+        # A stack, so that pages that have been touched are used again before fresh ones.
+        self.free = list(reversed(blocks))
+        # Named blocks, least recently used first.
+        self.evictable = OrderedDict[int, None]()
+        self.expendable = OrderedDict[int, None]()  # the same, but these all go first
+
+    def __len__(self) -> int:
+        return len(self.free) + len(self.evictable) + len(self.expendable)
+
+
 class BlockPool:
-    def __init__(self, total: int) -> None:
+    """Its stripes are equal ranges of blocks, which may lie on different NUMA nodes."""
+
+    def __init__(self, total: int, stripes: int = 1) -> None:
         self.total = total
         self._holders = [0] * total
-        # A stack, so that pages that have been touched are used again before fresh ones.
-        self._free = list(reversed(range(total)))
-        # Named blocks without a holder, least recently used first.
-        self._evictable = OrderedDict[int, None]()
-        self._expendable = OrderedDict[int, None]()  # the same, but these all go first
+        self._each = each = -(-total // stripes)
+        self._stripes = [_Stripe(range(total)[n * each : (n + 1) * each]) for n in range(stripes)]
         self._block_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
         self._gained: dict[bytes, None] = {}
@@ -22,11 +35,11 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return sum(len(stripe.free) for stripe in self._stripes)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._evictable) + len(self._expendable)
+        return sum(map(len, self._stripes))
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._block_named
@@ -37,28 +50,39 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
-    def allocate(self) -> int:
-        if self._free:
-            block = self._free.pop()
+    def stripe_of(self, block: int) -> int:
+        return block // self._each
+
+    def roomiest(self, but: int | None = None) -> int:
+        stripes = self._stripes
+        return max(range(len(stripes)), key=lambda n: (n != but, len(stripes[n])))
+
+    def allocate(self, stripe: int = 0) -> int:
+        """From that stripe, unless all its blocks are held."""
+        unheld = self._stripes[stripe] or self._stripes[self.roomiest()]
+        if unheld.free:
+            block = unheld.free.pop()
         else:
-            block, _ = (self._expendable or self._evictable).popitem(last=False)
+            block, _ = (unheld.expendable or unheld.evictable).popitem(last=False)
             self._unname(block)
         self._holders[block] = 1
         return block
 
     def share(self, block: int) -> None:
-        self._evictable.pop(block, None)
-        self._expendable.pop(block, None)
+        unheld = self._stripes[self.stripe_of(block)]
+        unheld.evictable.pop(block, None)
+        unheld.expendable.pop(block, None)
         self._holders[block] += 1
 
     def release(self, block: int, is_expendable: bool = False) -> None:
         self._holders[block] -= 1
         if self._holders[block] > 0:
             return
+        unheld = self._stripes[self.stripe_of(block)]
         if block in self._name_of:
-            (self._expendable if is_expendable else self._evictable)[block] = None
+            (unheld.expendable if is_expendable else unheld.evictable)[block] = None
         else:
-            self._free.append(block)
+            unheld.free.append(block)
 
     def publish(self, block: int, name: bytes) -> None:
         """Lets others find a full block, unless a twin already has that name."""
@@ -71,9 +95,10 @@ class BlockPool:
         """Frees the block of that name, if there is one and nobody holds it."""
         block = self._block_named.get(name)
         if block is not None and not self.is_held(block):
-            del self._evictable[block]
+            unheld = self._stripes[self.stripe_of(block)]
+            del unheld.evictable[block]
             self._unname(block)
-            self._free.append(block)
+            unheld.free.append(block)
 
     def _unname(self, block: int) -> None:
         name = self._name_of.pop(block)
@@ -93,8 +118,9 @@ class BlockPool:
     def audit(self, held: Iterable[int]) -> None:
         """Raises unless every block is either free, cached, or held as often as `held` has it."""
         holders = Counter(held)
-        unheld = [*self._evictable, *self._expendable]
-        places = sorted([*self._free, *unheld, *holders])
+        free = [block for stripe in self._stripes for block in stripe.free]
+        unheld = [block for one in self._stripes for block in (*one.evictable, *one.expendable)]
+        places = sorted([*free, *unheld, *holders])
         counted = {block: count for block, count in enumerate(self._holders) if count}
         if places != list(range(self.total)) or counted != holders:
             raise AssertionError("a KV block is leaked or counted twice")

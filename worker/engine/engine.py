@@ -43,7 +43,7 @@ class Engine:
     ) -> None:
         self.backend, self.sampler = backend, sampler
         spec, budget = backend.store.spec, config.max_num_batched_tokens
-        self._cache = BlockManager(spec, config)
+        self._cache = BlockManager(spec, config, backend.store.stripes)
         self.scheduler = Scheduler(self._cache, budget, config.max_num_seqs)
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None

@@ -9,11 +9,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(.)
 
-add_library(kernels STATIC runtime/arena.cpp runners/attention_runner.cpp runtime/dispatch.cpp runners/experts_runner.cpp
-            runners/linear_runner.cpp weights/matrix.cpp weights/panel_reader.cpp runners/program.cpp runners/recurrent_runner.cpp
-            runners/logit_rules.cpp runners/sampler.cpp weights/stored_matrix.cpp runtime/thread_pool.cpp weights/word_layouts.cpp)
-target_sources(kernels PRIVATE self_check/faults.cpp self_check/self_check.cpp)
-target_sources(kernels PRIVATE probes/probes.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS probes/*.cpp runners/*.cpp runtime/*.cpp self_check/*.cpp
+     weights/*.cpp)
+add_library(kernels STATIC ${sources})
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})

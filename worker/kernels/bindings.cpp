@@ -28,6 +28,9 @@ using ByteRows = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
 using PartFields = std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, Flat<uint32_t>, int,
                               Flat<float>, Flat<float>, bool, bool>;
+using SourceFields =
+    std::tuple<std::vector<PartFields>, int, Format, bool, Flat<float>, Flat<int32_t>>;
+using TeamFields = std::tuple<double, std::vector<int>, ExtentFields, ExtentFields>;
 using SegmentFields = std::tuple<int, int, std::vector<std::vector<int32_t>>, int, int,
                                  std::vector<std::pair<int, int>>>;
 using RequestFields = std::tuple<Sampling, double, int, int, std::optional<const LogitRules*>>;
@@ -38,24 +41,31 @@ std::span<const T> span_of(const Flat<T>& array) {
   return {array.data(), array.size()};
 }
 
-// The array must come from Runtime.allocate_cache, and so live as long as the runtime.
-Slots slots_of(const ByteRows& rows) {
-  require(rows.stride(1) == 1 && rows.stride(0) >= 0 && rows.shape(0) < 1u << 31,
-          "each row must be contiguous");
-  return {reinterpret_cast<std::byte*>(rows.data()), static_cast<int>(rows.shape(0)), rows.shape(1),
-          static_cast<size_t>(rows.stride(0))};
+// The arrays must come from Runtime.allocate_cache, and so live as long as the runtime.
+std::vector<Slots> slots_of(const std::vector<ByteRows>& slices) {
+  std::vector<Slots> all;
+  for (const ByteRows& rows : slices) {
+    require(rows.stride(1) == 1 && rows.stride(0) >= 0 && rows.shape(0) < 1u << 31,
+            "each row must be contiguous");
+    all.push_back({reinterpret_cast<std::byte*>(rows.data()), static_cast<int>(rows.shape(0)),
+                   rows.shape(1), static_cast<size_t>(rows.stride(0))});
+  }
+  return all;
 }
 
-void pack(Matrix* self, Runtime& runtime, const std::vector<PartFields>& parts, int inputs,
-          Format format, bool gated, const Flat<float>& biases, const Flat<int32_t>& order) {
-  std::vector<StoredMatrix> stored;
-  for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned,
-                    in_panels] : parts) {
-    stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
-                      span_of(grid), group, span_of(scales), span_of(offsets), turned, in_panels});
+std::vector<Matrix> pack(Runtime& runtime, const std::vector<SourceFields>& fields) {
+  std::vector<MatrixSource> sources;
+  for (const auto& [parts, inputs, format, gated, biases, order] : fields) {
+    std::vector<StoredMatrix> stored;
+    for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned,
+                      in_panels] : parts) {
+      stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
+                        span_of(grid), group, span_of(scales), span_of(offsets), turned, in_panels});
+    }
+    sources.push_back({stored, inputs, format, gated, span_of(biases), span_of(order)});
   }
   const nb::gil_scoped_release unlocked;
-  new (self) Matrix(runtime, stored, inputs, format, gated, span_of(biases), span_of(order));
+  return Matrix::pack(runtime, sources);
 }
 
 void arrange(Runtime& runtime, const Flat<uint8_t>& bytes, WordLayout layout, int outputs,
@@ -73,12 +83,45 @@ void unpack(const Matrix& matrix, Floats into) {
   for (int output = 0; output < matrix.outputs; ++output) matrix.copy_row(output, &into(output, 0));
 }
 
-void place(Runtime& runtime, const ExtentFields& weights, const ExtentFields& cache) {
-  for (auto [arena, fields] : {std::pair{&runtime.weights, &weights}, {&runtime.cache, &cache}}) {
-    std::vector<Extent> extents;
-    for (const auto& [nodes, bytes] : *fields) extents.push_back({nodes, bytes});
-    arena->place(std::move(extents));
+void form_teams(Runtime& runtime, const std::vector<TeamFields>& teams) {
+  std::vector<TeamPlan> plans;
+  for (const auto& [share, home, weights, cache] : teams) {
+    TeamPlan& plan = plans.emplace_back(TeamPlan{share, home});
+    for (const auto& [nodes, bytes] : weights) plan.weights.push_back({nodes, bytes});
+    for (const auto& [nodes, bytes] : cache) plan.cache.push_back({nodes, bytes});
   }
+  runtime.form_teams(plans);
+}
+
+std::tuple<size_t, size_t, size_t> allocated(const Runtime& runtime) {
+  size_t weights = 0, scratch = runtime.scratch.allocated();
+  for (const TeamMemory& team : runtime.teams) {
+    weights += team.weights.allocated();
+    scratch += team.scratch.allocated();
+  }
+  return {weights, runtime.cache.allocated(), scratch};
+}
+
+void bind_trace(nb::module_& module) {
+  nb::class_<TracedWork>(module, "TracedWork")
+      .def_prop_ro("is_row", [](const TracedWork& self) { return self.kind == TracedWork::Kind::row; })
+      .def_ro("team", &TracedWork::team)
+      .def_ro("index", &TracedWork::index)
+      .def_ro("cpu", &TracedWork::cpu)
+      .def_ro("seconds", &TracedWork::seconds)
+      .def_ro("products", &TracedWork::products)
+      .def_ro("values", &TracedWork::values)
+      .def_prop_ro("reads", [](const TracedWork& self) {
+        std::vector<std::tuple<bool, uintptr_t, size_t>> reads;
+        for (const auto& [is_cache, address, bytes] : self.reads) reads.emplace_back(is_cache, address, bytes);
+        return reads;
+      });
+
+  nb::class_<TracedJob>(module, "TracedJob")
+      .def_ro("name", &TracedJob::name)
+      .def_ro("is_inline", &TracedJob::is_inline)
+      .def_ro("serial_seconds", &TracedJob::serial_seconds)
+      .def_ro("work", &TracedJob::work);
 }
 
 void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments,
@@ -89,7 +132,7 @@ void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFiel
     batch.segments.push_back(
         {first_position, tokens, std::move(tables), state, restore, std::move(snapshots)});
   }
-  program.run(batch, first, end.value_or(program.operations()));
+  program.run(batch, first, end.value_or(program.jobs()));
 }
 
 void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& fields,
@@ -100,10 +143,8 @@ void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& 
 }
 
 void delta_rule(Program& program, const Buffer& qkv, const Buffer& gates, const Buffer& decays,
-                std::tuple<int, int, int, int, bool> shape, const ByteRows& slots,
-                const Buffer& output) {
-  program.delta_rule(qkv, gates, decays, std::make_from_tuple<DeltaShape>(shape), slots_of(slots),
-                     output);
+                std::tuple<int, int, int, int, bool> shape, const std::vector<ByteRows>& slices, const std::vector<int>& owners, const Buffer& output) {
+  program.delta_rule(qkv, gates, decays, std::make_from_tuple<DeltaShape>(shape), slots_of(slices), output, owners);
 }
 
 std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,
@@ -171,6 +212,8 @@ NB_MODULE(_kernels, module) {
       .value("scale", Pointwise::scale)
       .value("soft_cap", Pointwise::soft_cap);
 
+  bind_trace(module);
+
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, std::vector<std::vector<int>>>(), "instruction_set"_a,
            "thread_cpus"_a)
@@ -178,25 +221,32 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("warnings", [](const Runtime& self) { return self.instruction_set.warnings; })
       .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
       .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
+      .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
+      .def_prop_ro("shares", [](const Runtime& self) {
+        std::vector<double> shares;
+        for (const TeamMemory& team : self.teams) shares.push_back(team.share);
+        return shares;
+      })
+      .def("form_teams", form_teams, "teams"_a)
       .def(
           "reshape",
-          [](Runtime& self, std::vector<std::vector<int>> cpus) {
-            self.pool.reshape(std::move(cpus));
+          [](Runtime& self, std::vector<std::vector<int>> cpus, std::vector<int> teams, std::vector<int> caches) {
+            self.pool.reshape(std::move(cpus), std::move(teams), std::move(caches));
           },
-          "thread_cpus"_a)
+          "thread_cpus"_a, "teams"_a, "caches"_a)
       .def(
           "allocate_cache",
-          [](Runtime& self, size_t bytes) {
-            return Bytes(self.cache.allocate<uint8_t>(std::max<size_t>(bytes, 1)), {bytes},
-                         nb::handle());
+          [](Runtime& self, size_t bytes, const std::vector<int>& owners) {
+            return Bytes(self.allocate_cache(bytes, owners).data(), {bytes}, nb::handle());
           },
-          "bytes"_a, nb::rv_policy::reference_internal)
-      .def_prop_ro("allocated",
-                   [](const Runtime& self) {
-                     return std::tuple{self.weights.allocated(), self.cache.allocated(),
-                                       self.scratch.allocated()};
-                   })
-      .def("place", place, "weights"_a, "cache"_a)
+          "bytes"_a, "owners"_a, nb::rv_policy::reference_internal)
+      .def_prop_ro("allocated", allocated)
+      .def("pack", pack, "sources"_a)
+      .def("start_trace", [](Runtime& self) { self.pool.trace = std::make_unique<Trace>(); })
+      .def("end_trace", [](Runtime& self) {
+        require(self.pool.trace != nullptr, "no trace has been started");
+        return std::move(std::exchange(self.pool.trace, nullptr)->jobs);
+      })
       .def("sample", sample_rows, "logits"_a, "requests"_a);
 
   nb::class_<BandwidthProbe>(module, "BandwidthProbe")
@@ -228,8 +278,9 @@ NB_MODULE(_kernels, module) {
           "mask"_a);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack, "runtime"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a, "biases"_a,
-           "order"_a, keeps_runtime)
+      .def("__init__", [](Matrix* self, Runtime& runtime, const SourceFields& source) {
+            new (self) Matrix(pack(runtime, {source})[0]);
+          }, "runtime"_a, "source"_a, keeps_runtime)
       .def("unpack", unpack, "into"_a.noconvert())
       .def_prop_ro(
           "bits",
@@ -245,11 +296,11 @@ NB_MODULE(_kernels, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
-          [](KvCache* self, const ByteRows& pages, Format format, int block_size, int heads,
-             int head_size, int group) {
-            new (self) KvCache(slots_of(pages), format, block_size, heads, head_size, group);
+          [](KvCache* self, const std::vector<ByteRows>& slices, Format format, int block_size, int heads,
+             int head_size, int group, const std::vector<int>& owners) {
+            new (self) KvCache(slots_of(slices), format, block_size, heads, head_size, group, owners);
           },
-          "pages"_a.noconvert(), "format"_a, "block_size"_a, "heads"_a, "head_size"_a, "group"_a);
+          "slices"_a.noconvert(), "format"_a, "block_size"_a, "heads"_a, "head_size"_a, "group"_a, "owners"_a);
 
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<Runtime&, int, int>(), "runtime"_a, "rows"_a, "width"_a, keeps_runtime)
@@ -280,11 +331,11 @@ NB_MODULE(_kernels, module) {
            "sinks"_a, "output"_a, "causal"_a = true)
       .def(
           "convolve",
-          [](Program& self, const Buffer& input, const Buffer& weights, const ByteRows& slots,
-             const Buffer& output) { self.convolve(input, weights, slots_of(slots), output); },
-          "input"_a, "weights"_a, "slots"_a.noconvert(), "output"_a)
+          [](Program& self, const Buffer& input, const Buffer& weights, const std::vector<ByteRows>& slices, const std::vector<int>& owners,
+             const Buffer& output) { self.convolve(input, weights, slots_of(slices), output, owners); },
+          "input"_a, "weights"_a, "slices"_a.noconvert(), "owners"_a, "output"_a)
       .def("delta_rule", delta_rule, "qkv"_a, "gates"_a, "decays"_a, "shape"_a,
-           "slots"_a.noconvert(), "output"_a)
-      .def_prop_ro("operations", &Program::operations)
+           "slices"_a.noconvert(), "owners"_a, "output"_a)
+      .def_prop_ro("jobs", &Program::jobs)
       .def("run", run, "indices"_a, "segments"_a, "first"_a = 0, "end"_a = nb::none());
 }

@@ -3,10 +3,19 @@
 #include <algorithm>
 
 namespace paddock {
+namespace {
+
+// The columns that an operation leaves as they are, and the padding.
+void copy_rest(const Buffer& input, const Buffer& output, int row, int first, int end) {
+  for (int i = first; i < end; ++i) output.row(row)[i] = i < input.width ? input.row(row)[i] : 0;
+}
+
+}  // namespace
 
 Program::Program(Runtime& runtime, int max_rows)
     : runtime_(runtime),
       max_rows_(max_rows),
+      inputs_(runtime),
       linear_(runtime),
       experts_(runtime, linear_),
       attention_(runtime),
@@ -20,15 +29,22 @@ void Program::require_rows(const Buffer& input, const Buffer& output, int output
   require(input.data != output.data, "an operation cannot write over its input");
 }
 
+Program::Job& Program::open_job() {
+  return jobs_.empty() || jobs_.back().run ? jobs_.emplace_back() : jobs_.back();
+}
+
+void Program::add(RowStep step) {
+  if (!jobs_.empty() && jobs_.back().after.try_to_add(step)) return;
+  open_job().before.add(std::move(step), max_rows_);
+}
+
 void Program::embed(const Matrix& table, const Buffer& output) {
   require(!table.gated && output.width == table.inputs && output.rows >= max_rows_,
           "the output does not fit the embedding table");
   index_limit_ = std::min(index_limit_, table.outputs);
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
+  add(output, [=, this](int row) {
       output.clear_padding(row);
-      table.copy_row(batch.indices[row], output.row(row));
-    });
+      table.copy_row(batch_->indices[row], output.row(row));
   });
 }
 
@@ -36,10 +52,8 @@ void Program::gather(const Buffer& source, const Buffer& output) {
   require(output.width == source.width && output.rows >= max_rows_ && output.data != source.data,
           "the output does not fit the gathered rows");
   index_limit_ = std::min(index_limit_, source.rows);
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
-      std::copy_n(source.row(batch.indices[row]), source.stride, output.row(row));
-    });
+  add(output, [=, this](int row) {
+      std::copy_n(source.row(batch_->indices[row]), source.stride, output.row(row));
   });
 }
 
@@ -48,11 +62,9 @@ void Program::overlay(const Buffer& input, const Buffer& given, const Buffer& ma
   require_rows(input, output, input.width);
   require_rows(given, output, given.width);
   require_rows(marks, output, output.width);
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
+  add(output, [=](int row) {
       const Buffer& source = *marks.row(row) ? given : input;
       std::copy_n(source.row(row), output.stride, output.row(row));
-    });
   });
 }
 
@@ -64,14 +76,12 @@ void Program::columns(const std::vector<ColumnRange>& ranges, const Buffer& outp
     width += end - first;
   }
   require(width == output.width, "the output has the wrong width");
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
+  add(output, [=](int row) {
       float* to = output.row(row);
       for (const auto& [source, first, end] : ranges) {
         to = std::copy(source.row(row) + first, source.row(row) + end, to);
       }
       output.clear_padding(row);
-    });
   });
 }
 
@@ -79,12 +89,10 @@ void Program::pointwise(Pointwise kind, const Buffer& a, const Buffer& b, float 
                         const Buffer& output) {
   require_rows(a, output, a.width);
   require_rows(b, output, b.width == 1 ? a.width : b.width);
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
+  add(output, [=, this](int row) {
       runtime_.kernels.pointwise(kind, a.row(row), b.row(row), b.width > 1, constant,
                                  output.row(row), a.width);
       output.clear_padding(row);
-    });
   });
 }
 
@@ -94,18 +102,17 @@ void Program::norm(const Buffer& input, const Buffer& weights, int size, float e
   require(
       size > 0 && weights.width % size == 0 && weights.width <= input.width && weights.rows <= 2,
       "the gain has the wrong width");
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
-      const float* from = input.row(row);
-      for (int i = 0; i < weights.width; i += size) {
-        const float* shift = weights.rows == 2 ? weights.row(1) + i : nullptr;
-        runtime_.kernels.normalize(from + i, weights.data + i, shift, output.row(row) + i, size,
-                                   epsilon);
-      }
-      std::copy(from + weights.width, from + input.width, output.row(row) + weights.width);
-      output.clear_padding(row);
-    });
-  });
+  const auto apply = [=, this](int row, int first, int end) {
+    const float* from = input.row(row);
+    for (; first < std::min(end, weights.width); first += size) {
+      const float* shift = weights.rows == 2 ? weights.row(1) + first : nullptr;
+      runtime_.kernels.normalize(from + first, weights.data + first, shift, output.row(row) + first,
+                                 size, epsilon);
+    }
+    copy_rest(input, output, row, first, end);
+  };
+  // The last thread to end would be left with every whole row.
+  add({apply, input, output.data, size < input.width ? size : 0});
 }
 
 void Program::linear(const Buffer& input, const Matrix& weights, Activation activation,
@@ -116,24 +123,33 @@ void Program::linear(const Buffer& input, const Matrix& weights, Activation acti
           "this activation needs a gated matrix");
   if (residual) require_rows(*residual, output, residual->width);
 
-  linear_.reserve(weights, max_rows_);
-  const LinearOperands operands{input, activation, residual ? residual->data : nullptr, output};
-  operations_.push_back([=, this](const Batch& batch) {
-    const WeightedRows all[] = {{&weights, 0, batch.rows()}};
-    linear_.run(operands, all);
-  });
+  const LayerInput& rows = inputs_.add(input, weights, max_rows_);
+  if (rows.is_prepared()) add(rows.step(weights));
+  const LinearOperands operands{&rows, activation, residual ? residual->data : nullptr, output};
+  Job& job = open_job();
+  job.run = [=, this](Job& job) {
+    const WeightedRows all[] = {{&weights, 0, batch_->rows()}};
+    job.before.start(runtime_.pool, batch_->rows());
+    linear_.run("linear", operands, all, job.before, job.after);
+  };
+  job.after.open(input, output, weights.gated ? kGroup : 0,
+                 divide_up(max_rows_, rows.kernel.tile_rows));
 }
 
 void Program::experts(const Buffer& input, const Buffer& scores, const Experts& experts,
                       const Buffer* residual, const Buffer& output) {
-  experts_.reserve(experts, max_rows_);
+  ExpertsRunner::Layer* layer = &experts_.add(experts, input, inputs_, max_rows_);
   require_rows(input, output, experts.down[0].outputs);
   require_rows(scores, output, input.width);
   require(scores.width == std::ssize(experts.down), "there must be one score for each expert");
   if (residual) require_rows(*residual, output, residual->width);
-  const ExpertsOperands operands{input, scores, experts, residual ? residual->data : nullptr,
-                                 output};
-  operations_.push_back([=, this](const Batch& batch) { experts_.run(operands, batch.rows()); });
+  const auto route = [=, this](int row, int, int) { experts_.route(*layer, row, scores.row(row)); };
+  add({route, scores, nullptr, static_cast<int>(scores.stride)});
+  add_after_all_rows([=, this](Job&) { experts_.run(*layer, batch_->rows()); });
+  const float* added = residual ? residual->data : nullptr;
+  add(output, [=, this](int row) {
+    experts_.combine(*layer, row, added ? added + row * output.stride : nullptr, output.row(row));
+  });
 }
 
 void Program::rotary(const Buffer& input, const Buffer& table, int heads, int head_size,
@@ -143,17 +159,16 @@ void Program::rotary(const Buffer& input, const Buffer& table, int heads, int he
               heads <= input.width / head_size,
           "the heads do not fit the input");
   position_limit_ = std::min(position_limit_, table.rows);
-  operations_.push_back([=, this](const Batch& batch) {
-    for_each_row(runtime_.pool, batch.rows(), [&](int row) {
-      const float* from = input.row(row);
-      float* to = output.row(row);
-      for (int head = 0; head < heads; ++head, from += head_size, to += head_size) {
-        runtime_.kernels.rotate(from, to, table.row(places_[row].position), table.width);
-        std::copy(from + table.width, from + head_size, to + table.width);
-      }
-      std::copy<const float*>(from, input.row(row + 1), to);
-    });
-  });
+  const auto apply = [=, this](int row, int first, int end) {
+    for (; first < std::min(end, heads * head_size); first += head_size) {
+      const float* from = input.row(row) + first;
+      float* to = output.row(row) + first;
+      runtime_.kernels.rotate(from, to, table.row(places_[row].position), table.width);
+      std::copy(from + table.width, from + head_size, to + table.width);
+    }
+    copy_rest(input, output, row, first, end);
+  };
+  add({apply, input, output.data, head_size});
 }
 
 void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
@@ -172,30 +187,41 @@ void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, in
     require(count == 0 || count == output.width / cache.head_size,
             "there must be one slope or sink for each query head");
   }
-  const AttentionOperands operands{qkv,    cache, scale,  window ? window : kUnlimited,
-                                   slopes, sinks, causal, output};
-  operations_.push_back(
-      [=, this](const Batch& batch) { attention_.run(operands, batch, places_); });
+  runtime_.require_teams(cache.owners);
+  const AttentionShape shape{cache.group, output.width / kv_width, cache.head_size,
+                             window ? window : kUnlimited, causal, cache.owners};
+  const AttentionOperands operands{qkv, cache, scale, slopes, sinks, output, shape};
+  const auto store = [=, this](int row, int first, int end) {
+    attention_.store(operands, row, places_[row], first, end);
+  };
+  if (qkv.width > output.width) add({store, qkv, nullptr, cache.head_size});
+  Job& job =
+      add_after_all_rows([=, this](Job& job) { attention_.run(operands, *batch_, job.after); });
+  // No head has the padding.
+  if (output.width % kSlab == 0) job.after.open(qkv, output, cache.head_size);
 }
 
-States Program::view_states(Slots slots, int parts, size_t part_floats) {
-  require(state_slots_ == 0 || state_slots_ == slots.count, "the layers' numbers of slots differ");
-  state_slots_ = slots.count;
-  return States(slots, parts, part_floats);
+States Program::view_states(const std::vector<Slots>& slices, const std::vector<int>& owners,
+                            int parts, size_t part_floats) {
+  runtime_.require_teams(owners);
+  const States states(slices, owners, parts, part_floats);
+  require(state_slots_ == 0 || state_slots_ == states.slots(), "the layers' numbers of slots differ");
+  state_slots_ = states.slots();
+  return states;
 }
 
-void Program::convolve(const Buffer& input, const Buffer& weights, Slots slots,
-                       const Buffer& output) {
+void Program::convolve(const Buffer& input, const Buffer& weights, const std::vector<Slots>& slices,
+                       const Buffer& output, const std::vector<int>& owners) {
   require_rows(input, output, weights.width);
   require(weights.width <= input.width && weights.rows > 1, "the taps do not fit the input");
-  const States states = view_states(slots, divide_up(weights.width, kConvolvedChannels),
+  const States states = view_states(slices, owners, divide_up(weights.width, kConvolvedChannels),
                                     size_t{kConvolvedChannels} * (weights.rows - 1));
   const ConvolutionOperands operands{input, weights, states, output};
-  operations_.push_back([=, this](const Batch&) { recurrent_.run(operands); });
+  add_after_all_rows([=, this](Job&) { recurrent_.run(operands); });
 }
 
 void Program::delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays,
-                         DeltaShape shape, Slots slots, const Buffer& output) {
+                         DeltaShape shape, const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners) {
   const int64_t key_heads = shape.key_heads, heads = shape.value_heads;
   require(key_heads > 0 && heads > 0 && heads % key_heads == 0 && shape.key_size > 0 &&
               heads * shape.value_size == output.width &&
@@ -206,9 +232,9 @@ void Program::delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& d
   require_rows(qkv, output, output.width);
   require_rows(gates, output, output.width);
   const States states =
-      view_states(slots, heads, shape.key_size * round_up(shape.value_size, kStateColumns));
+      view_states(slices, owners, heads, shape.key_size * round_up(shape.value_size, kStateColumns));
   const DeltaOperands operands{qkv, gates, decays, shape, states, output};
-  operations_.push_back([=, this](const Batch&) { recurrent_.run(operands); });
+  add_after_all_rows([=, this](Job&) { recurrent_.run(operands); });
 }
 
 void Program::check_states(const Segment& segment) const {
@@ -249,7 +275,7 @@ void Program::check(const Batch& batch) const {
 }
 
 void Program::run(const Batch& batch, int first, int end) {
-  require(0 <= first && first <= end && end <= operations(), "an operation is out of range");
+  require(0 <= first && first <= end && end <= jobs(), "a job is out of range");
   check(batch);
   places_.clear();
   for (const Segment& segment : batch.segments) {
@@ -258,7 +284,13 @@ void Program::run(const Batch& batch, int first, int end) {
     }
   }
   if (state_slots_) recurrent_.plan(batch);
-  for (int index = first; index < end; ++index) operations_[index](batch);
+  batch_ = &batch;
+  inputs_.start(batch.rows());
+  attention_.start();
+  for (int index = first; index < end; ++index) {
+    Job& job = jobs_[index];
+    job.run ? job.run(job) : job.before.run(runtime_.pool, batch.rows());
+  }
 }
 
 }  // namespace paddock

@@ -4,8 +4,8 @@
 #include <functional>
 #include <limits>
 
-#include "runners/attention_runner.h"
-#include "runners/experts_runner.h"
+#include "runners/attention/attention_runner.h"
+#include "runners/linear/experts_runner.h"
 #include "runners/recurrent_runner.h"
 
 namespace paddock {
@@ -47,30 +47,56 @@ class Program {
                  std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
                  bool causal = true);
   // recurrent_runner.h explains the operands of these two.
-  void convolve(const Buffer& input, const Buffer& weights, Slots slots, const Buffer& output);
+  void convolve(const Buffer& input, const Buffer& weights, const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners = {0});
   void delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays, DeltaShape shape,
-                  Slots slots, const Buffer& output);
+                  const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners = {0});
 
-  void run(const Batch& batch) { run(batch, 0, operations()); }
-  // Only some operations, so that a long run can take turns with other programs.
+  void run(const Batch& batch) { run(batch, 0, jobs()); }
+  // Only some jobs, so that a long run can take turns with other programs.
   void run(const Batch& batch, int first, int end);
-  int operations() const { return static_cast<int>(operations_.size()); }
+  int jobs() const { return static_cast<int>(jobs_.size()); }
 
  private:
+  // One heavy operation, and the light ones around it. The last may have only the light.
+  struct Job {
+    Prologue before;
+    std::function<void(Job&)> run;
+    Epilogue after;
+  };
+
+  Job& open_job();
+  void add(RowStep step);
+  // For a step that needs whole rows.
+  template <class Apply>
+  void add(const Buffer& output, Apply apply) {
+    add({[=](int row, int, int) { apply(row); }, output, output.data});
+  }
+  // For one that cannot start until all rows are there.
+  template <class Run>
+  Job& add_after_all_rows(Run run) {
+    Job& job = open_job();
+    job.run = [=, this](Job& job) {
+      job.before.run(runtime_.pool, batch_->rows());
+      run(job);
+    };
+    return job;
+  }
   void require_rows(const Buffer& input, const Buffer& output, int output_width) const;
-  States view_states(Slots slots, int parts, size_t part_floats);
+  States view_states(const std::vector<Slots>& slices, const std::vector<int>& owners, int parts, size_t part_floats);
   void check(const Batch& batch) const;
   void check_states(const Segment& segment) const;
 
   Runtime& runtime_;
   const int max_rows_;
-  std::vector<std::function<void(const Batch&)>> operations_;
+  std::deque<Job> jobs_;
 
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
   int index_limit_ = kUnlimited, position_limit_ = kUnlimited, block_limit_ = kUnlimited;
   int block_size_ = 0, groups_ = 0, state_slots_ = 0;
 
+  const Batch* batch_ = nullptr;
   std::vector<Place> places_;
+  LayerInputs inputs_;
   LinearRunner linear_;
   ExpertsRunner experts_;
   AttentionRunner attention_;

@@ -2,10 +2,18 @@
 
 namespace paddock {
 
-States::States(Slots slots, int parts, size_t part_floats)
-    : parts(parts), floats(part_floats), slots_(slots) {
-  require(slots.count > 0 && slots.bytes == parts * floats * sizeof(float) && slots.is_aligned(),
-          "the slots do not fit the state");
+States::States(std::vector<Slots> slices, const std::vector<int>& owners, int parts,
+               size_t part_floats)
+    : floats(part_floats), slices_(std::move(slices)), owners_(owners) {
+  require(!owners.empty() && owners.size() == slices_.size() && parts % owners.size() == 0 &&
+              std::ranges::is_sorted(owners),
+          "each slice of the state needs whole parts and an owner");
+  parts_each_ = parts / owners.size();
+  for (const Slots& slice : slices_) {
+    require(slice.count > 0 && slice.count == slots() &&
+                slice.bytes == parts_each_ * floats * sizeof(float) && slice.is_aligned(),
+            "the slots do not fit the state");
+  }
 }
 
 void RecurrentRunner::plan(const Batch& batch) {
@@ -35,26 +43,40 @@ void RecurrentRunner::plan(const Batch& batch) {
 }
 
 template <class Advance>
-void RecurrentRunner::run(const States& states, const Advance& advance) {
+void RecurrentRunner::run(const States& states, int pieces, const Advance& advance) {
+  const size_t floats = states.floats / pieces;
   int first = 0;
   for (const int end : wave_ends_) {
+    chunks_.clear();
+    for (int team = 0; team < runtime_.pool.teams(); ++team) {
+      const int parts = states.first_part(team + 1) - states.first_part(team);
+      chunks_.push_back(parts * pieces * (end - first));
+    }
     // Parts come first, so that each thread's share has some of every segment, long or short.
-    runtime_.pool.run(states.parts * (end - first), [&](int chunk) {
-      const int part = chunk / (end - first);
+    runtime_.pool.run_teams("recurrent", chunks_, [&](int team, int chunk) {
+      const int piece = chunk / (end - first) % pieces;
+      const int part = states.first_part(team) + chunk / (end - first) / pieces;
+      const auto at = [&](int slot) { return states.at(slot, part) + piece * floats; };
       const auto [segment, first_row] = tasks_[first + chunk % (end - first)];
-      float* state = states.at(segment->state, part);
+      float* state = at(segment->state);
       if (segment->first_position == 0) {
-        std::fill_n(state, states.floats, 0.0f);
+        std::fill_n(state, floats, 0.0f);
       } else if (segment->restore >= 0 && segment->restore != segment->state) {
-        std::copy_n(states.at(segment->restore, part), states.floats, state);
+        std::copy_n(at(segment->restore), floats, state);
       }
       int done = 0;
       for (const auto& [position, slot] : segment->snapshots) {
-        advance(part, first_row + done, position - segment->first_position - done, state);
+        advance(part, piece, first_row + done, position - segment->first_position - done, state);
         done = position - segment->first_position;
-        std::copy_n(state, states.floats, states.at(slot, part));
+        std::copy_n(state, floats, at(slot));
       }
-      if (done < segment->tokens) advance(part, first_row + done, segment->tokens - done, state);
+      if (done < segment->tokens) {
+        advance(part, piece, first_row + done, segment->tokens - done, state);
+      }
+      if (TracedWork* work = Trace::current()) {
+        work->products += 3 * floats * segment->tokens;
+        work->read(true, reinterpret_cast<std::byte*>(state), floats * sizeof(float));
+      }
     });
     first = end;
   }
@@ -62,7 +84,7 @@ void RecurrentRunner::run(const States& states, const Advance& advance) {
 
 void RecurrentRunner::run(const ConvolutionOperands& operands) {
   const auto& [input, weights, states, output] = operands;
-  run(states, [&](int part, int row, int rows, float* state) {
+  run(states, 1, [&](int part, int, int row, int rows, float* state) {
     const int channel = part * kConvolvedChannels;
     const RowRange range{input.row(row) + channel, input.stride, output.row(row) + channel,
                          output.stride, rows};
@@ -73,24 +95,28 @@ void RecurrentRunner::run(const ConvolutionOperands& operands) {
 void RecurrentRunner::run(const DeltaOperands& operands) {
   const auto& [qkv, gates, decays, shape, states, output] = operands;
   const int key_width = shape.key_heads * shape.key_size;
-  run(states, [&](int head, int row, int rows, float* state) {
+  // With few heads for the threads, each block of columns is a task, which repeats a little work.
+  const bool by_blocks = shape.value_heads < 4 * runtime_.pool.threads();
+  const int width = by_blocks ? kStateColumns : shape.value_size;
+  const int pieces = divide_up(shape.value_size, width);
+  run(states, pieces, [&](int head, int piece, int row, int rows, float* state) {
     const int sharing = shape.value_heads / shape.key_heads;
     const int query = (shape.in_turn ? head % shape.key_heads : head / sharing) * shape.key_size;
-    const int column = head * shape.value_size;
+    const int column = head * shape.value_size + piece * width;
     runtime_.kernels.delta_rule(
         {qkv.row(row), qkv.stride, output.row(row) + column, output.stride, rows},
         {.query = query,
          .key = key_width + query,
          .value = 2 * key_width + column,
          .key_size = shape.key_size,
-         .value_size = shape.value_size,
+         .value_size = std::min(width, shape.value_size - piece * width),
          .write_gates = gates.row(row) + head,
          .decay_gates = gates.row(row) + shape.value_heads + head,
          .gate_stride = gates.stride,
          .decay_rate = decays.row(0)[head],
          .decay_bias = decays.row(1)[head]},
         state);
-    for (int r = row; head == 0 && r < row + rows; ++r) output.clear_padding(r);
+    for (int r = row; column == 0 && r < row + rows; ++r) output.clear_padding(r);
   });
 }
 

@@ -6,20 +6,28 @@
 
 namespace paddock {
 
-// A view of one layer's state, as [slot][part][float]. Parts do not depend on each other.
+// A view of one layer's state. Its parts do not depend on each other. They lie in equal slices, as
+// [slot][part][float], each in one team's memory.
 class States {
  public:
-  States(Slots slots, int parts, size_t part_floats);
+  // The owners must not fall.
+  States(std::vector<Slots> slices, const std::vector<int>& owners, int parts, size_t part_floats);
 
   float* at(int slot, int part) const {
-    return reinterpret_cast<float*>(slots_.data + slot * slots_.stride) + part * floats;
+    const Slots& slice = slices_[part / parts_each_];
+    return reinterpret_cast<float*>(slice.data + slot * slice.stride) + part % parts_each_ * floats;
+  }
+  int slots() const { return slices_[0].count; }
+  int first_part(int team) const {
+    return (std::ranges::lower_bound(owners_, team) - owners_.begin()) * parts_each_;
   }
 
-  const int parts;
   const size_t floats;
 
  private:
-  Slots slots_;
+  std::vector<Slots> slices_;
+  std::vector<int> owners_;
+  int parts_each_;
 };
 
 struct ConvolutionOperands {
@@ -56,9 +64,9 @@ class RecurrentRunner {
   void run(const DeltaOperands& operands);
 
  private:
-  // Calls advance(part, first_row, rows, state) for each part of each segment.
+  // Calls advance(part, piece, first_row, rows, state) for each piece of each part of each segment.
   template <class Advance>
-  void run(const States& states, const Advance& advance);
+  void run(const States& states, int pieces, const Advance& advance);
 
   struct Task {
     const Segment* segment;
@@ -68,7 +76,7 @@ class RecurrentRunner {
   Runtime& runtime_;
   std::vector<Task> tasks_;
   std::vector<int> wave_ends_;  // the tasks of a wave share no slot that any of them writes
-  std::vector<int> read_, written_;
+  std::vector<int> read_, written_, chunks_;
 };
 
 }  // namespace paddock

@@ -26,14 +26,4 @@ struct Buffer {
 
 constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-template <class Body>
-void for_each_row(ThreadPool& pool, int rows, const Body& body) {
-  // Handing fewer rows of a light operation to another thread costs more than it saves.
-  constexpr int kRowsPerChunk = 4;
-  pool.run(divide_up(rows, kRowsPerChunk), [&](int chunk) {
-    const int end = std::min(rows, (chunk + 1) * kRowsPerChunk);
-    for (int row = chunk * kRowsPerChunk; row < end; ++row) body(row);
-  });
-}
-
 }  // namespace paddock

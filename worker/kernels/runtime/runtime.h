@@ -1,5 +1,7 @@
-// What one worker's operations share: an instruction set, threads and memory.
+// What one worker's operations share: an instruction set, and teams of threads with their memory.
 #pragma once
+
+#include <deque>
 
 #include "runtime/arena.h"
 #include "runtime/dispatch.h"
@@ -7,16 +9,40 @@
 
 namespace paddock {
 
+// Without nodes or extents, memory follows the policy of the thread that touches it first.
+struct TeamPlan {
+  double share = 1;            // of every matrix
+  std::vector<int> home = {};  // the nodes for its scratch memory
+  std::vector<Extent> weights = {}, cache = {};
+};
+
+struct TeamMemory {
+  explicit TeamMemory(const TeamPlan& plan);
+
+  const double share;
+  Arena weights, scratch;
+  Placer cache;
+};
+
 // One thread at a time may use a runtime and the objects made from it; progress() is the exception.
 struct Runtime {
-  Runtime(const std::string& wanted_instruction_set, std::vector<std::vector<int>> thread_cpus)
-      : instruction_set(enable_instruction_set(wanted_instruction_set)),
-        pool(std::move(thread_cpus)) {}
+  // It starts as one team.
+  Runtime(const std::string& wanted_instruction_set, std::vector<std::vector<int>> thread_cpus);
+
+  // Before anything is allocated. Then ThreadPool::reshape gives the teams their threads.
+  void form_teams(const std::vector<TeamPlan>& plans);
+  // Equal pieces, one for each of `owners`, which are teams. Those with a place are touched at
+  // once, by their own team, so that nobody else takes the room.
+  std::span<std::byte> allocate_cache(size_t bytes, const std::vector<int>& owners);
+  // Shares out so many units of weights. What is left over goes to the teams that hold least.
+  std::vector<int> deal_weights(int units) const;
+  void require_teams(const std::vector<int>& owners) const;
 
   const InstructionSet instruction_set;
   const KernelSet& kernels = instruction_set.kernels;
   ThreadPool pool;
-  Arena weights, cache, scratch;
+  std::deque<TeamMemory> teams;
+  Arena cache, scratch;
 };
 
 }  // namespace paddock

@@ -81,61 +81,99 @@ Format choose_format(const std::vector<StoredMatrix>& parts, Format wanted) {
 
 }  // namespace
 
-Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format wanted,
+Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
                bool gated, std::span<const float> biases, std::span<const int32_t> order)
-    : format(choose_format(parts, wanted)),
-      gated(gated),
-      inputs(inputs),
-      outputs(count_outputs(parts, inputs, gated)),
+    : Matrix(pack(runtime, std::vector<MatrixSource>{{parts, inputs, format, gated, biases, order}})[0]) {}
+
+Matrix::Matrix(Runtime& runtime, const MatrixSource& source)
+    : format(choose_format(source.parts, source.format)),
+      gated(source.gated),
+      inputs(source.inputs),
+      outputs(count_outputs(source.parts, inputs, gated)),
       slabs(round_up(inputs, kSlab) / kSlab),
-      panels(round_up(outputs, kSlab) / kLanes * (gated ? 2 : 1)),
-      data_(runtime.weights.allocate<std::byte>(size_t{1} * panels * slabs * slab_bytes(format))) {
-  require(biases.empty() || std::ssize(biases) == outputs * (gated ? 2 : 1),
+      panels(round_up(outputs, kSlab) / kLanes * (gated ? 2 : 1)) {
+  require(source.biases.empty() || std::ssize(source.biases) == outputs * (gated ? 2 : 1),
           "there must be one bias for each output");
-  if (!biases.empty()) bias = runtime.weights.allocate<float>(size_t{1} * panels * kLanes);
-  if (!order.empty()) keep_order(runtime, order);
-  const bool unchanged = fits_unchanged(parts, format);
-  runtime.pool.run(panels, [&](int panel) {
-    const int first = (gated ? panel / 2 : panel) * kLanes, half = gated ? panel % 2 : 0;
-    const int lanes = std::min(kLanes, outputs - first);
-    if (lanes <= 0) return;
-    if (bias) std::copy_n(&biases[half * outputs + first], lanes, bias + panel * kLanes);
-    std::vector<PanelReader> readers;
-    const StoredMatrix* part = &parts[half];
-    for (int lane = 0, output = first; lane < lanes;) {
-      while (output >= part->outputs) output -= (part++)->outputs;
-      const int count = std::min(lanes - lane, part->outputs - output);
-      readers.emplace_back(runtime.kernels, *part, inputs, output, lane, count);
-      lane += count, output += count;
+  allocate_shards(runtime);
+  if (!source.biases.empty()) {
+    bias = runtime.teams[0].weights.allocate<float>(size_t{1} * panels * kLanes);
+  }
+  if (!source.order.empty()) keep_order(runtime, source.order);
+}
+
+void Matrix::allocate_shards(Runtime& runtime) {
+  // A panel of each stream makes a gated layer's group of outputs, and reads fastest. But a narrow
+  // matrix, such as a router, would leave teams out.
+  const int unit = gated || panels / kStreams >= 4 * std::ssize(runtime.teams) ? kStreams : 1;
+  const size_t panel_bytes = size_t{1} * slabs * slab_bytes(format);
+  int first = 0;
+  for (const int units : runtime.deal_weights(panels / unit)) {
+    Arena& arena = runtime.teams[shards.size()].weights;
+    const int count = units * unit;
+    shards.push_back({first, count, panel_bytes, arena.allocate<std::byte>(count * panel_bytes)});
+    first += count;
+  }
+}
+
+std::vector<Matrix> Matrix::pack(Runtime& runtime, std::span<const MatrixSource> sources) {
+  std::vector<Matrix> matrices;
+  std::vector<int> chunks(runtime.teams.size());
+  std::vector<std::vector<int>> ends(chunks.size());  // of each matrix's chunks, by team
+  for (const MatrixSource& source : sources) {
+    matrices.push_back(Matrix(runtime, source));
+    for (size_t team = 0; team < chunks.size(); ++team) {
+      ends[team].push_back(chunks[team] += matrices.back().shards[team].panels);
     }
-    if (!unchanged) return convert(runtime.kernels, panel, readers);
-    for (PanelReader& reader : readers) copy(panel, reader);
+  }
+  runtime.pool.run_teams("pack", chunks, [&](int team, int chunk) {
+    const int index = std::ranges::upper_bound(ends[team], chunk) - ends[team].begin();
+    const Shard& shard = matrices[index].shards[team];
+    const int own = chunk - (ends[team][index] - shard.panels);
+    matrices[index].fill(runtime.kernels, sources[index], shard.first_panel + own, shard.panel(own));
   });
+  return matrices;
+}
+
+void Matrix::fill(const KernelSet& kernels, const MatrixSource& source, int index,
+                  std::byte* panel) {
+  const int first = (gated ? index / 2 : index) * kLanes, half = gated ? index % 2 : 0;
+  const int lanes = std::min(kLanes, outputs - first);
+  if (lanes <= 0) return;
+  if (bias) std::copy_n(&source.biases[half * outputs + first], lanes, bias + index * kLanes);
+  std::vector<PanelReader> readers;
+  const StoredMatrix* part = &source.parts[half];
+  for (int lane = 0, output = first; lane < lanes;) {
+    while (output >= part->outputs) output -= (part++)->outputs;
+    const int count = std::min(lanes - lane, part->outputs - output);
+    readers.emplace_back(kernels, *part, inputs, output, lane, count);
+    lane += count, output += count;
+  }
+  if (!fits_unchanged(source.parts, format)) return convert(kernels, panel, readers);
+  for (PanelReader& reader : readers) copy(panel, reader);
 }
 
 void Matrix::keep_order(Runtime& runtime, std::span<const int32_t> order) {
   require(!is_float(format) && inputs % kGroup == 0, "only whole groups of integers have an order");
   check_order(order, inputs);
-  int32_t* kept = runtime.weights.allocate<int32_t>(inputs);
+  int32_t* kept = runtime.teams[0].weights.allocate<int32_t>(inputs);
   std::ranges::copy(order, kept);
   input_order = kept;
 }
 
-std::byte* Matrix::slab_of(int panel, int input) const {
-  const size_t place = panel % kStreams * (panels / kStreams) + panel / kStreams;
-  return data_ + (place * slabs + input / kSlab) * slab_bytes(format);
+std::byte* Matrix::slab_of(std::byte* panel, int input) const {
+  return panel + size_t{1} * (input / kSlab) * slab_bytes(format);
 }
 
-uint16_t* Matrix::scales_of(int panel, int group) const {
+uint16_t* Matrix::scales_of(std::byte* panel, int group) const {
   return reinterpret_cast<uint16_t*>(slab_of(panel, group * kGroup)) + group % 2 * kLanes;
 }
 
-std::byte* Matrix::values_of(int panel, int group) const {
+std::byte* Matrix::values_of(std::byte* panel, int group) const {
   return slab_of(panel, group * kGroup) + header_bytes(format) +
          group % 2 * value_bits(format) * kLineBytes;
 }
 
-void Matrix::copy(int panel, PanelReader& reader) {
+void Matrix::copy(std::byte* panel, PanelReader& reader) {
   for (int first = 0; is_float(format) && first < inputs; first += kInputsAtOnce) {
     reader.copy_floats(first, std::min(kInputsAtOnce, inputs - first), slab_of(panel, first));
   }
@@ -144,7 +182,7 @@ void Matrix::copy(int panel, PanelReader& reader) {
   }
 }
 
-void Matrix::convert(const KernelSet& kernels, int panel, std::span<PanelReader> readers) {
+void Matrix::convert(const KernelSet& kernels, std::byte* panel, std::span<PanelReader> readers) {
   alignas(64) WeightGroup weights = {};
   for (int group = 0; group * kGroup < inputs; ++group) {
     for (PanelReader& reader : readers) reader.widen(group, weights);
@@ -163,7 +201,9 @@ void Matrix::convert(const KernelSet& kernels, int panel, std::span<PanelReader>
 }
 
 void Matrix::copy_row(int output, float* to) const {
-  const int panel = output / kLanes, lane = output % kLanes;
+  const int index = output / kLanes, lane = output % kLanes;
+  const Shard& shard = *(std::ranges::upper_bound(shards, index, {}, &Shard::first_panel) - 1);
+  std::byte* panel = shard.panel(index - shard.first_panel);
   for (int input = 0; is_float(format) && input < inputs; ++input) {
     to[input] = read_float(slab_of(panel, input), index_in_slab(format, lane, input), format);
   }

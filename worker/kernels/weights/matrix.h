@@ -6,14 +6,38 @@
 
 namespace paddock {
 
+// The parts' outputs are stacked. A gated matrix has two parts, gate and up, and interleaves them.
+struct MatrixSource {
+  std::vector<StoredMatrix> parts;
+  int inputs;
+  // For int4, it takes whichever format of four bits holds all the parts' integers unchanged.
+  Format format;
+  bool gated;
+  std::span<const float> biases = {};   // the parts', one after the other, or none
+  std::span<const int32_t> order = {};  // if any, the parts' weights are those of these inputs
+};
+
+// One team's panels, in that team's memory.
+struct Shard {
+  int first_panel, panels;
+  size_t panel_bytes;
+  std::byte* data;
+
+  // Counted within the shard. An odd lot lies in one stream.
+  std::byte* panel(int index) const {
+    return data + panel_bytes * (panels % kStreams
+                                     ? index
+                                     : index % kStreams * (panels / kStreams) + index / kStreams);
+  }
+  size_t panel_stride() const { return panel_bytes * (panels % kStreams ? 1 : panels / kStreams); }
+};
+
 class Matrix {
  public:
-  // Stacks the parts' outputs. A gated matrix has two parts, gate and up, and interleaves them.
-  // Asked for int4, it takes whichever format of four bits holds all the parts' integers unchanged.
-  // `biases` are the parts', one after the other, or none.
-  // With an `order`, the parts' weights are those of these inputs in turn.
   Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
          bool gated, std::span<const float> biases = {}, std::span<const int32_t> order = {});
+  // In one job, since a small matrix cannot keep many threads busy. Each team packs its own shards.
+  static std::vector<Matrix> pack(Runtime& runtime, std::span<const MatrixSource> sources);
 
   // Writes one output's weights as f32: an embedding shares the output layer's copy this way.
   void copy_row(int output, float* to) const;
@@ -24,16 +48,18 @@ class Matrix {
   const int slabs, panels;  // padded with zeros
   float* bias = nullptr;    // [panel][lane]
   const int32_t* input_order = nullptr;
-  std::byte* slab_of(int panel, int input) const;
+  std::vector<Shard> shards;  // by team
 
  private:
+  Matrix(Runtime& runtime, const MatrixSource& source);
+  void allocate_shards(Runtime& runtime);
   void keep_order(Runtime& runtime, std::span<const int32_t> order);
-  void copy(int panel, PanelReader& reader);
-  void convert(const KernelSet& kernels, int panel, std::span<PanelReader> readers);
-  uint16_t* scales_of(int panel, int group) const;
-  std::byte* values_of(int panel, int group) const;
-
-  std::byte* data_;
+  void fill(const KernelSet& kernels, const MatrixSource& source, int index, std::byte* panel);
+  void copy(std::byte* panel, PanelReader& reader);
+  void convert(const KernelSet& kernels, std::byte* panel, std::span<PanelReader> readers);
+  std::byte* slab_of(std::byte* panel, int input) const;
+  uint16_t* scales_of(std::byte* panel, int group) const;
+  std::byte* values_of(std::byte* panel, int group) const;
 };
 
 }  // namespace paddock

@@ -1,0 +1,86 @@
+#include "runners/linear/cuts.h"
+
+#include "runtime/buffer.h"
+
+namespace paddock {
+namespace {
+
+// Reading a panel from memory takes about as long as multiplying so many rows by it.
+constexpr int kRowsForARead = 6;
+// Up to here a second read of a column would cost more than an uneven share does.
+constexpr int kMostRowsUncut = 64;
+// Enough for a thread that falls behind to be relieved of part of its share.
+constexpr int kMostChunksEach = 64;
+
+}  // namespace
+
+void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares, int team,
+                int threads) {
+  runs_.clear();
+  tile_rows_ = kernel.tile_rows;
+  threads_ = threads;
+  int64_t all_panels = 0, all_tiles = 0, units = 0, blocks = 0;
+  for (const auto& [weights, first, end] : shares) {
+    all_panels += weights->shards[team].panels;
+    all_tiles += int64_t{weights->shards[team].panels} * divide_up(end - first, tile_rows_);
+  }
+  double cost = 0;
+  for (const WeightedRows& share : shares) {
+    const int panels = share.weights->shards[team].panels, rows = share.end - share.first;
+    if (!panels) continue;
+    // A gated column makes a whole group of the next layer's inputs.
+    const int narrowest = share.weights->gated ? kStreams : 1;
+    const bool cuts_rows = rows > kMostRowsUncut || all_panels < narrowest * threads;
+    const bool is_wide = cuts_rows && all_tiles >= 8 * kStreams * threads;
+    const int width = is_wide ? kStreams : narrowest;
+    const int slices = cuts_rows ? divide_up(rows, tile_rows_) : 1;
+    const int block = kStreams / width * slices;
+    const int64_t own = int64_t{divide_up(panels, width)} * slices;
+    const double own_cost = 1.0 * panels * (rows + kRowsForARead);
+    runs_.push_back({share, panels, width, slices, block, units, own, cost, own / own_cost});
+    units += own;
+    cost += own_cost;
+    blocks += divide_up(panels, kStreams);
+  }
+  chunks_each_ = std::min<int64_t>((blocks + threads - 1) / threads, kMostChunksEach);
+  chunk_cost_ = cost / std::max(1, chunks());
+}
+
+int64_t Cuts::unit_at(double cost, bool by_blocks) const {
+  const Run& run = *(std::ranges::upper_bound(runs_, cost, {}, &Run::first_cost) - 1);
+  const int step = by_blocks ? run.block : 1;
+  const double exact = (cost - run.first_cost) * run.units_per_cost;
+  return run.first_unit + std::min(run.units, static_cast<int64_t>(exact / step + 0.5) * step);
+}
+
+std::pair<int64_t, int64_t> Cuts::units_of(int chunk) const {
+  const int lowest = chunk / chunks_each_ * chunks_each_, highest = lowest + chunks_each_;
+  const int64_t first = unit_at(lowest * chunk_cost_, false);
+  const int64_t end = unit_at(highest * chunk_cost_, false);
+  const auto edge = [&](int at) {
+    if (at == lowest || at == highest) return at == lowest ? first : end;
+    return std::clamp(unit_at(at * chunk_cost_, true), first, end);
+  };
+  return {edge(chunk), edge(chunk + 1)};
+}
+
+// Part of a column, or as many whole ones as there are.
+Piece Cuts::next_piece(int64_t& unit, int64_t end) const {
+  const Run& run = *(std::ranges::upper_bound(runs_, unit, {}, &Run::first_unit) - 1);
+  const int64_t own = unit - run.first_unit, left = std::min(run.units - own, end - unit);
+  const int column = own / run.slices, slice = own % run.slices;
+  const int columns = slice ? 0 : left / run.slices;
+  WeightedRows rows = run.rows;
+  if (columns) {
+    unit += int64_t{columns} * run.slices;
+  } else {
+    const int slices = std::min<int64_t>(left, run.slices - slice);
+    rows.first += slice * tile_rows_;
+    rows.end = std::min(rows.end, rows.first + slices * tile_rows_);
+    unit += slices;
+  }
+  return {rows, column * run.width,
+          std::min(run.panels, (column + std::max(1, columns)) * run.width)};
+}
+
+}  // namespace paddock

@@ -1,0 +1,128 @@
+#include "runners/linear/experts_runner.h"
+
+#include <numeric>
+#include <utility>
+
+namespace paddock {
+
+void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
+  const int count = experts.down.size();
+  require(count > 0 && std::ssize(experts.gate_up) == count, "each expert needs two matrices");
+  require(experts.active > 0 && experts.active <= count && experts.active < (1 << 30) / max_rows,
+          "the number of active experts is out of range");
+  require(experts.scales.empty() || std::ssize(experts.scales) == count,
+          "there must be one scale for each expert");
+  const int places = max_rows * experts.active;
+  if (!grouped_) {
+    grouped_.emplace(runtime_, places, experts.down[0].outputs);
+    inner_.emplace(runtime_, places, experts.down[0].inputs);
+    likelihoods_.emplace(runtime_, max_rows, count);
+    choices_.resize(places);
+    rows_.resize(places);
+  }
+  require(places == grouped_->rows && count == likelihoods_->width, "the layers' experts differ");
+  for (int expert = 0; expert < count; ++expert) {
+    const Matrix &gate_up = experts.gate_up[expert], &down = experts.down[expert];
+    require(gate_up.gated && gate_up.inputs == grouped_->width &&
+                gate_up.outputs == inner_->width && !down.gated && down.inputs == inner_->width &&
+                down.outputs == grouped_->width,
+            "the experts' shapes differ");
+    require(gate_up.format == experts.gate_up[0].format && down.format == experts.down[0].format,
+            "the experts' formats differ");
+  }
+}
+
+ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& input,
+                                         LayerInputs& inputs, int max_rows) {
+  reserve(experts, max_rows);
+  require(input.width == grouped_->width, "the input does not fit the experts");
+  const LayerInput& outer = inputs.add(input, experts.gate_up[0], grouped_->rows);
+  const LayerInput& inner = inputs.add(*inner_, experts.down[0], grouped_->rows);
+  Layer& layer = layers_.emplace_back(Layer{experts, &outer, &inner,
+                                      std::ranges::any_of(experts.gate_up, &Matrix::input_order),
+                                      std::ranges::any_of(experts.down, &Matrix::input_order)});
+  layer.after_gate_up.open(input, *inner_, kGroup);
+  if (inner.is_prepared() && !layer.orders_inner) {
+    layer.after_gate_up.try_to_add(inner.step(experts.down[0]));
+  }
+  return layer;
+}
+
+void ExpertsRunner::run(Layer& layer, int rows) {
+  const Experts& experts = layer.experts;
+  group(rows, experts.active, experts.down.size());
+  multiply(experts.gate_up, {layer.input, experts.activation, nullptr, *inner_, rows_.data()},
+           layer.orders_input, layer.after_gate_up);
+  multiply(experts.down, {layer.inner, {}, nullptr, *grouped_}, layer.orders_inner, no_epilogue_);
+}
+
+// A row's experts are summed in its own order, best first, whatever other rows chose.
+void ExpertsRunner::combine(const Layer& layer, int row, const float* residual,
+                            float* __restrict output) const {
+  const int active = layer.experts.active;
+  const size_t width = grouped_->stride;
+  residual ? std::copy_n(residual, width, output) : std::fill_n(output, width, 0.0f);
+  for (const Choice choice : std::span(choices_).subspan(row * active, active)) {
+    const float* result = grouped_->row(choice.place);
+    for (size_t i = 0; i < width; ++i) output[i] += choice.share * result[i];
+  }
+}
+
+// Keeps the best so far in order. A tie goes to the lower index, and a NaN displaces nothing.
+void ExpertsRunner::route(const Layer& layer, int row, const float* scores) {
+  const Experts& experts = layer.experts;
+  if (layer.input->is_prepared() && !layer.orders_input) {
+    layer.input->write(row, 0, grouped_->stride, experts.gate_up[0], row);
+  }
+  float* likelihoods = likelihoods_->row(row);
+  Choice* choices = &choices_[row * experts.active];
+  const int count = experts.down.size(), active = experts.active;
+  for (int expert = 0; expert < count; ++expert) {
+    int rank = std::min(expert, active);
+    for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; --rank) {
+      if (rank < active) choices[rank] = choices[rank - 1];
+    }
+    if (rank < active) choices[rank].expert = expert;
+  }
+  float total =
+      runtime_.kernels.exponentiate(scores, likelihoods, count, scores[choices[0].expert], 1.0f);
+  if (experts.renormalize) {
+    total = 0;
+    for (int rank = 0; rank < active; ++rank) total += likelihoods[choices[rank].expert];
+  }
+  for (Choice& choice : std::span(choices, active)) {
+    choice.share = likelihoods[choice.expert] / total;
+    if (!experts.scales.empty()) choice.share *= experts.scales[choice.expert];
+  }
+}
+
+void ExpertsRunner::group(int rows, int active, int experts) {
+  const std::span choices = std::span(choices_).first(rows * active);
+  ends_.assign(experts, 0);
+  for (const Choice& choice : choices) ++ends_[choice.expert];
+  std::exclusive_scan(ends_.begin(), ends_.end(), ends_.begin(), 0);
+  for (int row = 0; row < rows; ++row) {
+    for (Choice& choice : choices.subspan(row * active, active)) {
+      rows_[choice.place = ends_[choice.expert]++] = row;
+    }
+  }
+}
+
+void ExpertsRunner::multiply(const std::vector<Matrix>& weights, LinearOperands operands,
+                             bool has_orders, Epilogue& after) {
+  shares_.clear();
+  for (int expert = 0, first = 0; expert < std::ssize(ends_); first = ends_[expert++]) {
+    if (ends_[expert] > first) shares_.push_back({&weights[expert], first, ends_[expert]});
+  }
+  if (has_orders) {
+    const int* rows = std::exchange(operands.input_rows, nullptr);
+    const auto prepare = [&](int place) {
+      const Matrix& own = *std::ranges::upper_bound(shares_, place, {}, &WeightedRows::end)->weights;
+      operands.input->write(rows ? rows[place] : place, 0, own.slabs * kSlab, own, place);
+    };
+    runtime_.pool.run(ends_.back(), prepare, "rows");
+  }
+  linear_.run("experts", operands, shares_, no_prologue_, after);
+}
+
+}  // namespace paddock

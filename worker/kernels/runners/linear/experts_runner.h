@@ -1,0 +1,62 @@
+// A mixture of experts: groups the rows by expert, and reads only the experts in use. Every team
+// has a part of each, since whole experts would load the teams unevenly.
+#pragma once
+
+#include <optional>
+
+#include "runners/linear/linear_runner.h"
+
+namespace paddock {
+
+struct Experts {
+  std::vector<Matrix> gate_up, down;
+  Activation activation;
+  int active;                 // how many experts a row goes through
+  bool renormalize;           // whether their shares add up to one, or those of all experts do
+  std::vector<float> scales;  // one more factor for each expert's share, or none
+};
+
+// A mixture runs as route() on each row, then run(), then combine() on each row.
+class ExpertsRunner {
+ public:
+  struct Layer {
+    Experts experts;
+    const LayerInput *input, *inner;
+    // If experts take their inputs in orders of their own, each needs its own prepared rows.
+    bool orders_input, orders_inner;
+    Epilogue after_gate_up = {};
+  };
+
+  ExpertsRunner(Runtime& runtime, LinearRunner& linear) : runtime_(runtime), linear_(linear) {}
+
+  // All layers share one set of buffers, so their experts must have one shape.
+  Layer& add(const Experts& experts, const Buffer& input, LayerInputs& inputs, int max_rows);
+  void route(const Layer& layer, int row, const float* scores);
+  void run(Layer& layer, int rows);
+  void combine(const Layer& layer, int row, const float* residual, float* output) const;
+
+ private:
+  struct Choice {
+    int expert;
+    float share;
+    int place;  // its row among those that are grouped by expert
+  };
+
+  void reserve(const Experts& experts, int max_rows);
+  void group(int rows, int active, int experts);
+  void multiply(const std::vector<Matrix>& weights, LinearOperands operands, bool has_orders,
+                Epilogue& after);
+
+  Runtime& runtime_;
+  LinearRunner& linear_;
+  std::deque<Layer> layers_;
+  std::optional<Buffer> grouped_, inner_, likelihoods_;
+  std::vector<Choice> choices_;
+  std::vector<int> rows_;  // by place
+  std::vector<int> ends_;  // of each expert's places
+  std::vector<WeightedRows> shares_;
+  Prologue no_prologue_;
+  Epilogue no_epilogue_;
+};
+
+}  // namespace paddock

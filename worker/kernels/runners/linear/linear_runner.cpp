@@ -1,0 +1,191 @@
+#include "runners/linear/linear_runner.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+namespace paddock {
+namespace {
+
+int tunable(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+const size_t kL2Bytes = std::clamp<long>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
+// The L2 cache holds a block of weights, the next one as it arrives, and a block of the input.
+const size_t kWeightBlockBytes = tunable("WB", kL2Bytes / 4), kInputBlockBytes = tunable("IB", kL2Bytes / 4);
+// So many panels share each read of the input.
+const int kBlockPanels = tunable("BP", 2 * kStreams);
+// This bounds the sums that a thread carries, to 1 MB.
+constexpr int kMostTiledRows = 2048;
+
+// Grows, and is not initialised, so that a thread touches only what it uses.
+template <class T>
+class Scratch {
+ public:
+  T* take(size_t count) {
+    if (count > count_) lines_.reset(new Line[((count_ = count) * sizeof(T) + 63) / 64]);
+    return reinterpret_cast<T*>(lines_.get());
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> lines_;
+  size_t count_ = 0;
+};
+
+// Work is cut over rows and outputs, and the sums of a block of inputs go on in the next, so no cut
+// changes a bit.
+class PieceRunner {
+ public:
+  PieceRunner(const LinearOperands& operands, const Matrix& weights, int team, Epilogue& after)
+      : operands_(operands),
+        kernel_(operands.input->kernel),
+        weights_(weights),
+        shard_(weights.shards[team]),
+        input_(operands.input->rows(team)),
+        after_(after) {
+    task_.panel_stride = shard_.panel_stride();
+    task_.gated = weights.gated;
+    task_.activation = operands.activation;
+    task_.bias = weights.bias;
+    task_.output_stride = operands.output.stride;
+  }
+
+  void run(const Piece& piece) {
+    const auto [_, first_row, end_row] = piece.rows;
+    if (end_row - first_row <= kernel_.tile_rows) return stream(piece);
+    const int most = round_up(kMostTiledRows, kernel_.tile_rows);
+    for (int panel = piece.first_panel, end; panel < piece.end_panel; panel = end) {
+      end = std::min(piece.end_panel, panel / kStreams * kStreams + kBlockPanels);
+      for (int row = first_row; row < end_row; row += most) {
+        run_blocks(panel, end, row, std::min(end_row, row + most));
+      }
+    }
+  }
+
+ private:
+  // Calls visit(panel, count) for runs that lie in different streams.
+  template <class Visit>
+  static void for_each_column(int first, int end, const Visit& visit) {
+    for (int count; first < end; first += count) {
+      visit(first, count = std::min(end - first, kStreams - first % kStreams));
+    }
+  }
+
+  // One tile reads each weight once, straight from memory.
+  void stream(const Piece& piece) {
+    take_rows(piece.rows.first, piece.rows.end, 0, weights_.slabs);
+    for_each_column(piece.first_panel, piece.end_panel,
+                    [&](int panel, int count) { multiply(panel, count, 0); });
+    finish(piece.rows.first, piece.rows.end, piece.first_panel, piece.end_panel);
+  }
+
+  // Each block of the weights stays in the L2 cache while all the rows go by.
+  void run_blocks(int first_panel, int end_panel, int first_row, int end_row) {
+    thread_local Scratch<float> carried;
+    const int slabs = weights_.slabs, tile_rows = kernel_.tile_rows;
+    const int tiles = divide_up(end_row - first_row, tile_rows);
+    const int blocks = std::min<size_t>(
+        slabs, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kWeightBlockBytes + 1);
+    const size_t tile_bytes = size_t{1} * divide_up(slabs, blocks) * kernel_.input_slab_bytes * tile_rows;
+    const int row_blocks = divide_up(tiles, std::max<int>(1, kInputBlockBytes / tile_bytes));
+    const size_t column_sums = size_t{1} * tiles * tile_rows * kSlab;
+    float* sums = blocks > 1 ? carried.take(kBlockPanels / kStreams * column_sums) : nullptr;
+    task_.tiles_in_all = tiles;
+
+    for (int block = 0; block < blocks; ++block) {
+      const int slab = slabs * block / blocks, end_slab = slabs * (block + 1) / blocks;
+      task_.is_first = block == 0;
+      task_.is_last = block == blocks - 1;
+      for (int row_block = 0; row_block < row_blocks; ++row_block) {
+        const int tile = task_.tiles_before = tiles * row_block / row_blocks;
+        const int row = first_row + tile * tile_rows;
+        const int end = std::min(end_row, first_row + tiles * (row_block + 1) / row_blocks * tile_rows);
+        take_rows(row, end, slab, end_slab);
+        for_each_column(first_panel, end_panel, [&](int panel, int count) {
+          const int column = panel / kStreams - first_panel / kStreams;
+          if (sums) task_.carried = sums + column * column_sums + tile * tile_rows * kSlab;
+          const int later = panel + round_up(end_panel - first_panel, kStreams);
+          task_.next = !task_.is_last ? shard_.panel(panel) + end_slab * slab_bytes(weights_.format)
+                                      : shard_.panel(later < shard_.panels ? later : panel);
+          multiply(panel, count, slab);
+        });
+        if (task_.is_last) finish(row, end, first_panel, end_panel);
+      }
+    }
+    task_.carried = nullptr;
+  }
+
+  void take_rows(int first, int end, int slab, int end_slab) {
+    task_.slabs = end_slab - slab;
+    task_.end_row = end - first;
+    task_.output = operands_.output.row(first);
+    if (operands_.residual) task_.residual = operands_.residual + first * task_.output_stride;
+    const std::byte* input = input_.data + size_t{1} * slab * kernel_.input_slab_bytes;
+    const int* rows = operands_.input_rows;
+    if (!rows || end - first == 1) {
+      task_.input = input + (rows ? rows[first] : first) * input_.stride;
+      task_.input_stride = input_.stride;
+      return;
+    }
+    thread_local Scratch<std::byte> scratch;
+    const size_t bytes = size_t{1} * task_.slabs * kernel_.input_slab_bytes;
+    const size_t stride = task_.input_stride = round_up(bytes, 64) | 64;
+    std::byte* gathered = scratch.take((end - first + kMaxTileRows) * stride);
+    for (int row = first; row < end; ++row) {
+      std::memcpy(gathered + (row - first) * stride, input + rows[row] * input_.stride, bytes);
+    }
+    task_.input = gathered;
+  }
+
+  void multiply(int panel, int count, int slab) {
+    const size_t each = slab_bytes(weights_.format);
+    task_.first_panel = shard_.first_panel + panel;
+    task_.panels = count;
+    task_.weights = shard_.panel(panel) + slab * each;
+    kernel_.multiply(task_);
+    if (TracedWork* work = Trace::current()) {
+      work->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
+      for (int i = 0; i < count; ++i) {
+        work->read(false, task_.weights + i * task_.panel_stride, task_.slabs * each);
+      }
+    }
+  }
+
+  void finish(int first_row, int end_row, int first_panel, int end_panel) {
+    const int each = weights_.gated ? kLanes / 2 : kLanes;
+    after_.finish(first_row, end_row, kernel_.tile_rows, (shard_.first_panel + first_panel) * each,
+                  (shard_.first_panel + end_panel) * each);
+  }
+
+  const LinearOperands& operands_;
+  const LinearKernel& kernel_;
+  const Matrix& weights_;
+  const Shard& shard_;
+  const InputRows input_;
+  Epilogue& after_;
+  LinearTask task_{};
+};
+
+}  // namespace
+
+void LinearRunner::run(const char* name, const LinearOperands& operands,
+                       std::span<const WeightedRows> shares, Prologue& before, Epilogue& after) {
+  ThreadPool& pool = runtime_.pool;
+  cuts_.resize(pool.teams());
+  chunks_.clear();
+  for (int team = 0; team < pool.teams(); ++team) {
+    cuts_[team].plan(operands.input->kernel, shares, team, pool.threads(team));
+    chunks_.push_back(cuts_[team].chunks());
+  }
+  pool.run_teams(name, chunks_, [&](int team, int chunk) {
+    cuts_[team].for_each_piece(chunk, [&](const Piece& piece) {
+      before.need(team, piece.rows.first, piece.rows.end);
+      PieceRunner(operands, *piece.rows.weights, team, after).run(piece);
+    });
+  });
+}
+
+}  // namespace paddock

@@ -1,0 +1,32 @@
+// Shares a linear layer out among the teams and their threads.
+#pragma once
+
+#include "runners/linear/cuts.h"
+#include "runners/linear/inputs.h"
+
+namespace paddock {
+
+struct LinearOperands {
+  const LayerInput* input;
+  Activation activation;
+  const float* residual;
+  Buffer output;
+  const int* input_rows = nullptr;  // for each row of the output, if it is not the same row
+};
+
+class LinearRunner {
+ public:
+  explicit LinearRunner(Runtime& runtime) : runtime_(runtime) {}
+
+  // The shares cover the rows in order, with weights of one shape and format. `before` must have
+  // started.
+  void run(const char* name, const LinearOperands& operands, std::span<const WeightedRows> shares,
+           Prologue& before, Epilogue& after);
+
+ private:
+  Runtime& runtime_;
+  std::vector<Cuts> cuts_;  // by team
+  std::vector<int> chunks_;
+};
+
+}  // namespace paddock
