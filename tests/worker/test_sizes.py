@@ -103,7 +103,8 @@ def test_32k_tokens_run_in_that_quarter_with_a_prefix_hit_and_the_same_answer(tm
 @pytest.mark.parametrize("family", ["gemma4-moe", "qwen3.5"])
 def test_pages_and_states_that_are_copied_to_another_store_go_on_there(saved, family, backend):
     source, target = (
-        make_engine(saved(family), backend=backend, max_model_len=64).backend for _ in range(2)
+        make_engine(saved(family), teams, backend=backend, max_model_len=64).backend
+        for teams in ([1, 1], [1, 2, 1, 1, 1])
     )
     groups, states = len(source.store.spec.windows), len(source.store.spec.states) > 0
     here, there = (np.arange(first, first + 2 * groups).reshape(-1, 2) for first in (0, 20))

@@ -103,6 +103,11 @@ class BlockManager:
             self.states.release(sequence)
         sequence.tables, sequence.first_held, sequence.computed = [], [], 0
 
+    def allocate(self, table: list[int], pages: int) -> list[int]:
+        for _ in range(pages):
+            table.append(self.pool.allocate(self._next_stripe(table)))
+        return table
+
     def blocks_for(self, sequence: Sequence) -> int:
         return self.spec.blocks_for(len(sequence.tokens), self._budget)
 
@@ -155,8 +160,8 @@ class BlockManager:
         if sum(missing := self._missing(sequence, end, sliding_end)) > self.pool.available:
             return False
         for table, count in zip(sequence.tables, missing, strict=True):
-            for _ in range(count):
-                table.append(self.pool.allocate(self._next_stripe(table)))
+            if count:
+                self.allocate(table, count)
         return True
 
     def _next_stripe(self, table: list[int]) -> int:

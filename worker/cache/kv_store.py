@@ -48,7 +48,10 @@ class KvStore:
         size = self._pages.shape[-1]
         used = range(start // size, -(-end // size))
         return Slices(
-            [self._pages[column, n, : self._count, max(0, start - n * size) : end - n * size] for n in used],
+            [
+                self._pages[column, n, : self._count, max(0, start - n * size) : end - n * size]
+                for n in used
+            ],
             self._page_owners[used.start * self.stripes : used.stop * self.stripes],
         )
 

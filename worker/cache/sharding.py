@@ -24,9 +24,7 @@ class Sharding(NamedTuple):
 
     @classmethod
     def of_pages(cls, spec: CacheSpec, shares: Sequence[float]) -> Self:
-        heads = {
-            layer: (one.end - one.start) // layer.heads for layer, one in spec.places.items()
-        }
+        heads = {layer: (one.end - one.start) // layer.heads for layer, one in spec.places.items()}
         unit = math.lcm(*heads.values())
         cuts_a_head = spec.column_bytes % unit or any(
             spec.places[layer].start % size for layer, size in heads.items()

@@ -60,7 +60,8 @@ std::vector<Matrix> pack(Runtime& runtime, const std::vector<SourceFields>& fiel
     for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned,
                       in_panels] : parts) {
       stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
-                        span_of(grid), group, span_of(scales), span_of(offsets), turned, in_panels});
+                        span_of(grid), group, span_of(scales), span_of(offsets), turned,
+                        in_panels});
     }
     sources.push_back({stored, inputs, format, gated, span_of(biases), span_of(order)});
   }
@@ -104,7 +105,8 @@ std::tuple<size_t, size_t, size_t> allocated(const Runtime& runtime) {
 
 void bind_trace(nb::module_& module) {
   nb::class_<TracedWork>(module, "TracedWork")
-      .def_prop_ro("is_row", [](const TracedWork& self) { return self.kind == TracedWork::Kind::row; })
+      .def_prop_ro("is_row",
+                   [](const TracedWork& self) { return self.kind == TracedWork::Kind::row; })
       .def_ro("team", &TracedWork::team)
       .def_ro("index", &TracedWork::index)
       .def_ro("cpu", &TracedWork::cpu)
@@ -113,7 +115,8 @@ void bind_trace(nb::module_& module) {
       .def_ro("values", &TracedWork::values)
       .def_prop_ro("reads", [](const TracedWork& self) {
         std::vector<std::tuple<bool, uintptr_t, size_t>> reads;
-        for (const auto& [is_cache, address, bytes] : self.reads) reads.emplace_back(is_cache, address, bytes);
+        for (const auto& [is_cache, address, bytes] : self.reads)
+          reads.emplace_back(is_cache, address, bytes);
         return reads;
       });
 
@@ -143,8 +146,10 @@ void columns(Program& program, const std::vector<std::tuple<Buffer, int, int>>& 
 }
 
 void delta_rule(Program& program, const Buffer& qkv, const Buffer& gates, const Buffer& decays,
-                std::tuple<int, int, int, int, bool> shape, const std::vector<ByteRows>& slices, const std::vector<int>& owners, const Buffer& output) {
-  program.delta_rule(qkv, gates, decays, std::make_from_tuple<DeltaShape>(shape), slots_of(slices), output, owners);
+                std::tuple<int, int, int, int, bool> shape, const std::vector<ByteRows>& slices,
+                const std::vector<int>& owners, const Buffer& output) {
+  program.delta_rule(qkv, gates, decays, std::make_from_tuple<DeltaShape>(shape), slots_of(slices),
+                     output, owners);
 }
 
 std::vector<SampleFields> sample_rows(Runtime& runtime, const Logits& logits,
@@ -222,15 +227,17 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("progress", [](const Runtime& self) { return self.pool.progress(); })
       .def("pin_caller", [](const Runtime& self) { self.pool.pin_caller(); })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
-      .def_prop_ro("shares", [](const Runtime& self) {
-        std::vector<double> shares;
-        for (const TeamMemory& team : self.teams) shares.push_back(team.share);
-        return shares;
-      })
+      .def_prop_ro("shares",
+                   [](const Runtime& self) {
+                     std::vector<double> shares;
+                     for (const TeamMemory& team : self.teams) shares.push_back(team.share);
+                     return shares;
+                   })
       .def("form_teams", form_teams, "teams"_a)
       .def(
           "reshape",
-          [](Runtime& self, std::vector<std::vector<int>> cpus, std::vector<int> teams, std::vector<int> caches) {
+          [](Runtime& self, std::vector<std::vector<int>> cpus, std::vector<int> teams,
+             std::vector<int> caches) {
             self.pool.reshape(std::move(cpus), std::move(teams), std::move(caches));
           },
           "thread_cpus"_a, "teams"_a, "caches"_a)
@@ -243,10 +250,11 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("allocated", allocated)
       .def("pack", pack, "sources"_a)
       .def("start_trace", [](Runtime& self) { self.pool.trace = std::make_unique<Trace>(); })
-      .def("end_trace", [](Runtime& self) {
-        require(self.pool.trace != nullptr, "no trace has been started");
-        return std::move(std::exchange(self.pool.trace, nullptr)->jobs);
-      })
+      .def("end_trace",
+           [](Runtime& self) {
+             require(self.pool.trace != nullptr, "no trace has been started");
+             return std::move(std::exchange(self.pool.trace, nullptr)->jobs);
+           })
       .def("sample", sample_rows, "logits"_a, "requests"_a);
 
   nb::class_<BandwidthProbe>(module, "BandwidthProbe")
@@ -278,9 +286,12 @@ NB_MODULE(_kernels, module) {
           "mask"_a);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Runtime& runtime, const SourceFields& source) {
+      .def(
+          "__init__",
+          [](Matrix* self, Runtime& runtime, const SourceFields& source) {
             new (self) Matrix(pack(runtime, {source})[0]);
-          }, "runtime"_a, "source"_a, keeps_runtime)
+          },
+          "runtime"_a, "source"_a, keeps_runtime)
       .def("unpack", unpack, "into"_a.noconvert())
       .def_prop_ro(
           "bits",
@@ -296,11 +307,13 @@ NB_MODULE(_kernels, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
-          [](KvCache* self, const std::vector<ByteRows>& slices, Format format, int block_size, int heads,
-             int head_size, int group, const std::vector<int>& owners) {
-            new (self) KvCache(slots_of(slices), format, block_size, heads, head_size, group, owners);
+          [](KvCache* self, const std::vector<ByteRows>& slices, Format format, int block_size,
+             int heads, int head_size, int group, const std::vector<int>& owners) {
+            new (self)
+                KvCache(slots_of(slices), format, block_size, heads, head_size, group, owners);
           },
-          "slices"_a.noconvert(), "format"_a, "block_size"_a, "heads"_a, "head_size"_a, "group"_a, "owners"_a);
+          "slices"_a.noconvert(), "format"_a, "block_size"_a, "heads"_a, "head_size"_a, "group"_a,
+          "owners"_a);
 
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<Runtime&, int, int>(), "runtime"_a, "rows"_a, "width"_a, keeps_runtime)
@@ -331,8 +344,11 @@ NB_MODULE(_kernels, module) {
            "sinks"_a, "output"_a, "causal"_a = true)
       .def(
           "convolve",
-          [](Program& self, const Buffer& input, const Buffer& weights, const std::vector<ByteRows>& slices, const std::vector<int>& owners,
-             const Buffer& output) { self.convolve(input, weights, slots_of(slices), output, owners); },
+          [](Program& self, const Buffer& input, const Buffer& weights,
+             const std::vector<ByteRows>& slices, const std::vector<int>& owners,
+             const Buffer& output) {
+            self.convolve(input, weights, slots_of(slices), output, owners);
+          },
           "input"_a, "weights"_a, "slices"_a.noconvert(), "owners"_a, "output"_a)
       .def("delta_rule", delta_rule, "qkv"_a, "gates"_a, "decays"_a, "shape"_a,
            "slices"_a.noconvert(), "owners"_a, "output"_a)

@@ -107,7 +107,7 @@ def test_images_keep_their_answers_in_a_crowd_and_through_preemption(tiny_vision
     plain = vision_engine(tiny_vision_model, weights=weights, enable_prefix_caching=False)
     alone = [answer(plain, [prompt], 100)[0][0] for prompt in crowd]
     tight = vision_engine(
-        tiny_vision_model, weights=weights, threads=3, blocks=22, max_num_batched_tokens=23
+        tiny_vision_model, weights=weights, threads=[2, 1, 1], blocks=22, max_num_batched_tokens=23
     )
     together, preemptions = answer(tight, crowd, 100)
     assert preemptions > 0

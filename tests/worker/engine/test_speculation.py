@@ -104,6 +104,7 @@ def test_drafts_change_nothing(clock, saved, family):
         draft=st.sampled_from([None, saved(family), saved("qwen3", vocab_size=VOCAB_SIZE - 50)]),
         blocks=st.sampled_from([12, 64]),
         max_num_batched_tokens=st.sampled_from([5, 100]),
+        threads=st.sampled_from([1, [1, 2]]),
     )
     def check(crowd, draft, **changes):
         plain = make_engine(saved(family), enable_prefix_caching=False, max_model_len=512)

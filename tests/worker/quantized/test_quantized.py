@@ -95,9 +95,9 @@ def assert_follows(folder, dequantized, form, widened=""):
     exact = prompt_logprobs(make_engine(folder, weights="f32", kv_cache_dtype="f32"), TOKENS)
     assert np.abs(exact - expected).max() < 0.02
     # As stored, activations and the vocabulary's layers are rounded to 8 bits too.
-    assert (
-        np.abs(prompt_logprobs(make_engine(folder, weights=form), TOKENS) - expected).mean() < 0.05
-    )
+    stored = prompt_logprobs(make_engine(folder, weights=form), TOKENS)
+    assert np.abs(stored - expected).mean() < 0.05
+    assert prompt_logprobs(make_engine(folder, [2, 1, 3], weights=form), TOKENS) == stored
 
 
 def save_recorded(folder, name, family="qwen2", **changes):

@@ -43,8 +43,8 @@ void Program::embed(const Matrix& table, const Buffer& output) {
           "the output does not fit the embedding table");
   index_limit_ = std::min(index_limit_, table.outputs);
   add(output, [=, this](int row) {
-      output.clear_padding(row);
-      table.copy_row(batch_->indices[row], output.row(row));
+    output.clear_padding(row);
+    table.copy_row(batch_->indices[row], output.row(row));
   });
 }
 
@@ -53,7 +53,7 @@ void Program::gather(const Buffer& source, const Buffer& output) {
           "the output does not fit the gathered rows");
   index_limit_ = std::min(index_limit_, source.rows);
   add(output, [=, this](int row) {
-      std::copy_n(source.row(batch_->indices[row]), source.stride, output.row(row));
+    std::copy_n(source.row(batch_->indices[row]), source.stride, output.row(row));
   });
 }
 
@@ -63,8 +63,8 @@ void Program::overlay(const Buffer& input, const Buffer& given, const Buffer& ma
   require_rows(given, output, given.width);
   require_rows(marks, output, output.width);
   add(output, [=](int row) {
-      const Buffer& source = *marks.row(row) ? given : input;
-      std::copy_n(source.row(row), output.stride, output.row(row));
+    const Buffer& source = *marks.row(row) ? given : input;
+    std::copy_n(source.row(row), output.stride, output.row(row));
   });
 }
 
@@ -77,11 +77,11 @@ void Program::columns(const std::vector<ColumnRange>& ranges, const Buffer& outp
   }
   require(width == output.width, "the output has the wrong width");
   add(output, [=](int row) {
-      float* to = output.row(row);
-      for (const auto& [source, first, end] : ranges) {
-        to = std::copy(source.row(row) + first, source.row(row) + end, to);
-      }
-      output.clear_padding(row);
+    float* to = output.row(row);
+    for (const auto& [source, first, end] : ranges) {
+      to = std::copy(source.row(row) + first, source.row(row) + end, to);
+    }
+    output.clear_padding(row);
   });
 }
 
@@ -90,9 +90,9 @@ void Program::pointwise(Pointwise kind, const Buffer& a, const Buffer& b, float 
   require_rows(a, output, a.width);
   require_rows(b, output, b.width == 1 ? a.width : b.width);
   add(output, [=, this](int row) {
-      runtime_.kernels.pointwise(kind, a.row(row), b.row(row), b.width > 1, constant,
-                                 output.row(row), a.width);
-      output.clear_padding(row);
+    runtime_.kernels.pointwise(kind, a.row(row), b.row(row), b.width > 1, constant, output.row(row),
+                               a.width);
+    output.clear_padding(row);
   });
 }
 
@@ -188,8 +188,9 @@ void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, in
             "there must be one slope or sink for each query head");
   }
   runtime_.require_teams(cache.owners);
-  const AttentionShape shape{cache.group, output.width / kv_width, cache.head_size,
-                             window ? window : kUnlimited, causal, cache.owners};
+  const AttentionShape shape{cache.group,     output.width / kv_width,
+                             cache.head_size, window ? window : kUnlimited,
+                             causal,          cache.owners};
   const AttentionOperands operands{qkv, cache, scale, slopes, sinks, output, shape};
   const auto store = [=, this](int row, int first, int end) {
     attention_.store(operands, row, places_[row], first, end);
@@ -205,7 +206,8 @@ States Program::view_states(const std::vector<Slots>& slices, const std::vector<
                             int parts, size_t part_floats) {
   runtime_.require_teams(owners);
   const States states(slices, owners, parts, part_floats);
-  require(state_slots_ == 0 || state_slots_ == states.slots(), "the layers' numbers of slots differ");
+  require(state_slots_ == 0 || state_slots_ == states.slots(),
+          "the layers' numbers of slots differ");
   state_slots_ = states.slots();
   return states;
 }
@@ -221,7 +223,8 @@ void Program::convolve(const Buffer& input, const Buffer& weights, const std::ve
 }
 
 void Program::delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays,
-                         DeltaShape shape, const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners) {
+                         DeltaShape shape, const std::vector<Slots>& slices, const Buffer& output,
+                         const std::vector<int>& owners) {
   const int64_t key_heads = shape.key_heads, heads = shape.value_heads;
   require(key_heads > 0 && heads > 0 && heads % key_heads == 0 && shape.key_size > 0 &&
               heads * shape.value_size == output.width &&
@@ -231,8 +234,8 @@ void Program::delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& d
           "each value head needs two gates, a rate and a bias");
   require_rows(qkv, output, output.width);
   require_rows(gates, output, output.width);
-  const States states =
-      view_states(slices, owners, heads, shape.key_size * round_up(shape.value_size, kStateColumns));
+  const States states = view_states(slices, owners, heads,
+                                    shape.key_size * round_up(shape.value_size, kStateColumns));
   const DeltaOperands operands{qkv, gates, decays, shape, states, output};
   add_after_all_rows([=, this](Job&) { recurrent_.run(operands); });
 }

@@ -47,9 +47,11 @@ class Program {
                  std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
                  bool causal = true);
   // recurrent_runner.h explains the operands of these two.
-  void convolve(const Buffer& input, const Buffer& weights, const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners = {0});
+  void convolve(const Buffer& input, const Buffer& weights, const std::vector<Slots>& slices,
+                const Buffer& output, const std::vector<int>& owners = {0});
   void delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays, DeltaShape shape,
-                  const std::vector<Slots>& slices, const Buffer& output, const std::vector<int>& owners = {0});
+                  const std::vector<Slots>& slices, const Buffer& output,
+                  const std::vector<int>& owners = {0});
 
   void run(const Batch& batch) { run(batch, 0, jobs()); }
   // Only some jobs, so that a long run can take turns with other programs.
@@ -82,7 +84,8 @@ class Program {
     return job;
   }
   void require_rows(const Buffer& input, const Buffer& output, int output_width) const;
-  States view_states(const std::vector<Slots>& slices, const std::vector<int>& owners, int parts, size_t part_floats);
+  States view_states(const std::vector<Slots>& slices, const std::vector<int>& owners, int parts,
+                     size_t part_floats);
   void check(const Batch& batch) const;
   void check_states(const Segment& segment) const;
 

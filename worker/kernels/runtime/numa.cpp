@@ -19,7 +19,9 @@ struct Policy {
     for (int node : nodes) mask[node / 64] |= uint64_t{1} << node % 64;
   }
 
-  size_t bits() const { return 64 * mask.size() + 1; }  // the kernel reads one fewer than it is told
+  size_t bits() const {
+    return 64 * mask.size() + 1;
+  }  // the kernel reads one fewer than it is told
 
   long mode;
   std::vector<uint64_t> mask;

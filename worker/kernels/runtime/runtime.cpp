@@ -16,7 +16,8 @@ TeamMemory::TeamMemory(const TeamPlan& plan)
 
 Runtime::Runtime(const std::string& wanted_instruction_set,
                  std::vector<std::vector<int>> thread_cpus)
-    : instruction_set(enable_instruction_set(wanted_instruction_set)), pool(std::move(thread_cpus)) {
+    : instruction_set(enable_instruction_set(wanted_instruction_set)),
+      pool(std::move(thread_cpus)) {
   teams.emplace_back(TeamPlan{});
 }
 

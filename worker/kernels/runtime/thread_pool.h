@@ -53,7 +53,8 @@ class ThreadPool {
   template <class Body>
   void run(int chunks, const Body& body, const char* name = "other") {
     spread(chunks);
-    run_teams(name, spread_counts_, [&](int team, int chunk) { body(spread_firsts_[team] + chunk); });
+    run_teams(name, spread_counts_,
+              [&](int team, int chunk) { body(spread_firsts_[team] + chunk); });
   }
 
   // For a chunk that needs what another thread has in its hands.

@@ -83,7 +83,8 @@ Format choose_format(const std::vector<StoredMatrix>& parts, Format wanted) {
 
 Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
                bool gated, std::span<const float> biases, std::span<const int32_t> order)
-    : Matrix(pack(runtime, std::vector<MatrixSource>{{parts, inputs, format, gated, biases, order}})[0]) {}
+    : Matrix(pack(runtime,
+                  std::vector<MatrixSource>{{parts, inputs, format, gated, biases, order}})[0]) {}
 
 Matrix::Matrix(Runtime& runtime, const MatrixSource& source)
     : format(choose_format(source.parts, source.format)),
@@ -129,7 +130,8 @@ std::vector<Matrix> Matrix::pack(Runtime& runtime, std::span<const MatrixSource>
     const int index = std::ranges::upper_bound(ends[team], chunk) - ends[team].begin();
     const Shard& shard = matrices[index].shards[team];
     const int own = chunk - (ends[team][index] - shard.panels);
-    matrices[index].fill(runtime.kernels, sources[index], shard.first_panel + own, shard.panel(own));
+    matrices[index].fill(runtime.kernels, sources[index], shard.first_panel + own,
+                         shard.panel(own));
   });
   return matrices;
 }

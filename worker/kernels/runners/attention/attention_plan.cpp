@@ -35,7 +35,8 @@ AttentionPlan::AttentionPlan(const AttentionShape& shape, const KvCache& cache, 
   }
   const double slight = std::max<double>(kBarrierCost, total / pool.threads() / 32);
   merges_apart = std::ranges::any_of(splits, [&](const Split& split) {
-    return 1.0 * kPositionsForASpan * strips[split.strip].spans() * strips[split.strip].rows > slight;
+    return 1.0 * kPositionsForASpan * strips[split.strip].spans() * strips[split.strip].rows >
+           slight;
   });
 }
 
@@ -90,7 +91,8 @@ void AttentionPlan::deal(const KvCache& cache, int index, int head) {
   for (int span = part.first_span + 1; !is_prompt && span < part.end_span; ++span) {
     if (owner(span) == owner(part.first_span)) continue;
     if (!try_to_split(part)) break;
-    teams_[owner(part.first_span)].parts.push_back({index, head, part.first_span, span, part.split});
+    teams_[owner(part.first_span)].parts.push_back(
+        {index, head, part.first_span, span, part.split});
     part.first_span = span;
   }
   teams_[owner(part.first_span + index % (part.end_span - part.first_span))].parts.push_back(part);

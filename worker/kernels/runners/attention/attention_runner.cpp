@@ -72,7 +72,8 @@ struct Layer {
   void finish(const Strip& strip, int head, int first_row, int end_row) const {
     const int group = plan.shape.query_heads, size = plan.shape.head_size;
     for (int row = strip.first_row + first_row; row < strip.first_row + end_row; ++row) {
-      const int token = strip.segment_row + row / group, column = (head * group + row % group) * size;
+      const int token = strip.segment_row + row / group,
+                column = (head * group + row % group) * size;
       if (column + size == operands.output.width) operands.output.clear_padding(token);
       after.apply(token, token + 1, column, column + size);
     }
@@ -84,7 +85,8 @@ struct Layer {
     const int end = std::min<int64_t>(strip.end, int64_t{part.end_span} * kSpan);
     work.products += uint64_t{2} * strip.rows * (end - first) * task.cache.padded_head;
     const size_t tile_bytes = kv_tile_bytes(operands.cache.format, task.cache.padded_head);
-    for (int tile = first / kLanes, each = task.cache.tiles_per_block; tile * kLanes < end; ++tile) {
+    for (int tile = first / kLanes, each = task.cache.tiles_per_block; tile * kLanes < end;
+         ++tile) {
       const std::byte* block =
           task.cache.first_block + task.cache.blocks[tile / each] * task.cache.block_stride;
       work.read(true, block + tile % each * tile_bytes, tile_bytes);
@@ -137,7 +139,8 @@ void AttentionRunner::run(const AttentionOperands& operands, const Batch& batch,
     }
   });
   if (!plan.merges_apart) return;
-  const int lots = std::min<int>(kMaxAttentionRows, divide_up(4 * runtime_.pool.threads(), plan.splits.size()));
+  const int lots =
+      std::min<int>(kMaxAttentionRows, divide_up(4 * runtime_.pool.threads(), plan.splits.size()));
   const auto merge = [&](int chunk) {
     const AttentionPlan::Split& split = plan.splits[chunk / lots];
     const int rows = plan.strips[split.strip].rows, lot = chunk % lots;

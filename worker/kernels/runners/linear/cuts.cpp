@@ -5,12 +5,14 @@
 namespace paddock {
 namespace {
 
-// Reading a panel from memory takes about as long as multiplying so many rows by it.
-constexpr int kRowsForARead = 6;
-// Up to here a second read of a column would cost more than an uneven share does.
-constexpr int kMostRowsUncut = 64;
 // Enough for a thread that falls behind to be relieved of part of its share.
 constexpr int kMostChunksEach = 64;
+
+// On a busy server, reading a panel takes about as long as multiplying so many rows by it. A
+// kernel's tiles are as tall as it is fast.
+int rows_for_a_read(const LinearKernel& kernel, Format format) {
+  return kernel.tile_rows * value_bits(format) / 4;
+}
 
 }  // namespace
 
@@ -30,13 +32,15 @@ void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares
     if (!panels) continue;
     // A gated column makes a whole group of the next layer's inputs.
     const int narrowest = share.weights->gated ? kStreams : 1;
-    const bool cuts_rows = rows > kMostRowsUncut || all_panels < narrowest * threads;
+    const int read = rows_for_a_read(kernel, share.weights->format);
+    // With few rows, a second read of a column would cost more than an uneven share does.
+    const bool cuts_rows = rows > 2 * read || all_panels < narrowest * threads;
     const bool is_wide = cuts_rows && all_tiles >= 8 * kStreams * threads;
     const int width = is_wide ? kStreams : narrowest;
     const int slices = cuts_rows ? divide_up(rows, tile_rows_) : 1;
     const int block = kStreams / width * slices;
     const int64_t own = int64_t{divide_up(panels, width)} * slices;
-    const double own_cost = 1.0 * panels * (rows + kRowsForARead);
+    const double own_cost = 1.0 * panels * (rows + read);
     runs_.push_back({share, panels, width, slices, block, units, own, cost, own / own_cost});
     units += own;
     cost += own_cost;

@@ -22,7 +22,8 @@ struct Piece {
 // read by another thread too. Chunks are found from their number, so no list of them is made.
 class Cuts {
  public:
-  void plan(const LinearKernel& kernel, std::span<const WeightedRows> shares, int team, int threads);
+  void plan(const LinearKernel& kernel, std::span<const WeightedRows> shares, int team,
+            int threads);
   int chunks() const { return threads_ * chunks_each_; }
 
   template <class Visit>

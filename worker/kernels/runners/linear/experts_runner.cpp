@@ -38,9 +38,9 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
   require(input.width == grouped_->width, "the input does not fit the experts");
   const LayerInput& outer = inputs.add(input, experts.gate_up[0], grouped_->rows);
   const LayerInput& inner = inputs.add(*inner_, experts.down[0], grouped_->rows);
-  Layer& layer = layers_.emplace_back(Layer{experts, &outer, &inner,
-                                      std::ranges::any_of(experts.gate_up, &Matrix::input_order),
-                                      std::ranges::any_of(experts.down, &Matrix::input_order)});
+  Layer& layer = layers_.emplace_back(
+      Layer{experts, &outer, &inner, std::ranges::any_of(experts.gate_up, &Matrix::input_order),
+            std::ranges::any_of(experts.down, &Matrix::input_order)});
   layer.after_gate_up.open(input, *inner_, kGroup);
   if (inner.is_prepared() && !layer.orders_inner) {
     layer.after_gate_up.try_to_add(inner.step(experts.down[0]));
@@ -117,7 +117,8 @@ void ExpertsRunner::multiply(const std::vector<Matrix>& weights, LinearOperands 
   if (has_orders) {
     const int* rows = std::exchange(operands.input_rows, nullptr);
     const auto prepare = [&](int place) {
-      const Matrix& own = *std::ranges::upper_bound(shares_, place, {}, &WeightedRows::end)->weights;
+      const Matrix& own =
+          *std::ranges::upper_bound(shares_, place, {}, &WeightedRows::end)->weights;
       operands.input->write(rows ? rows[place] : place, 0, own.slabs * kSlab, own, place);
     };
     runtime_.pool.run(ends_.back(), prepare, "rows");

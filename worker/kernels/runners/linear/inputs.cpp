@@ -33,7 +33,8 @@ LayerInput::LayerInput(const LinearKernel& kernel, const Buffer& source, const M
       bytes_(is_prepared() ? (max_rows + kMaxTileRows) * stride_ : 0) {}
 
 void LayerInput::write(int row, int first, int end, const Matrix& weights, int place) const {
-  const float* values = weights.input_order ? reordered(source_.row(row), weights) : source_.row(row);
+  const float* values =
+      weights.input_order ? reordered(source_.row(row), weights) : source_.row(row);
   const size_t group_bytes = kernel.input_slab_bytes / (kSlab / kGroup);
   const size_t at = place * stride_ + first / kGroup * group_bytes;
   const int groups = (end - first) / kGroup;
@@ -80,7 +81,8 @@ void LayerInputs::start(int rows) {
   if (!is_allocated_) allocate();
   const int copies = rows > kMostSharedRows ? runtime_.teams.size() : 1;
   for (LayerInput& input : inputs_) {
-    if (input.copies_in_use_ != copies) input.copies_in_use_ = copies;  // or all would miss the line
+    if (input.copies_in_use_ != copies)
+      input.copies_in_use_ = copies;  // or all would miss the line
   }
 }
 

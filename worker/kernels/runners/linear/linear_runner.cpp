@@ -12,7 +12,8 @@ int tunable(const char* name, int usual) { return getenv(name) ? atoi(getenv(nam
 
 const size_t kL2Bytes = std::clamp<long>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
 // The L2 cache holds a block of weights, the next one as it arrives, and a block of the input.
-const size_t kWeightBlockBytes = tunable("WB", kL2Bytes / 4), kInputBlockBytes = tunable("IB", kL2Bytes / 4);
+const size_t kWeightBlockBytes = tunable("WB", kL2Bytes / 4),
+             kInputBlockBytes = tunable("IB", kL2Bytes / 4);
 // So many panels share each read of the input.
 const int kBlockPanels = tunable("BP", 2 * kStreams);
 // This bounds the sums that a thread carries, to 1 MB.
@@ -89,7 +90,8 @@ class PieceRunner {
     const int tiles = divide_up(end_row - first_row, tile_rows);
     const int blocks = std::min<size_t>(
         slabs, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kWeightBlockBytes + 1);
-    const size_t tile_bytes = size_t{1} * divide_up(slabs, blocks) * kernel_.input_slab_bytes * tile_rows;
+    const size_t tile_bytes =
+        size_t{1} * divide_up(slabs, blocks) * kernel_.input_slab_bytes * tile_rows;
     const int row_blocks = divide_up(tiles, std::max<int>(1, kInputBlockBytes / tile_bytes));
     const size_t column_sums = size_t{1} * tiles * tile_rows * kSlab;
     float* sums = blocks > 1 ? carried.take(kBlockPanels / kStreams * column_sums) : nullptr;
@@ -102,7 +104,8 @@ class PieceRunner {
       for (int row_block = 0; row_block < row_blocks; ++row_block) {
         const int tile = task_.tiles_before = tiles * row_block / row_blocks;
         const int row = first_row + tile * tile_rows;
-        const int end = std::min(end_row, first_row + tiles * (row_block + 1) / row_blocks * tile_rows);
+        const int end =
+            std::min(end_row, first_row + tiles * (row_block + 1) / row_blocks * tile_rows);
         take_rows(row, end, slab, end_slab);
         for_each_column(first_panel, end_panel, [&](int panel, int count) {
           const int column = panel / kStreams - first_panel / kStreams;

@@ -1,0 +1,140 @@
+"""How steps would run on 96 cores and on several nodes, by the model in replay.py."""
+
+import argparse
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from replay import Server, Step
+
+from paddock.affinity import Placement
+from paddock.contract.engine_config import EngineConfig
+from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend
+from paddock.worker._kernels import TracedJob
+from paddock.worker.backends.interface import Segment
+from paddock.worker.cache.block_manager import BlockManager
+from paddock.worker.teams import start_runtime
+
+SHAPES = {"8B": LLAMA_3_8B, "30B-A3B": QWEN3_30B_A3B}
+PREFILL, CONTEXT, VOCABULARY = 2048, 1024, 4096
+# For how busy threads are: none can draw more than a 96th of 600 GB/s, and barriers are free.
+EVEN = Server(node_bytes=float("inf"), core_bytes=600e9 / 96)
+
+
+class PretendWorker:
+    """So many threads on whatever cores there are.
+
+    A body ends with its last attention, so it has one more of those than it has whole layers.
+    """
+
+    def __init__(
+        self,
+        shape: Mapping[str, Any],
+        weights: str,
+        teams: Sequence[int],
+        tokens: int,
+        layers: int = 1,
+    ) -> None:
+        config = EngineConfig(
+            weights=weights,
+            blocks=tokens // 16,
+            max_model_len=tokens,
+            max_num_batched_tokens=PREFILL,
+        )
+        self.teams, self.blocks = teams, config.blocks
+        self.runtime = start_runtime("auto", Placement.of_threads(*([()] * n for n in teams)))
+        small = {**shape, "num_hidden_layers": layers + 1, "vocab_size": VOCABULARY}
+        self.backend = random_backend(small, config, self.runtime)
+        self._cache = BlockManager(self.backend.store.spec, config, self.backend.store.stripes)
+
+    def trace(self, sequences: Sequence[tuple[int, int]]) -> list[TracedJob]:
+        """Of a step in which each sequence has so many tokens so far, and so many new ones."""
+        tables = [self._cache.allocate([], -(-(old + new) // 16)) for old, new in sequences]
+        segments = [Segment(*one, [table]) for one, table in zip(sequences, tables, strict=True)]
+        tokens = random.Random(0).choices(range(VOCABULARY), k=sum(new for _, new in sequences))
+        self.runtime.start_trace()
+        self.backend.forward(tokens, segments)
+        trace = self.runtime.end_trace()
+        for page in (page for table in tables for page in table):
+            self._cache.pool.release(page)
+        return trace
+
+    def layer(self, sequences: Sequence[tuple[int, int]]) -> Step:
+        """One whole layer of such a step."""
+        return Step(whole_layers(self.trace(sequences)), self.teams)
+
+
+def whole_layers(trace: list[TracedJob]) -> list[TracedJob]:
+    """From the first attention to the last."""
+    starts = [index for index, job in enumerate(trace) if job.name == "attention"]
+    return trace[starts[0] : starts[-1]]
+
+
+def steps(context: int) -> dict[str, list[tuple[int, int]]]:
+    batches = {f"batch {size}": [(context - 1, 1)] * size for size in (1, 16, 48, 256)}
+    return batches | {f"prefill {PREFILL}": [(0, PREFILL)]}
+
+
+def print_use(weights: str, teams: list[int], context: int, by_job: bool) -> None:
+    print("| shapes | step | busy | passes | barriers | waits | serial |\n" + "| --- " * 7 + "|")
+    for name, shape in SHAPES.items():
+        worker = PretendWorker(shape, weights, teams, 256 * context + PREFILL)
+        for label, sequences in steps(context).items():
+            trace = whole_layers(worker.trace(sequences))
+            step = Step(trace, teams)
+            # What the caller does between jobs cannot be counted, so it is timed.
+            between = sum(job.serial_seconds for job in trace)
+            within = sum(one.seconds for job in trace for one in job.work)
+            serial = step.serial_share(EVEN) + between / (between + within)
+            print(
+                f"| {name} | {label} | {step.busy_share(EVEN):.1%} | {step.passes:.2f} "
+                f"| {step.barriers} | {step.waits} | {serial:.2%} |",
+                flush=True,
+            )
+            for job in step.jobs if by_job else ():
+                work = sum(one.seconds(EVEN) for one in job.rows + job.chunks) / sum(teams)
+                seconds = step.job_seconds(job, EVEN)
+                print(f"    {job.name}: {seconds * 1e6:.1f} µs, {work / seconds:.0%} busy")
+
+
+def print_nodes(weights: str, context: int, cores: int, node_bytes: float) -> None:
+    barriers = 2e-6, 5e-6, 10e-6
+    print(f"| shapes | nodes | {' | '.join(f'{one * 1e6:g} µs' for one in barriers)} |")
+    print("| --- " * 5 + "|")
+    servers = [Server(node_bytes, 12e9, barrier_seconds=one) for one in barriers]
+    for name, shape in SHAPES.items():
+        layers = {
+            nodes: PretendWorker(shape, weights, [cores] * nodes, 4 * context).layer(
+                [(context - 1, 1)]
+            )
+            for nodes in (1, 2, 4)
+        }
+        for nodes in (2, 4):
+            # One node has the cheapest barrier, whatever several have.
+            alone, step = layers[1].seconds(servers[0]), layers[nodes]
+            at_best = step.bytes_read / nodes / node_bytes
+            times = map(step.seconds, servers)
+            print(
+                f"| {name} | {nodes} |",
+                *(f"{alone / one:.2f} ({at_best / one:.0%}) |" for one in times),
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["use", "nodes"])
+    parser.add_argument("--weights", default="int4")
+    parser.add_argument("--context", type=int, default=CONTEXT)
+    parser.add_argument("--teams", type=int, nargs="+", default=[48, 48], help="their threads")
+    parser.add_argument("--by-job", action="store_true")
+    parser.add_argument("--node-cores", type=int, default=24)
+    parser.add_argument("--node-bandwidth", type=float, default=125, help="in GB/s")
+    given = parser.parse_args()
+    if given.table == "use":
+        print_use(given.weights, given.teams, given.context, given.by_job)
+    else:
+        print_nodes(given.weights, given.context, given.node_cores, given.node_bandwidth * 1e9)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Replays the trace of a step on a machine that we do not have. It is a model, and no measurement.
+
+The real runners cut the real work for so many threads, and say what each chunk reads and computes.
+The model gives each a time, and deals the chunks out as the pool would.
+"""
+
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from paddock.worker._kernels import TracedJob, TracedWork
+
+# What a core keeps of the weights that it has read: a server's L2 cache.
+CACHE_BYTES = 1 << 20
+NEIGHBOURS = 4  # that a thread takes chunks from
+
+
+class Server(NamedTuple):
+    """Rates are for a second."""
+
+    node_bytes: float  # a team's bandwidth
+    core_bytes: float  # the most that one core can draw
+    core_products: float = 80e9
+    core_values: float = 3e9
+    barrier_seconds: float = 0.0
+
+
+class Work(NamedTuple):
+    team: int
+    chunk: int
+    from_memory: int  # bytes
+    weights_from_memory: int
+    products: int
+    values: int
+
+    @classmethod
+    def of(cls, traced: TracedWork) -> "Work":
+        held, size, fetched = OrderedDict[tuple[int, int], None](), 0, [0, 0]
+        for is_cache, address, length in traced.reads:
+            if (address, length) in held:
+                held.move_to_end((address, length))
+                continue
+            held[address, length] = None
+            fetched[is_cache] += length
+            size += length
+            while size > CACHE_BYTES:
+                size -= held.popitem(last=False)[0][1]
+        counts = traced.products, traced.values
+        return cls(traced.team, traced.index, sum(fetched), fetched[0], *counts)
+
+    def seconds(self, server: Server) -> float:
+        overlapped = max(self.from_memory / server.core_bytes, self.products / server.core_products)
+        return overlapped + self.values / server.core_values
+
+
+class Job(NamedTuple):
+    name: str
+    is_inline: bool
+    rows: list[Work]  # of its input, which the first chunks wait for
+    chunks: list[Work]
+
+
+class Step:
+    def __init__(self, trace: Sequence[TracedJob], teams: Sequence[int]) -> None:
+        """`teams` has each one's threads."""
+        self.teams, self.jobs = teams, list[Job]()
+        weights = set[tuple[int, int]]()
+        for job in trace:
+            work = sorted(job.work, key=lambda one: one.index)
+            rows = [Work.of(one) for one in work if one.is_row]
+            chunks = [Work.of(one) for one in work if not one.is_row]
+            self.jobs.append(Job(job.name, job.is_inline, rows, chunks))
+            weights |= {read[1:] for one in work for read in one.reads if not read[0]}
+        self.weight_bytes = _covered(weights)
+
+    @property
+    def barriers(self) -> int:
+        return sum(not job.is_inline for job in self.jobs)
+
+    @property
+    def waits(self) -> int:
+        """For rows of input. A thread waits only for those that it needs, and helps to make them."""
+        return sum(bool(job.rows) for job in self.jobs)
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(one.from_memory for job in self.jobs for one in job.chunks)
+
+    @property
+    def passes(self) -> float:
+        """How often the weights that are used come from memory."""
+        read = sum(one.weights_from_memory for job in self.jobs for one in job.chunks)
+        return read / self.weight_bytes
+
+    def work_seconds(self, server: Server) -> float:
+        return sum(one.seconds(server) for job in self.jobs for one in job.rows + job.chunks)
+
+    def serial_share(self, server: Server) -> float:
+        """Of the work: what one thread does while all others wait."""
+        alone = [job.rows for job in self.jobs if job.is_inline or len(job.rows) == 1]
+        alone += [job.chunks for job in self.jobs if job.is_inline]
+        return sum(one.seconds(server) for some in alone for one in some) / self.work_seconds(
+            server
+        )
+
+    def busy_share(self, server: Server) -> float:
+        """Of the threads' time, with barriers as `server` has them."""
+        return self.work_seconds(server) / sum(self.teams) / self.seconds(server)
+
+    def seconds(self, server: Server) -> float:
+        return sum(self.job_seconds(job, server) for job in self.jobs)
+
+    def job_seconds(self, job: Job, server: Server) -> float:
+        """A wait for rows counts as a whole barrier."""
+        if job.is_inline:
+            return sum(one.seconds(server) for one in job.rows + job.chunks)
+        rows = -(-len(job.rows) // sum(self.teams)) * max(
+            (one.seconds(server) for one in job.rows), default=0
+        )
+        times = []
+        for team, threads in enumerate(self.teams):
+            own = [one for one in job.chunks if one.team == team]
+            times.append(_makespan([one.seconds(server) for one in own], threads))
+            times.append(sum(one.from_memory for one in own) / server.node_bytes)
+        return rows + max(times) + (1 + bool(job.rows)) * server.barrier_seconds
+
+
+def _makespan(chunks: list[float], threads: int) -> float:
+    edges = [len(chunks) * thread // threads for thread in range(threads + 1)]
+    shares = [deque(chunks[edges[thread] : edges[thread + 1]]) for thread in range(threads)]
+    free, now = [(0.0, thread) for thread in range(threads)], 0.0
+    while free:
+        now, thread = heapq.heappop(free)
+        own, *others = (shares[(thread + step) % threads] for step in range(NEIGHBOURS + 1))
+        if share := own or next(filter(None, others), None):
+            heapq.heappush(free, (now + (own.popleft() if own else share.pop()), thread))
+    return now
+
+
+def _covered(ranges: Iterable[tuple[int, int]]) -> int:
+    total = reached = 0
+    for address, length in sorted(ranges):
+        total += max(0, address + length - max(address, reached))
+        reached = max(reached, address + length)
+    return total
