@@ -80,7 +80,7 @@ class Step:
 
     @property
     def waits(self) -> int:
-        """For rows of input. A thread waits only for those that it needs, and helps to make them."""
+        """For rows of input. A thread waits only for its own, and helps to make them."""
         return sum(bool(job.rows) for job in self.jobs)
 
     @property

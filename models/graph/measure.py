@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
 
     weights: int
     per_token: int  # of a step: its activations
+    per_token_and_team: int  # what each further team adds to that
     per_logit_row: int
     per_position: int  # of the context: the tables of the ropes
     fixed: int  # the other stages' activations, and small tensors
@@ -41,6 +42,7 @@ def measure(graph: Graph) -> Sizes:
     return Sizes(
         weights=sum(matrix_bytes(one) * _copies(one) for one in graph.find(Matrix)),
         per_token=_row_bytes(graph.body),
+        per_token_and_team=_rounded_bytes(graph.body),
         per_logit_row=_row_bytes(graph.logits) if graph.logits else 0,
         per_position=sum(_floats(rope.width(size)) for rope, size in tables),
         fixed=fixed,
@@ -106,7 +108,9 @@ def _rounded_bytes(stage: Stage) -> int:
     sizes = [0]
     for matrix, times in (used for node in stage.nodes for used in used_matrices(node)):
         size = -(-matrix.inputs // _SLAB) * _ROUNDED_BYTES[matrix.format]
-        sizes.append(size and times * (padded(size, 64) | 64))  # an odd number of lines
+        # Experts share a row of their input, unless each has an order of its own.
+        rows = 1 if matrix.is_gated and not matrix.has_order else times
+        sizes.append(size and rows * (padded(size, 64) | 64))  # an odd number of lines
     return max(map(sum, pairwise(sizes)), default=0)
 
 

@@ -58,6 +58,7 @@ class Matrix:
     # In memory. `choose_formats` sets these.
     format: str = ""
     has_offsets: bool = False
+    has_order: bool = False  # of its inputs, as GPTQ may have
 
     @property
     def inputs(self) -> int:

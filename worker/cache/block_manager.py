@@ -165,7 +165,7 @@ class BlockManager:
         return True
 
     def _next_stripe(self, table: list[int]) -> int:
-        """A span's pages lie together, since one thread reads them. The next span lies elsewhere."""
+        """A span's pages lie together, since one thread reads them. The next lies elsewhere."""
         last = self.pool.stripe_of(table[-1]) if table else None
         if last is not None and len(table) * self.block_size % _SPAN >= self.block_size:
             return last

@@ -4,11 +4,11 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from paddock.models.graph.cache import CacheSpec
 
-# A team may hold this much more than its share. A finer cut would leave more heads on several teams.
+# A team may hold this much more than its share. A finer cut would spread more heads over teams.
 _MOST_EXCESS = 1.15
 _MOST_STRIPES = 16
 
@@ -23,7 +23,7 @@ class Sharding(NamedTuple):
     owners: list[int]  # teams, by slice and then by stripe
 
     @classmethod
-    def of_pages(cls, spec: CacheSpec, shares: Sequence[float]) -> Self:
+    def of_pages(cls, spec: CacheSpec, shares: Sequence[float]) -> "Sharding":
         heads = {layer: (one.end - one.start) // layer.heads for layer, one in spec.places.items()}
         unit = math.lcm(*heads.values())
         cuts_a_head = spec.column_bytes % unit or any(
@@ -32,19 +32,19 @@ class Sharding(NamedTuple):
         return cls._choose(1 if cuts_a_head else spec.column_bytes // unit, _MOST_STRIPES, shares)
 
     @classmethod
-    def of_heads(cls, heads: int, shares: Sequence[float]) -> Self:
+    def of_heads(cls, heads: int, shares: Sequence[float]) -> "Sharding":
         return cls._choose(heads, 1, shares)
 
     @classmethod
-    def _choose(cls, most_slices: int, most_stripes: int, shares: Sequence[float]) -> Self:
+    def _choose(cls, most_slices: int, most_stripes: int, shares: Sequence[float]) -> "Sharding":
         """The coarsest cut that is even enough."""
         ends = list(accumulate(shares))[:-1]
 
-        def cut(slices: int, stripes: int) -> Self:
+        def cut(slices: int, stripes: int) -> "Sharding":
             count = slices * stripes
             return cls(slices, stripes, [bisect(ends, (n + 0.5) / count) for n in range(count)])
 
-        def excess(one: Self) -> float:
+        def excess(one: Sharding) -> float:
             held = (one.owners.count(team) / shares[team] for team in set(one.owners))
             return max(_MOST_EXCESS, max(held) / len(one.owners))
 

@@ -36,11 +36,12 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
                                          LayerInputs& inputs, int max_rows) {
   reserve(experts, max_rows);
   require(input.width == grouped_->width, "the input does not fit the experts");
-  const LayerInput& outer = inputs.add(input, experts.gate_up[0], grouped_->rows);
-  const LayerInput& inner = inputs.add(*inner_, experts.down[0], grouped_->rows);
-  Layer& layer = layers_.emplace_back(
-      Layer{experts, &outer, &inner, std::ranges::any_of(experts.gate_up, &Matrix::input_order),
-            std::ranges::any_of(experts.down, &Matrix::input_order)});
+  const bool orders_input = std::ranges::any_of(experts.gate_up, &Matrix::input_order);
+  const bool orders_inner = std::ranges::any_of(experts.down, &Matrix::input_order);
+  const int places = grouped_->rows;
+  const LayerInput& outer = inputs.add(input, experts.gate_up[0], orders_input ? places : max_rows);
+  const LayerInput& inner = inputs.add(*inner_, experts.down[0], places);
+  Layer& layer = layers_.emplace_back(Layer{experts, &outer, &inner, orders_input, orders_inner});
   layer.after_gate_up.open(input, *inner_, kGroup);
   if (inner.is_prepared() && !layer.orders_inner) {
     layer.after_gate_up.try_to_add(inner.step(experts.down[0]));
