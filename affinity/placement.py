@@ -46,14 +46,16 @@ class ModelSize:
     step_per_thread: int = 0
     step_included: int = 0
     step_most: int = 0
+    step_copied: float = 0.0  # the share of it that each further team holds again
     kv_upkeep: int = 0  # tokens and tables, for each MiB of KV cache
     controller: int = 0  # once for all workers
     work: StepWork | None = None  # without it, nothing is known of its speed
     uses_torch: bool = False  # which has one pool of threads, and so one team
 
-    def to_run(self, threads: int, kv_bytes: int = 0) -> int:
+    def to_run(self, threads: int, kv_bytes: int = 0, teams: int = 1) -> int:
         """All that a worker holds besides its weights and its KV cache."""
         step = max(0, min(self.step_most, threads * self.step_per_thread) - self.step_included)
+        step += int((teams - 1) * self.step_copied * (self.step_included + step))
         upkeep = kv_bytes * self.kv_upkeep >> 20
         return self.overhead + self.requests + threads * self.per_thread + step + upkeep
 

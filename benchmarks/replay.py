@@ -133,7 +133,7 @@ def _makespan(chunks: list[float], threads: int) -> float:
     while free:
         now, thread = heapq.heappop(free)
         own, *others = (shares[(thread + step) % threads] for step in range(NEIGHBOURS + 1))
-        if share := own or next(filter(None, others), None):
+        if share := own or next((one for one in others if one), None):
             heapq.heappush(free, (now + (own.popleft() if own else share.pop()), thread))
     return now
 

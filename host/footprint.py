@@ -27,8 +27,9 @@ _TYPICAL_CONTEXT = 512
 _LONGEST_LIKELY_CONTEXT = 1 << 18
 # A step's tokens: enough for the kernels to reach their peak. More only makes streams wait.
 _LEAST_BUDGET, _BUDGET_PER_THREAD, _MOST_BUDGET = 256, 64, 2048
-# A compute thread's stack and scratch, and for each token of the vocabulary, its sampler's.
-_THREAD_BYTES, _SAMPLER_BYTES = 2 * _MIB, 32
+# A compute thread's stack, its carried sums and attention's partial results; and for each token of
+# the vocabulary, its sampler's scratch.
+_THREAD_BYTES, _SAMPLER_BYTES = 4 * _MIB, 32
 # llguidance's tries, for each token of the vocabulary. They take 450 once they are built.
 _TRIE_BYTES = 800
 # What the allocator cannot give back, and what grammars gain between two looks at the heap.
@@ -121,6 +122,7 @@ class Footprint:
             step_per_thread=_BUDGET_PER_THREAD * per_token,
             step_included=least * per_token,
             step_most=least * per_token + growth,
+            step_copied=sum(sizes.per_token_and_team for sizes in self.sizes) / per_token,
             requests=self._requests(likely) + self._grammars() + self._images(likely),
             kv_upkeep=-(-upkeep * _MIB // self.block_bytes),
             work=self.work(self.typical_context) if served.generates else None,

@@ -105,7 +105,7 @@ class MemoryPlanner:
         kv_bytes = self._kv_bytes(rooms, threads, workers)
         needed = self._wishes.kv_bytes or min(kv_bytes, max(model.kv_minimum, model.kv_one_context))
         homes = [self._home(room) for room in rooms]
-        other = model.to_run(threads, kv_bytes) + model.controller // workers
+        other = model.to_run(threads, kv_bytes, len(rooms)) + model.controller // workers
         at_home = [room[home] for room, home in zip(rooms, homes, strict=True)]
         for room, home, size in zip(rooms, homes, at_home, strict=True):
             room[home] -= min(size, other * size // max(1, sum(at_home)))
@@ -148,7 +148,7 @@ class MemoryPlanner:
                 )
             ),
             needs_policy=beyond_touch and self._wishes.memory_nodes not in (None, "ddr"),
-            overhead=model.to_run(threads, kv_bytes),
+            overhead=model.to_run(threads, kv_bytes, len(rooms)),
         )
 
     def _home(self, room: Room) -> Tier:
@@ -161,7 +161,7 @@ class MemoryPlanner:
         if limit and limit.value / workers <= room:
             room, where = int(limit.value / workers), f"under {limit.source}"
         controller, least = model.controller // workers, self._wishes.kv_bytes or model.kv_minimum
-        to_run = model.to_run(threads, least)
+        to_run = model.to_run(threads, least, len(rooms))
         if (needed := model.weights + least + to_run + controller) > room:
             each = "each of " + counted(workers, "worker") if workers > 1 else "a worker"
             raise DoesNotFit(

@@ -71,7 +71,10 @@ class _Chooser:
         form = max(forms, key=_BY_WIDTH.index)
         is_kept = form == "int4" and all(one.own_format == form for one in stored)
         return replace(
-            matrix, format=form, has_offsets=is_kept and any(one.has_offsets for one in stored), has_order=any(one.order_key for one in stored),
+            matrix,
+            format=form,
+            has_offsets=is_kept and any(one.has_offsets for one in stored),
+            has_order=any(one.order_key for one in stored),
         )
 
     def _format(self, tensor: StoredTensor | None, role: Role) -> str:

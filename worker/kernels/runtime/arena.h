@@ -1,6 +1,8 @@
 // Memory for weights, the KV cache and activations.
 #pragma once
 
+#include <memory>
+
 #include "runtime/numa.h"
 
 namespace paddock {
@@ -30,6 +32,23 @@ class Arena {
   size_t allocated_ = 0;
   Placer placer_;
   std::byte* placed_ = nullptr;  // up to here, in the newest region
+};
+
+// Grows, and is not initialised, so that a thread touches only what it uses.
+template <class T>
+class Scratch {
+ public:
+  T* take(size_t count) {
+    if (count > count_) lines_.reset(new Line[((count_ = count) * sizeof(T) + 63) / 64]);
+    return reinterpret_cast<T*>(lines_.get());
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> lines_;
+  size_t count_ = 0;
 };
 
 }  // namespace paddock

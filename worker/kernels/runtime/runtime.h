@@ -43,6 +43,7 @@ struct Runtime {
   ThreadPool pool;
   std::deque<TeamMemory> teams;
   Arena cache, scratch;
+  Scratch<float> partials;  // of one layer's attention
 };
 
 }  // namespace paddock

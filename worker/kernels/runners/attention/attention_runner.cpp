@@ -6,6 +6,10 @@ namespace {
 // For each thread. It holds a stream's partial results at a context of 128k, and a plan counts it.
 constexpr size_t kPartialBytes = 2 << 20;
 
+size_t room(const Runtime& runtime) {
+  return runtime.pool.threads() * kPartialBytes / sizeof(float);
+}
+
 const AttentionKernel& kernel_for(const Runtime& runtime, const KvCache& cache) {
   return runtime.kernels.attention[static_cast<int>(cache.format)];
 }
@@ -112,11 +116,8 @@ const AttentionPlan& AttentionRunner::plan_for(const AttentionOperands& operands
                                                const Batch& batch) {
   const auto known = std::ranges::find(plans_, operands.shape, &AttentionPlan::shape);
   if (known != plans_.end()) return *known;
-  if (const size_t room = runtime_.pool.threads() * kPartialBytes / sizeof(float); room != room_) {
-    partials_.reset(new float[room_ = room]);
-  }
   const AttentionPlan& plan =
-      plans_.emplace_back(operands.shape, operands.cache, batch, runtime_.pool, room_);
+      plans_.emplace_back(operands.shape, operands.cache, batch, runtime_.pool, room(runtime_));
   if (parts_done_.size() < plan.splits.size()) {
     parts_done_ = std::vector<std::atomic<int>>(plan.splits.size());
   }
@@ -126,7 +127,8 @@ const AttentionPlan& AttentionRunner::plan_for(const AttentionOperands& operands
 void AttentionRunner::run(const AttentionOperands& operands, const Batch& batch,
                           const Epilogue& after) {
   const AttentionPlan& plan = plan_for(operands, batch);
-  const Layer layer{operands, kernel_for(runtime_, operands.cache), plan, partials_.get(), after};
+  const Layer layer{operands, kernel_for(runtime_, operands.cache), plan,
+                    runtime_.partials.take(room(runtime_)), after};
   runtime_.pool.run_teams("attention", plan.chunks, [&](int team, int chunk) {
     for (const AttentionPlan::Part& part : plan.parts_of(team, chunk)) {
       layer.attend(part);

@@ -32,9 +32,6 @@ class AttentionRunner {
 
   Runtime& runtime_;
   std::deque<AttentionPlan> plans_;
-  // Only what is used gets touched.
-  std::unique_ptr<float[]> partials_;
-  size_t room_ = 0;
   std::vector<std::atomic<int>> parts_done_;  // by split
 };
 

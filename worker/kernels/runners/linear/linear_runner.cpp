@@ -19,23 +19,6 @@ const int kBlockPanels = tunable("BP", 2 * kStreams);
 // This bounds the sums that a thread carries, to 1 MB.
 constexpr int kMostTiledRows = 2048;
 
-// Grows, and is not initialised, so that a thread touches only what it uses.
-template <class T>
-class Scratch {
- public:
-  T* take(size_t count) {
-    if (count > count_) lines_.reset(new Line[((count_ = count) * sizeof(T) + 63) / 64]);
-    return reinterpret_cast<T*>(lines_.get());
-  }
-
- private:
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
-  std::unique_ptr<Line[]> lines_;
-  size_t count_ = 0;
-};
-
 // Work is cut over rows and outputs, and the sums of a block of inputs go on in the next, so no cut
 // changes a bit.
 class PieceRunner {
