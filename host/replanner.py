@@ -86,10 +86,20 @@ class Replanner:
     def _plan(self, machine: Machine, limits: Limits) -> Plan:
         """If the machine's shape, the neighbours or memory rule wishes out, serving comes first."""
         plain = replace(machine.wishes, workers=None, cores_per_worker=None, cores=None, teams=None)
-        for wishes in (machine.wishes, replace(machine.wishes, kv_bytes=None), plain):
-            with contextlib.suppress(PlacementError):
-                return plan(machine.topology, limits, wishes, self.size)
-        return plan(machine.topology, limits, replace(plain, kv_bytes=None), self.size)
+        for wishes in (machine.wishes, plain):
+            for kv_bytes in dict.fromkeys((wishes.kv_bytes, None)):
+                with contextlib.suppress(PlacementError):
+                    return plan(
+                        machine.topology, limits, replace(wishes, kv_bytes=kv_bytes), self.size
+                    )
+        # The smallest plan is safer than a larger one, and a worker seldom reaches its peak.
+        least = replace(
+            plain, workers=len(plain.gpus) or 1, kv_bytes=self.size.kv_minimum, memory=None
+        )
+        chosen = plan(machine.topology, replace(limits, free_memory=None), least, self.size)
+        needed = format_size(self.size.controller + sum(one.peak_bytes for one in chosen.workers))
+        warning = f"the memory limit is too low: even the smallest plan may need {needed}"
+        return replace(chosen, warnings=(*chosen.warnings, warning))
 
     async def _replan(self, now: Limits, is_growing: bool) -> None:
         machine, is_over = self._followed(now), self._is_over(now)

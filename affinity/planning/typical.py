@@ -44,15 +44,16 @@ _ARMS = {
     ("0x48", 0xD01): Cpu("Kunpeng 920", 188, 9, 2.6, "neon"),
 }
 
-_AVX512 = {"avx2", "fma", "avx512bw", "avx512dq", "avx512vl"}
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = {*_AVX2, "avx512bw", "avx512dq", "avx512vl"}
 # The flags that each set needs, the best first.
 _NEEDS = {
     "amx": {*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"},
     "avx512-bf16": {*_AVX512, "avx512_vnni", "avx512_bf16"},
     "avx512-vnni": {*_AVX512, "avx512_vnni"},
     "avx512": _AVX512,
-    "avx2-vnni": {"avx2", "fma", "avx_vnni"},
-    "avx2": {"avx2", "fma"},
+    "avx2-vnni": {*_AVX2, "avx_vnni"},
+    "avx2": _AVX2,
     "sve-bf16-i8mm": {"sve", "svebf16", "svei8mm"},
     "sve": {"sve"},
     "neon": {"asimddp"},
@@ -90,7 +91,9 @@ def best_instruction_set(processor: Processor) -> str:
     # Only x86 and Arm name a vendor, and a capture may have no cpuinfo at all.
     if not processor.flags and (processor.vendor or not processor.name):
         return typical_cpu(processor).instruction_set
-    return next(name for name, needs in _NEEDS.items() if needs <= processor.flags)
+    best = next(name for name, needs in _NEEDS.items() if needs <= processor.flags)
+    # Intel's bf16 dot product is slower than widening.
+    return "avx512-vnni" if best == "avx512-bf16" and processor.vendor != "AuthenticAMD" else best
 
 
 def products_per_second(cpu: Cpu, instruction_set: str) -> dict[str, float]:

@@ -101,7 +101,15 @@ def test_more_memory_is_used_once_it_has_stood_and_if_it_is_worth_a_reload(follo
     assert sum(one.kv_bytes for one in move.workers) == 19 * GIB
 
 
+def test_a_limit_that_no_plan_meets_gets_the_smallest(follow, caplog):
+    with caplog.at_level(logging.WARNING, "paddock"):
+        [move], _ = follow(Wishes(), *[limit(1)] * 100, size=ROOMY, start=limit(10))
+    assert [one.peak_bytes for one in move.workers] == [2 * GIB]
+    assert "even the smallest plan may need 2.0 GiB" in caplog.text
+
+
 def test_the_old_plan_stays_if_no_new_one_fits(follow, caplog):
     with caplog.at_level(logging.WARNING, "paddock"):
-        assert follow(Wishes(), limit(1), start=limit(10)) == ([], [])
+        large = replace(SIZE, weights=40 * GIB)
+        assert follow(Wishes(), {"memory_nodes": frozenset({0})}, size=large) == ([], [])
     assert "the old plan stays: not enough memory" in caplog.text

@@ -125,6 +125,18 @@ def test_status(server):
     assert re.search(rf"^0 +{server.workers[0].pid} +ready ", table, re.MULTILINE)
 
 
+def test_status_shows_teams(tiny_model, two_cores):
+    cpus = ",".join(map(str, two_cores[0] + two_cores[1]))
+    with Server(tiny_model, "--cpuset", cpus, "--tensor-parallel-size", 2) as server:
+        [worker] = server.workers
+        assert "2 threads in 2 teams" in server.log
+        table = run_paddock("status", "--grpc-port", server.grpc_port).stdout
+    assert [(tuple(team.cpus), team.threads) for team in worker.teams] == [
+        (c, 1) for c in two_cores
+    ]
+    assert re.search(rf"^ +team 1, 50% +{two_cores[1][0]}", table, re.MULTILINE)
+
+
 def test_status_watch_shows_speed(server):
     command = [PADDOCK, "status", "--watch", "--interval", "50ms", "--grpc-port", server.grpc_port]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:

@@ -64,7 +64,7 @@ def test_a_config_is_enough_to_plan_for_a_model(machine, tiny_model, tmp_path):
 
 
 def test_a_plan_gives_estimates_and_the_layouts_that_lost(machine, tiny_model):
-    write(machine, {"proc/cpuinfo": "vendor_id\t: AuthenticAMD\nflags\t: fma avx2 avx_vnni"})
+    write(machine, {"proc/cpuinfo": "vendor_id\t: AuthenticAMD\nflags\t: fma f16c avx2 avx_vnni"})
     arguments = tiny_model, "--sysroot", machine, "--workers", 1, "--kv-cache-size", "128KiB"
     found = planned(*arguments)
     speed, [warning] = found["estimate"], found["warnings"]

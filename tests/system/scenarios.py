@@ -219,5 +219,20 @@ def rewritten():
     return {"stages": stages, "answers": answers}
 
 
+def resized():
+    """The limit falls below the worker's peak, though not below what it has touched."""
+    with serving(
+        "--kv-cache-size", "1GiB", given=[cgroup("pod", memory_max="3G"), NODE_0]
+    ) as server:
+        expected, workers = generate(wait_for(server), 12), call(server, "/status")["workers"]
+        cgroup("pod", memory_max="1500M")
+        answers, deadline = [], time.monotonic() + 400
+        while workers[-1]["id"] == 0 and time.monotonic() < deadline:
+            answers.append(generate(server, 12) == expected)
+            workers += call(server, "/status")["workers"]
+        answers.append(generate(server, 12) == expected)
+    return {"before": workers[0], "after": workers[-1], "answers": answers}
+
+
 for name in SCENARIOS:
     print("RESULT", name, json.dumps(globals()[name]()), flush=True)

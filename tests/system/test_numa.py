@@ -10,7 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 BOOTS = [
-    ("two", ["rewritten", "plain", "side_by_side", "second_socket"]),
+    ("two", ["rewritten", "plain", "side_by_side", "second_socket", "resized"]),
     ("mixed", ["only_hbm", "spilling", "beside_cxl", "membind", "joined"]),
 ]
 NODE_0, NODE_1 = [0, 1, 2, 3], [4, 5, 6, 7]
@@ -103,6 +103,14 @@ def test_a_cpuset_and_a_quota_rewritten_under_load(seen):
     assert all(mask == NODE_1 for mask in workers[3]["masks"])
     assert workers[0]["pid"] == workers[1]["pid"] != workers[2]["pid"] == workers[3]["pid"]
     assert set(seen["rewritten"]["answers"]) == {True}
+
+
+def test_a_memory_limit_lowered_under_load(seen):
+    before, after = (
+        seen["resized"][when]["kv_cache"]["total_blocks"] for when in ("before", "after")
+    )
+    assert after < before / 2
+    assert set(seen["resized"]["answers"]) == {True}
 
 
 def test_a_joined_host_follows_its_own_cpuset(seen):
