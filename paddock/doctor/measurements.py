@@ -1,6 +1,7 @@
 """The measurements. Each pins its process and sets its memory policy, so it needs its own."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import time
@@ -22,6 +23,8 @@ from paddock.models.graph.measure import products
 from paddock.worker import _kernels
 from paddock.worker._kernels import Runtime, Sampling
 from paddock.worker.backends.interface import Segment
+from paddock.worker.cache.block_manager import BlockManager
+from paddock.worker.teams import start_runtime
 
 FORMATS = "f32", "f16", "bf16", "int8", "int4"
 # With less of its buffer on a node, a figure is not that node's.
@@ -86,7 +89,11 @@ def time_steps(
 ) -> StepSeconds:
     runtime = _start(placement, config.instruction_set)
     backend, chance = random_backend(shapes, config, runtime), np.random.default_rng(0)
-    pages, greedy = list(range(config.blocks)), (Sampling(SamplingParams(0)), 0.0, -1, -1, None)
+    store, greedy = backend.store, (Sampling(SamplingParams(0)), 0.0, -1, -1, None)
+    cache, budget = BlockManager(store.spec, config, store.stripes), config.max_num_batched_tokens
+    prompt, *tables = (
+        cache.allocate([], tokens // config.block_size) for tokens in [budget, *[context] * batch]
+    )
 
     def forward(segments: list[Segment]) -> None:
         # New tokens each time, or the same experts would stay in the cache.
@@ -94,9 +101,7 @@ def time_steps(
         backend.forward(chance.integers(shapes["vocab_size"], size=rows).tolist(), segments)
 
     def time_decode(streams: int) -> float:
-        each = context // config.block_size
-        tables = [pages[stream * each : (stream + 1) * each] for stream in range(streams)]
-        segments = [Segment(context - 1, 1, [table]) for table in tables]
+        segments = [Segment(context - 1, 1, [table]) for table in tables[:streams]]
 
         def step() -> None:
             forward(segments)
@@ -104,19 +109,17 @@ def time_steps(
 
         return _time(step, seconds)
 
-    prefill = _time(lambda: forward([Segment(0, config.max_num_batched_tokens, [pages])]), seconds)
+    prefill = _time(lambda: forward([Segment(0, budget, [prompt])]), seconds)
     # Pages that were never written would all be Linux's one page of zeros.
-    first = backend.store.copy_out([0], [])
-    for page in pages:
-        backend.store.copy_in([page], [], first)
+    first = store.copy_out(prompt[:1], [])
+    for page in itertools.chain(*tables):
+        store.copy_in([page], [], first)
     return StepSeconds(prefill, time_decode(1), time_decode(batch))
 
 
 def _start(placement: Placement, isa: str) -> Runtime:
     apply_placement(placement)
-    runtime = Runtime(isa, placement.thread_cpus)
-    runtime.pin_caller()
-    return runtime
+    return start_runtime(isa, placement)
 
 
 def _time(work: Callable[[], object], seconds: float) -> float:

@@ -48,7 +48,7 @@ class ScaledModel:
         vocabulary = math.ceil(self._shapes["vocab_size"] * part)
         shapes = {**self._shapes, "num_hidden_layers": layers, "vocab_size": vocabulary}
         budget = token_budget(self._config, machine.place(wishes).threads)
-        tokens, model = max(budget, _BATCH * self._context), weightless_model(shapes)
+        tokens, model = budget + _BATCH * self._context, weightless_model(shapes)
         config = replace(
             self._config,
             blocks=math.ceil(tokens / self._config.block_size),

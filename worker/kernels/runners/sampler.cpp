@@ -21,8 +21,8 @@ namespace {
 constexpr float kGreedyBelow = 1e-6f;
 // A thread takes so many tokens at a time. It is part of the arithmetic of log-probabilities.
 constexpr int kBlock = 4096;
-// The largest of each so many logits is kept, so that a search can skip most of them.
-constexpr int kStripe = 256;
+// The largest of each run of so many logits is kept, so that a search can skip most of them.
+constexpr int kRun = 256;
 // Top-p puts tokens in buckets by their distance from the peak. This one is for those that are too
 // light to be in the nucleus.
 constexpr int kLight = 255;
@@ -77,17 +77,17 @@ Candidates find_nucleus(Candidates candidates, int64_t wanted) {
   return {candidates.begin(), last};
 }
 
-// A row of logits, with the largest of each stripe.
+// A row of logits, with the largest of each run.
 struct Row {
   void start(const float* row, int vocabulary) {
     logits = row;
     size = vocabulary;
-    maxima.resize(divide_up(size, kStripe));
+    maxima.resize(divide_up(size, kRun));
   }
 
   void find_maxima(const KernelSet& kernels, int first, int end) {
-    for (int at = first / kStripe * kStripe; at < end; at += kStripe) {
-      maxima[at / kStripe] = kernels.maximum(logits + at, std::min(kStripe, size - at));
+    for (int at = first / kRun * kRun; at < end; at += kRun) {
+      maxima[at / kRun] = kernels.maximum(logits + at, std::min(kRun, size - at));
     }
   }
 
@@ -98,14 +98,14 @@ struct Row {
   }
 
   int likeliest() const {
-    const int stripe = std::ranges::find(maxima, peak) - maxima.begin();
-    return std::find(logits + stripe * kStripe, logits + size, peak) - logits;
+    const int run = std::ranges::find(maxima, peak) - maxima.begin();
+    return std::find(logits + run * kRun, logits + size, peak) - logits;
   }
 
   // The `count` likeliest tokens, in no order.
   Candidates find_top(int count, Candidate* top) const {
     if (count == 0) return {};
-    // So many stripes have a token at least as likely as the bar.
+    // So many runs have a token at least as likely as the bar.
     float bar = std::numeric_limits<float>::lowest();
     if (count < std::ssize(maxima)) {
       std::vector<float> ranked = maxima;
@@ -117,9 +117,9 @@ struct Row {
       std::nth_element(top, top + count - 1, top + found);
       found = count;
     };
-    for (int first = 0; first < size; first += kStripe) {
-      if (maxima[first / kStripe] < bar) continue;
-      for (int token = first, end = std::min(size, first + kStripe); token < end; ++token) {
+    for (int first = 0; first < size; first += kRun) {
+      if (maxima[first / kRun] < bar) continue;
+      for (int token = first, end = std::min(size, first + kRun); token < end; ++token) {
         if (!(logits[token] >= bar)) continue;
         top[found++] = {logits[token], token, 0};
         if (found == 2 * count + 64) {
@@ -439,11 +439,12 @@ std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride,
   const int rows = requests.size(), blocks = divide_up(vocabulary, kBlock);
   // On one thread, a row stays in its cache from pass to pass, and needs no barrier between them.
   if (2 * rows > runtime.pool.threads() || blocks == 1) {
-    runtime.pool.run(rows, [&](int row) {
+    const auto run_row = [&](int row) {
       static thread_local RowSampler sampler;
       start(sampler, row);
       sampler.run_alone();
-    });
+    };
+    runtime.pool.run(rows, run_row, "sample");
     return samples;
   }
   static thread_local std::deque<RowSampler> shared;
@@ -451,8 +452,8 @@ std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride,
   std::vector<RowSampler*> going;
   for (int row = 0; row < rows; ++row) start(*going.emplace_back(&shared[row]), row);
   while (!going.empty()) {
-    runtime.pool.run(going.size() * blocks,
-                     [&](int chunk) { going[chunk / blocks]->run_block(chunk % blocks); });
+    const auto run_block = [&](int chunk) { going[chunk / blocks]->run_block(chunk % blocks); };
+    runtime.pool.run(going.size() * blocks, run_block, "sample");
     std::erase_if(going, std::mem_fn(&RowSampler::is_done));
   }
   return samples;
