@@ -30,10 +30,6 @@ _LARGE_HOST_CORES = 32
 _LEAST_PIECE = 8
 
 
-class _TooFewCores(PlacementError):
-    pass
-
-
 def plan(
     topology: Topology, limits: Limits, wishes: Wishes | None = None, model: ModelSize | None = None
 ) -> Plan:
@@ -151,36 +147,47 @@ class _Planner:
     def _fit(self, domains: list[Group]) -> tuple[_Workers, Estimate | None]:
         most, groups_for = self._choices(domains)
         wishes = self._wishes
+        is_open = not (wishes.workers or wishes.cores_per_worker or wishes.teams)
+
+        def lacks_cores(count: int) -> bool:
+            return min(map(len, groups_for(count))) < (wishes.teams or 1)
 
         def overflows(count: int) -> bool:
             try:
                 self._place(groups_for(count), go_far=False)
-            except (DoesNotFit, _TooFewCores):
+            except DoesNotFit:
                 return True
             return False
 
+        if is_open and not self._work and wishes.optimize == "latency":
+            most = 1
+        while not wishes.workers and most > 1 and lacks_cores(most):
+            most -= 1
         count = most
         if not wishes.workers and overflows(most):
             count = max(1, bisect_left(range(1, most), True, key=overflows))
-        if go_far := overflows(count):
-            self._reasons.append("memory spills to farther nodes: the nearest are too small")
-        is_open = not (wishes.workers or wishes.cores_per_worker or wishes.teams)
-        if is_open and not self._work and wishes.optimize == "latency" and not go_far:
-            count = most = 1
-        layouts = [self._place(groups_for(count), go_far)]
+        layouts = [self._place(groups_for(count), go_far := overflows(count))]
         if count < most:
             self._alternatives.append(Alternative(most, 0, None, "so many copies do not fit"))
         if is_open and self._work:
-            for other in self._other_counts(most, count):
+            others = list(map(groups_for, self._other_counts(most, count)))
+            # Under a quota, its few threads may yet do better with the memory of all nodes.
+            fast = [
+                core for core in chain(*domains) if core.speed_class == domains[0][0].speed_class
+            ]
+            others += [[fast]] if len(fast) > len(groups_for(1)[0]) else []
+            for groups in others:
                 with contextlib.suppress(DoesNotFit):
-                    layouts.append(self._place(groups_for(other), go_far=False))
+                    layouts.append(self._place(groups, go_far=False))
         workers, speed = self._choose(layouts, self._work) if self._work else (layouts[0], None)
-        if is_open:
-            self._explain_count(len(workers), len(domains), len(layouts) > 1)
-        if count < most and len(workers) == count:
+        if count < most and workers is layouts[0]:
             self._reasons.append(
                 f"{counted(count, 'worker')}, not {most}: more copies of the model do not fit"
             )
+        elif is_open:
+            self._explain_count(workers)
+        if go_far and workers is layouts[0]:
+            self._reasons.append("memory spills to farther nodes: the nearest are too small")
         return workers, speed
 
     def _other_counts(self, domains: int, fitting: int) -> list[int]:
@@ -256,14 +263,14 @@ class _Planner:
         count = 1
         while count < threads and sum(map(len, domains[:count])) <= threads:
             count += 1
-        return domains[: max(count, self._wishes.workers or 0)]
+        return domains[: max(count, (self._wishes.workers or 1) * (self._wishes.teams or 1))]
 
     def _place(self, groups: list[Group], go_far: bool) -> _Workers:
         if not self._wishes.gpus:
             groups = sorted(groups, key=_cpus_of)
         sizes, teams = [len(group) for group in groups], self._wishes.teams or 1
         if min(sizes) < teams:
-            raise _TooFewCores(
+            raise PlacementError(
                 f"--tensor-parallel-size {teams} needs a core for each team, but the worker on "
                 f"CPUs {format_list(_cpus_of(min(groups, key=len)))} has {min(sizes)}"
             )
@@ -280,16 +287,13 @@ class _Planner:
         shares = splitting.apportion(threads, [len(team) for team in teams])
         return [(_cpus_of(team),) * share for team, share in zip(teams, shares, strict=True)]
 
-    def _explain_count(self, workers: int, domains: int, had_choice: bool) -> None:
-        if workers == domains:
-            hybrid = len({core.speed_class for core in self._cores}) > 1
-            self._reasons.append(
-                f"{counted(workers, 'worker')}: one for each NUMA node in use"
-                + (", with fast and slow cores apart" if hybrid else "")
-            )
-        elif had_choice or self._wishes.optimize == "latency":
-            goal = self._wishes.optimize
-            self._reasons.append(f"{counted(workers, 'worker')}: the best for --optimize {goal}")
+    def _explain_count(self, workers: _Workers) -> None:
+        cores = [self._hardware.cores(worker.cpus) for worker in workers]
+        why = f"the best for --optimize {self._wishes.optimize}"
+        if len(splitting.find_domains(chain(*cores))) == len(workers):
+            is_hybrid = len({core.speed_class for core in chain(*cores)}) > 1
+            why = "one for each NUMA node in use" + ", with fast and slow cores apart" * is_hybrid
+        self._reasons.append(f"{counted(len(workers), 'worker')}: {why}")
 
     def _explain_teams(self, workers: _Workers) -> None:
         if teams := self._wishes.teams:

@@ -181,7 +181,7 @@ def test_shares_follow_cores_bandwidth_and_room(tmp_path):
 def test_teams_under_a_quota_keep_to_their_own_cores(planned):
     machine, limits = {"smt": 1}, {"cpu_quota": Bound(3, "cpu.max of /pod")}
     [worker] = planned(machine, limits, teams=2).workers
-    assert [team.thread_cpus for team in worker.teams] == [((0, 1),) * 2, ((2, 3),)]
+    assert [team.thread_cpus for team in worker.teams] == [((0, 1, 2, 3),) * 2, ((4, 5, 6, 7),)]
     with pytest.raises(PlacementError, match=r"--tensor-parallel-size 4: cpu.max of /pod allows 3"):
         planned(machine, limits, teams=4)
 
