@@ -54,7 +54,7 @@ def read_node(placement: Placement, isa: str, node: int, size: int, seconds: flo
     read = fastest_reader(runtime, size, rounds=2)
     gained = {n: now - before.get(n, 0) for n, now in observe(os.getpid()).bytes_by_node.items()}
     if gained and (share := gained.get(node, 0) / sum(gained.values())) < _LEAST_ON_NODE:
-        raise PaddockError(f"Linux put only {max(0, share):.0%} of the buffer on node {node}")
+        raise PaddockError(f"Linux put {max(0, share):.0%} of the buffer on node {node}")
     return _median(read, seconds)
 
 
