@@ -32,7 +32,7 @@ _XEONS = {
 _EPYCS = {
     (23, 0x00): Cpu("EPYC Naples", 171, 12, 2.6, "avx2"),
     (23, 0x30): Cpu("EPYC Rome", 205, 14, 2.9, "avx2"),
-    (25, 0x00): Cpu("EPYC Milan", 205, 16, 3.1, "avx2"),
+    (25, 0x00): Cpu("EPYC Milan", 205, 18, 3.1, "avx2"),
     (25, 0x10): Cpu("EPYC Genoa", 461, 20, 3.4, "avx512-bf16"),
     (26, 0x00): Cpu("EPYC Turin", 576, 24, 3.6, "avx512-bf16"),
 }
