@@ -1,13 +1,13 @@
 // Gathers the arithmetic into the KernelSet of the instruction set that includes this file.
 #pragma once
 
-#include "math/attention.h"
-#include "math/float_linear.h"
-#include "math/packing.h"
-#include "math/quantized_linear.h"
+#include "math/attention/attention.h"
+#include "math/linear/float_linear.h"
+#include "math/weights/packing.h"
+#include "math/linear/quantized_linear.h"
 #include "math/recurrent.h"
 #include "math/rowwise.h"
-#include "math/unpacking.h"
+#include "math/weights/unpacking.h"
 
 namespace paddock {
 namespace {

@@ -2,9 +2,9 @@
 // As in packing.h, every instruction set gives the same bits.
 #pragma once
 
-#include "math/gguf_blocks.h"
-#include "math/gguf_grids.h"
-#include "math/packing.h"
+#include "math/weights/gguf_blocks.h"
+#include "math/weights/gguf_grids.h"
+#include "math/weights/packing.h"
 
 namespace paddock {
 namespace {

@@ -1,7 +1,7 @@
 // SVE with the bf16 and i8mm extensions, as on Graviton 3 and 4.
-#include "isa/sve_registers.h"
-#include "math/float_linear.h"
-#include "math/quantized_linear.h"
+#include "isa/arm/sve_registers.h"
+#include "math/linear/float_linear.h"
+#include "math/linear/quantized_linear.h"
 
 namespace paddock {
 namespace {

@@ -1,6 +1,6 @@
 // AVX-512 with its bf16 dot product.
-#include "isa/avx512_registers.h"
-#include "math/float_linear.h"
+#include "isa/x86/avx512_registers.h"
+#include "math/linear/float_linear.h"
 
 namespace paddock {
 namespace {

@@ -5,7 +5,7 @@
 // beside it, and prefill and decode are the same arithmetic.
 #pragma once
 
-#include "math/kv_tiles.h"
+#include "math/attention/kv_tiles.h"
 #include "math/softmax.h"
 
 namespace paddock {

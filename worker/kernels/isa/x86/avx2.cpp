@@ -1,4 +1,4 @@
-#include "isa/avx2_registers.h"
+#include "isa/x86/avx2_registers.h"
 #include "math/all.h"
 
 namespace paddock {

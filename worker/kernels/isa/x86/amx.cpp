@@ -3,8 +3,8 @@
 // Tiles 0 to 3 are sums, for two halves of the rows by two panels; 4 and 5 are the halves' inputs,
 // and 6 and 7 the panels' weights. A half always has sixteen rows, and those past the task's are
 // ignored.
-#include "isa/avx512_registers.h"
-#include "math/float_linear.h"
+#include "isa/x86/avx512_registers.h"
+#include "math/linear/float_linear.h"
 
 namespace paddock {
 namespace {

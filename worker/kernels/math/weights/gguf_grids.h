@@ -2,7 +2,7 @@
 // and four in IQ3. All but IQ1_M have an f16 unit, which comes last here.
 #pragma once
 
-#include "math/block_reading.h"
+#include "math/weights/block_reading.h"
 
 namespace paddock {
 namespace {

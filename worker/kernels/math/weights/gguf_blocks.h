@@ -2,7 +2,7 @@
 // first whole word, so a scale that the file has before it comes last here.
 #pragma once
 
-#include "math/block_reading.h"
+#include "math/weights/block_reading.h"
 
 namespace paddock {
 namespace {

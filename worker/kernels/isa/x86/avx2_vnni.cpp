@@ -1,6 +1,6 @@
 // AVX-VNNI: the byte dot product without AVX-512.
-#include "isa/avx2_registers.h"
-#include "math/quantized_linear.h"
+#include "isa/x86/avx2_registers.h"
+#include "math/linear/quantized_linear.h"
 
 namespace paddock {
 namespace {

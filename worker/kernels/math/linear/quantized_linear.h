@@ -3,7 +3,7 @@
 #pragma once
 
 #include "math/number_formats.h"
-#include "math/tiling.h"
+#include "math/linear/tiling.h"
 
 namespace paddock {
 namespace {

@@ -1,6 +1,6 @@
 // AVX-512 with its byte dot product.
-#include "isa/avx512_registers.h"
-#include "math/quantized_linear.h"
+#include "isa/x86/avx512_registers.h"
+#include "math/linear/quantized_linear.h"
 
 namespace paddock {
 namespace {

@@ -1,5 +1,5 @@
 // Plain SVE. It gives the same bits as NEON, at any vector length.
-#include "isa/sve_registers.h"
+#include "isa/arm/sve_registers.h"
 #include "math/all.h"
 
 namespace paddock {

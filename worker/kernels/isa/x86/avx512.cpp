@@ -1,5 +1,5 @@
 // AVX-512 without VNNI or bf16. It gives the same bits as AVX2.
-#include "isa/avx512_registers.h"
+#include "isa/x86/avx512_registers.h"
 #include "math/all.h"
 
 namespace paddock {
