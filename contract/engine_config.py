@@ -27,7 +27,7 @@ class EngineConfig:
     weights: _Weights = setting(
         "auto", "The weights' format in memory; auto is the checkpoint's own.", alias="dtype"
     )
-    instruction_set: str = setting("auto", "Force other kernels, such as avx2 or amx.", "NAME")
+    instruction_set: str = setting("auto", "Force other kernels, such as avx2.", "NAME")
     block_size: BlockSize = setting(16, "Tokens in a KV block, a multiple of 16.", "N")
     kv_cache_dtype: _KvFormat = setting("auto", "The KV cache's format; auto is f16.")
     max_model_len: Count = setting(

@@ -63,7 +63,7 @@ _NEEDS = {
 # kernels, and the others from their instructions' rates, at a like share of the peak.
 _FORMATS = "f32", "f16", "bf16", "int8", "int4"
 _PRODUCTS = {
-    "amx": (27, 27, 120, 130, 110),
+    "amx": (27, 120, 120, 130, 110),
     "avx512-bf16": (27, 27, 30, 45, 50),
     "avx512-vnni": (27, 27, 27, 45, 50),
     "avx512": (27, 27, 27, 32, 45),

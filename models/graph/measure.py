@@ -14,8 +14,8 @@ _SLAB = 64
 # Quantized weights have an f16 scale for each 32, and some an f16 offset.
 _WEIGHT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _OFFSET_BITS = 0.5
-# A slab of a product's input, in the widest form that a vector instruction set rounds it to.
-_ROUNDED_BYTES = {"f32": 0, "f16": 0, "bf16": 128, "int8": 152, "int4": 88}
+# A slab of a product's input, in the widest form that any instruction set rounds it to.
+_ROUNDED_BYTES = {"f32": 0, "f16": 128, "bf16": 128, "int8": 152, "int4": 128}
 
 
 class Sizes(NamedTuple):

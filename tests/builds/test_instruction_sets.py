@@ -55,7 +55,7 @@ def test_x86_machine_code_on_an_emulated_xeon():
     assert " ".join(sets) == "amx avx512-vnni avx512-bf16 avx512 avx2-vnni avx2 portable"
     assert sets["avx512"] == sets["avx2"]
     assert sets["avx512-vnni"] == sets["avx2-vnni"]
-    assert sets["amx"][1] == sets["avx512-vnni"][1]
+    assert sets["avx512-bf16"][1] == sets["avx512-vnni"][1]
 
 
 def test_auto_passes_over_each_kind_of_broken_kernel():

@@ -68,7 +68,9 @@ def test_its_arithmetic_is_near_the_kernels(tmp_path, family, monkeypatch):
         save_family(tmp_path, family),
         {"max_model_len": 512, "max_num_batched_tokens": 200},
     )
-    expected = scores(make_engine(folder, kv_cache_dtype="f32", **changes))
+    expected = scores(
+        make_engine(folder, kv_cache_dtype="f32", instruction_set="portable", **changes)
+    )
     narrow = scores(make_engine(folder, backend="torch", device="cpu:0", **changes))
     assert 0 < np.abs(narrow - expected).mean() < 0.04
     monkeypatch.setattr(torch_attention, "_MOST_SLOTS", 64)

@@ -82,7 +82,7 @@ def dequantize(
 
 @functools.cache
 def gguf_grid(name: str) -> NDArray[np.uint32]:
-    """The runs of levels that GGUF's smallest types index, as math/gguf_grids.h wants them."""
+    """The runs of levels that GGUF's smallest types index, as gguf_grids.h wants them."""
     if not name.startswith(("iq1", "iq2", "iq3")):
         return NO_GRID
     import gguf.quants

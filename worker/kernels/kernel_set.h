@@ -43,8 +43,9 @@ static constexpr int value_bits(Format format) {
 static constexpr int header_bytes(Format format) {
   return format == Format::offset4 ? 2 * kScaleBytes : value_bits(format) < 16 ? kScaleBytes : 0;
 }
+static constexpr int group_bytes(Format format) { return kGroup * kLanes * value_bits(format) / 8; }
 static constexpr int slab_bytes(Format format) {
-  return kSlab * kLanes * value_bits(format) / 8 + header_bytes(format);
+  return kSlab / kGroup * group_bytes(format) + header_bytes(format);
 }
 
 // Twice the values of MXFP4's four-bit floats, which makes them whole.
@@ -101,7 +102,8 @@ struct LinearKernel {
 
 // One head's share of the KV cache. A tile holds kLanes positions: keys as [padded_head][lane], so
 // that positions fill the lanes, then values as [position][padded_head]. In int8 there follow an
-// f32 scale for each key and then one for each value.
+// f32 scale for each key and then one for each value. An Upgrade lays the same bytes out its own
+// way.
 static constexpr size_t kv_tile_bytes(Format format, int padded_head) {
   return 2 * kLanes * (padded_head * value_bits(format) / 8 + (format == Format::int8 ? 4 : 0));
 }
@@ -206,13 +208,15 @@ struct KernelSet {
   LinearKernel linear[7];        // by Format
 };
 
-// What an extension of an instruction set does better. An entry without `multiply` changes nothing.
-struct LinearUpgrade {
-  LinearKernel bf16{}, int8{}, int4{}, offset4{}, fp4{};
+// What an extension of an instruction set does better. An empty entry changes nothing.
+struct Upgrade {
+  LinearKernel bf16{}, f16{}, int8{}, int4{}, offset4{}, fp4{};
+  // For both 16-bit caches. It multiplies in bf16, so it would gain nothing by keeping f16.
+  AttentionKernel attention{};
 };
 
 extern const KernelSet kPortable, kAvx2, kAvx512, kNeon, kSve128, kSve256, kSve512;
-extern const LinearUpgrade kAvx2Vnni, kAvx512Vnni, kAvx512Bf16, kAmx;
-extern const LinearUpgrade kSveMatrix128, kSveMatrix256, kSveMatrix512;
+extern const Upgrade kAvx2Vnni, kAvx512Vnni, kAvx512Bf16, kAmx;
+extern const Upgrade kSveMatrix128, kSveMatrix256, kSveMatrix512;
 
 }  // namespace paddock

@@ -3,7 +3,7 @@
 #include <sys/syscall.h>
 
 typedef unsigned long u64;
-extern char elf[];
+extern char head[], elf[];
 
 // Nothing is paged, so a mapping of kLarge or more gets only kLent, and is reused when unmapped.
 enum { kStack = 0xFF0000, kLarge = 128 << 20, kLent = 16 << 20, kMemory = 1 << 30 };
@@ -53,6 +53,7 @@ long system_call(u64 a, u64 b, u64 c, u64 number) {
       if (b >= kLarge && spares < 100) spare[spares++] = a;
       return 0;
     case SYS_brk:
+      if (a > (u64)head) return heap;
       if (a > heap) zero(heap, a - heap);
       return a ? heap = a : heap;
     case SYS_arch_prctl:  // sets FS; the request for AMX is simply granted

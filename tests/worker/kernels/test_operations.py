@@ -32,7 +32,8 @@ each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets(
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 FORMATS = list(_kernels.Format.__members__)
 NAMES = itertools.count()
-F32_EPSILON = 2.0**-24
+F32_EPSILON, BF16_EPSILON = 2.0**-24, 2.0**-8
+BF16_ATTENTION = {"amx", "avx512-bf16", "sve-bf16-i8mm"}  # over either cache of 16 bits
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,10 @@ def test_linear(isa, rows, inputs, parts, stored_as, weights):
     x = random(rows, inputs)
     # Each side's sum of n terms errs by at most n roundings of the terms' total size.
     sizes = x.abs() @ torch.cat([matrix.values.float() for matrix in matrices]).abs().T
-    assert (
-        (twins.native(x) - twins.reference(x)).abs() <= (3 * inputs + 8) * F32_EPSILON * sizes
-    ).all()
+    most = (3 * inputs + 8) * F32_EPSILON * sizes
+    if isa == "amx" and weights not in ("bf16", "f32"):  # it takes each weight to a near bf16
+        most += 1.3 * BF16_EPSILON * x.abs() @ twins.reference(torch.eye(inputs)).abs()
+    assert ((twins.native(x) - twins.reference(x)).abs() <= most).all()
 
 
 @each_instruction_set
@@ -215,9 +217,8 @@ def attention_twins(
     sinks=(),
 ):
     cache = ops.KvLayer("", kv_heads, head_size, window)
-    op = ops.Attention(
-        cache, head_size**-0.5, tuple(slopes), vector(torch.tensor(sinks)) if sinks else None
-    )
+    scale = 0.5 ** (head_size.bit_length() // 2)  # it leaves a query exact in bf16
+    op = ops.Attention(cache, scale, tuple(slopes), vector(torch.tensor(sinks)) if sinks else None)
     return Twins(
         isa,
         lambda x: Node(op, kv_heads * group * head_size, (x,)),
@@ -256,8 +257,11 @@ def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chu
             if length > start
         ]
         x = torch.randn(sum(segment.tokens for segment in segments), twins.source.width) * 2
+        most = 1e-4
+        if isa in BF16_ATTENTION and kv in ("bf16", "f16"):
+            x, most = x.bfloat16().float(), 0.02  # the softmax is still rounded
         torch.testing.assert_close(
-            twins.native(x, segments), twins.reference(x, segments), rtol=1e-4, atol=1e-4
+            twins.native(x, segments), twins.reference(x, segments), rtol=most, atol=most
         )
 
 
@@ -287,7 +291,8 @@ def test_the_cache_rounds_like_torch_and_saturates(isa):
     twins = attention_twins(isa, 1, 1, 512, blocks=200)
     x = torch.cat([torch.zeros(200, 1024), values], dim=1)
     seen = twins.native(x, [Segment(0, 1, [[block]]) for block in range(200)])
-    assert torch.equal(seen, values.clamp(-65504, 65504).half().float())
+    kept = values.bfloat16() if isa in BF16_ATTENTION else values.clamp(-65504, 65504).half()
+    assert torch.equal(seen, kept.float())
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ constexpr int kTileRows = 3;
 
 inline void settle(RegBits&) {}
 inline void add_product(Reg& sum, Reg a, Reg b) { sum = a * b + sum; }
+inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) { return x * scale + shift; }
 inline RegBits widen_u16(const uint16_t* from) {
   return RegBits{from[0], from[1], from[2], from[3]};
 }

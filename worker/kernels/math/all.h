@@ -3,16 +3,16 @@
 
 #include "math/attention/attention.h"
 #include "math/linear/float_linear.h"
-#include "math/weights/packing.h"
 #include "math/linear/quantized_linear.h"
 #include "math/recurrent.h"
 #include "math/rowwise.h"
+#include "math/weights/packing.h"
 #include "math/weights/unpacking.h"
 
 namespace paddock {
 namespace {
 
-template <class Int8Dot, template <Format> class Dot4>
+template <class Int8Dot, template <Format> class Dot4, template <class> class Product = Quantized>
 constexpr KernelSet kKernelSet = {
     .normalize = normalize,
     .rotate = rotate,
@@ -29,9 +29,9 @@ constexpr KernelSet kKernelSet = {
     .attention = {kAttention<Format::bf16>, kAttention<Format::f16>, kAttention<Format::f32>,
                   kAttention<Format::int8>},
     .linear = {kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,
-               kLinear<Widened<Format::f32>>, kLinear<Quantized<Int8Dot>>,
-               kLinear<Quantized<Dot4<Format::int4>>>, kLinear<Quantized<Dot4<Format::offset4>>>,
-               kLinear<Quantized<Dot4<Format::fp4>>>}};
+               kLinear<Widened<Format::f32>>, kLinear<Product<Int8Dot>>,
+               kLinear<Product<Dot4<Format::int4>>>, kLinear<Product<Dot4<Format::offset4>>>,
+               kLinear<Product<Dot4<Format::fp4>>>}};
 
 }  // namespace
 }  // namespace paddock

@@ -7,7 +7,9 @@
 namespace paddock {
 namespace {
 
-// Within a few units in the last place; exactly 0 from -88 down and exactly 1 at 0.
+// Within a few units in the last place, or 6e-5 with four terms. It is exactly 0 from -88 down and
+// exactly 1 at 0.
+template <int kTerms = 7>
 PADDOCK_INLINE Vec exp(Vec x) {
   x = min(broadcast(88.0f), max(broadcast(-88.0f), x));
   // Rounds x / ln 2 to an integer n, and leaves n + 127 in the low bits.
@@ -17,9 +19,11 @@ PADDOCK_INLINE Vec exp(Vec x) {
   // ln 2 in two parts, the first so short that its product with n is exact.
   Vec rest = multiply_add(n, broadcast(-0.693359375f), x);
   rest = multiply_add(n, broadcast(2.12194440e-4f), rest);
-  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  Vec series = broadcast(1.0f / 5040);
-  PADDOCK_UNROLL for (float term : kTaylor) series = multiply_add(series, rest, broadcast(term));
+  constexpr float kFactorials[] = {1, 1, 2, 6, 24, 120, 720, 5040};
+  Vec series = broadcast(1 / kFactorials[kTerms]);
+  PADDOCK_UNROLL for (int i = kTerms - 1; i >= 0; --i) {
+    series = multiply_add(series, rest, broadcast(1 / kFactorials[i]));
+  }
   return series * shift_bits_left(biased, 23);
 }
 

@@ -1,9 +1,10 @@
 // Sixteen floats, over the registers of whichever instruction set includes this file.
 //
 // The includer first defines the types of isa/registers.h; the functions add_product, widen_f16,
-// narrow_f16, widen_u16 and widen_i8; look_up, which takes each byte as an index into a table of
-// sixteen; settle, which makes the compiler finish a sum where it stands, so that a tile is not
-// reordered until it spills; and the constants kAccumulators and kTileRows.
+// narrow_f16, widen_u16 and widen_i8; scale_and_shift, a multiply-add that may overwrite its first
+// operand; look_up, which takes each byte as an index into a table of sixteen; settle, which makes
+// the compiler finish a sum where it stands, so that a tile is not reordered until it spills; and
+// the constants kAccumulators and kTileRows.
 //
 // All of math/ has internal linkage and calls no inline function of the standard library, so that
 // no wide instruction can reach another instruction set's path through the linker.

@@ -53,8 +53,8 @@ class Operands {
 };
 
 class Linear : Operands {
-  // More rows than any set's tile.
-  static constexpr int kRows = kMaxTileRows + 3, kSlabs = 2, kInputs = kSlabs * kSlab;
+  // More rows than any set's tile, and enough for it to unpack its weights.
+  static constexpr int kRows = 49, kSlabs = 2, kInputs = kSlabs * kSlab;
 
  public:
   Linear(std::byte* memory, Format format) : Operands(memory), format_(format) {
@@ -82,7 +82,7 @@ class Linear : Operands {
     const LinearKernel& kernel = kernels.linear[static_cast<int>(format_)];
     const LinearTask all = start(kernel);
     LinearTask task = all;
-    task.carried = zeros<float>(kMaxTileRows * kSlab).data();
+    task.carried = zeros<float>((kRows + kMaxTileRows) * kSlab).data();
     task.slabs = 1;
     task.end_row = 0;
     for (int rows : {1, 2, 3, 4, 5, kRows - 15}) {

@@ -13,6 +13,7 @@ constexpr int kTileRows = 6;
 
 inline void settle(RegBits& value) { asm volatile("" : "+w"(value)); }
 inline void add_product(Reg& sum, Reg a, Reg b) { sum = vfmaq_f32(sum, a, b); }
+inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) { return vfmaq_f32(shift, x, scale); }
 inline RegBits widen_u16(const uint16_t* from) { return vmovl_u16(vld1_u16(from)); }
 inline Reg widen_f16(const uint16_t* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
@@ -28,20 +29,20 @@ inline RegInts widen_i8(const int8_t* from) {
 inline RegBits look_up(RegBits table, RegBits indices) {
   return (RegBits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
-inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
-  return (RegBits)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+inline RegBits load_sixteen(const int8_t* from) { return (RegBits)vld1q_s8(from); }
+template <int kLane>
+inline RegBits dot_lane(RegBits sum, RegBits weights, RegBits inputs) {
+  return (RegBits)vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs, kLane);
 }
 
 }  // namespace
 }  // namespace paddock
 
+#include "isa/arm/lane_dot.h"
 #include "math/all.h"
 
 namespace paddock {
 
-template <Format kFormat>
-using Dot = ByteDot<kFormat, dot_bytes, true>;
-
-constinit const KernelSet kNeon = kKernelSet<Dot<Format::int8>, Dot>;
+constinit const KernelSet kNeon = kKernelSet<LaneDot<Format::int8>, LaneDot, LaneProduct>;
 
 }  // namespace paddock

@@ -1,19 +1,28 @@
 // Plain SVE. It gives the same bits as NEON, at any vector length.
 #include "isa/arm/sve_registers.h"
-#include "math/all.h"
 
 namespace paddock {
 namespace {
 
-inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
-  return bits(svdot(signed_lanes(sum), signed_bytes(weights), signed_bytes(inputs)));
+// SVE spreads a word as it loads it. Its indexed form can name only eight registers, and GCC
+// copies.
+inline const int8_t* load_sixteen(const int8_t* from) { return from; }
+template <int kLane>
+inline RegBits dot_lane(RegBits sum, RegBits weights, const int8_t* inputs) {
+  int32_t four;
+  __builtin_memcpy(&four, inputs + 4 * kLane, sizeof four);
+  return bits(svdot(signed_lanes(sum), signed_bytes(weights), svreinterpret_s8(svdup_s32(four))));
 }
 
-template <Format kFormat>
-using Dot = ByteDot<kFormat, dot_bytes, true>;
-
 }  // namespace
+}  // namespace paddock
 
-constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) = kKernelSet<Dot<Format::int8>, Dot>;
+#include "isa/arm/lane_dot.h"
+#include "math/all.h"
+
+namespace paddock {
+
+constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
+    kKernelSet<LaneDot<Format::int8>, LaneDot, LaneProduct>;
 
 }  // namespace paddock

@@ -1,76 +1,144 @@
 // SVE with the bf16 and i8mm extensions, as on Graviton 3 and 4.
+//
+// In each 128 bits, their matrix instructions multiply two outputs by two rows over two lines of a
+// panel, which is twice the work of a dot product. An odd last row takes dot products, which are
+// defined to give the same bits.
 #include "isa/arm/sve_registers.h"
-#include "math/linear/float_linear.h"
+#include "math/attention/bf16_attention.h"
 #include "math/linear/quantized_linear.h"
 
 namespace paddock {
 namespace {
 
-inline Reg dot_bf16(Reg sum, RegBits inputs, RegBits weights) {
-  return svbfdot(floats(sum), svreinterpret_bf16(lanes(inputs)),
-                 svreinterpret_bf16(lanes(weights)));
+// The even or the odd lanes of a and b, in turn.
+template <class Lanes>
+PADDOCK_INLINE Lanes interleave(bool odd, Lanes a, Lanes b) {
+  const svuint32_t left = lanes((RegBits)a), right = lanes((RegBits)b);
+  return (Lanes)RegBits(odd ? svtrn2(left, right) : svtrn1(left, right));
 }
 
-// In each 128 bits, the even or the odd lanes of a and b, in turn.
-inline RegBits evens(RegBits a, RegBits b) { return svtrn1(lanes(a), lanes(b)); }
-inline RegBits odds(RegBits a, RegBits b) { return svtrn2(lanes(a), lanes(b)); }
+// Two rows share two registers: the first has their even outputs, and the second their odd ones.
+struct RowPairs {
+  static constexpr bool is_paired(int r, int rows) { return r < rows / 2 * 2; }
 
-inline svuint64_t spread_eight(const int8_t* values) {
+  static PADDOCK_INLINE Reg by_output(int r, int rows, Reg values) {
+    return is_paired(r, rows) ? interleave(r % 2, values, values) : values;
+  }
+
+  template <class OfRow>
+  static PADDOCK_INLINE auto by_row(int r, int rows, OfRow of_row) {
+    return is_paired(r, rows) ? interleave(false, of_row(r & ~1), of_row(r | 1)) : of_row(r);
+  }
+
+  template <int kCount, int kWidth>
+  static PADDOCK_INLINE void reorder(Vec (&sums)[kCount][kWidth]) {
+    PADDOCK_UNROLL for (int r = 0; r + 1 < kCount; r += 2) {
+      PADDOCK_UNROLL for (int i = 0; i < kWidth * kRegs; ++i) {
+        Reg &a = sums[r][i / kRegs].reg[i % kRegs], &b = sums[r + 1][i / kRegs].reg[i % kRegs];
+        const Reg evens = interleave(false, a, b);
+        b = interleave(true, a, b);
+        a = evens;
+      }
+    }
+  }
+};
+
+PADDOCK_INLINE svuint64_t spread_eight(const std::byte* from) {
   uint64_t eight;
-  __builtin_memcpy(&eight, values, sizeof eight);
+  __builtin_memcpy(&eight, from, sizeof eight);
   return svdup_u64(eight);
 }
 
-// USMMLA multiplies two outputs by two rows over eight inputs, twice the work of a dot product.
-// Interleaving two quads gives its weights, and the same step at the end sorts its sums back into
-// rows. An odd last row takes dot products, which give the same integers.
+// Adds the products of two lines and eight bytes of each row, to sum(r, reg) in RowPairs.
+template <bool kInterleaved, int kCount, int kWide, class Sum, class Line, class Matrix, class Dot>
+PADDOCK_INLINE void add_lines(Sum sum, const std::byte* input, size_t stride, Line line,
+                              Matrix matrix, Dot dot) {
+  static_assert(!kInterleaved || kCount % 2 == 0);
+  RegBits rows[kCount / 2 + 1];
+  PADDOCK_UNROLL for (int pair = 0; pair < kCount / 2; ++pair, input += 2 * stride) {
+    rows[pair] = svreinterpret_u32(svtrn1(spread_eight(input), spread_eight(input + stride)));
+  }
+  PADDOCK_UNROLL for (int reg = 0; reg < kWide; ++reg) {
+    const RegBits lines[] = {line(0, reg), line(1, reg)};
+    PADDOCK_UNROLL for (int r = 0; r < kCount / 2 * 2; ++r) {
+      matrix(sum(r, reg), kInterleaved ? lines[r % 2] : interleave(r % 2, lines[0], lines[1]),
+             rows[r / 2]);
+    }
+    PADDOCK_UNROLL for (int i = 0; i < kCount % 2 * 2; ++i) {
+      dot(sum(kCount - 1, reg), lines[i], broadcast_bits(input + 4 * i));
+    }
+  }
+}
+
+struct Bf16Matrix {
+  using Layout = RowPairs;
+  static constexpr int kPairs = 2;
+
+  static PADDOCK_INLINE RegBits weights(const std::byte* lines, int i, int reg) {
+    return (RegBits)interleave(i, load(lines).reg[reg], load(lines + sizeof(Vec)).reg[reg]);
+  }
+
+  template <bool kUnpacked = false, int kCount, int kWidth, class Panel>
+  static PADDOCK_INLINE void add(Vec (&sums)[kCount][kWidth], const std::byte* input, size_t stride,
+                                 Panel panel) {
+    const auto halves = [](RegBits pairs) { return svreinterpret_bf16(lanes(pairs)); };
+    add_lines<kUnpacked, kCount, kWidth * kRegs>(
+        PADDOCK_LAMBDA(int r, int reg)->Reg & { return sums[r][reg / kRegs].reg[reg % kRegs]; },
+        input, stride,
+        PADDOCK_LAMBDA(int i, int reg) {
+          return (RegBits)load(panel(reg / kRegs) + i * sizeof(Vec)).reg[reg % kRegs];
+        },
+        PADDOCK_LAMBDA(Reg & sum, RegBits weights, RegBits inputs) {
+          sum = svbfmmla(floats(sum), halves(weights), halves(inputs));
+        },
+        PADDOCK_LAMBDA(Reg & sum, RegBits weights, RegBits inputs) {
+          sum = svbfdot(floats(sum), halves(weights), halves(inputs));
+        });
+  }
+};
+
 template <Format kWeights>
-struct MatrixDot {
+struct ByteMatrix {
   using Value = int8_t;
+  using Layout = RowPairs;
   static constexpr Format kFormat = kWeights;
   static constexpr int kZeroPoint = zero_point(kFormat);
+  static constexpr Correction kCorrection = Correction::as_float;
 
-  template <int kCount, int kWide>
-  static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
-    constexpr int kPaired = kCount / 2 * 2;
+  static PADDOCK_INLINE RegBits weights(const Operands<kFormat, Value>& at, int quad, int reg) {
+    return interleave(quad % 2, at.quad(quad & ~1, reg), at.quad(quad | 1, reg));
+  }
+
+  template <bool kUnpacked = false, int kCount, int kWide>
+  static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], auto at) {
     const auto bytes = [](RegBits weights) { return svreinterpret_u8(lanes(weights)); };
-    assign(dots, PADDOCK_LAMBDA(int, int) { return RegBits{}; });
+    assign(
+        dots, PADDOCK_LAMBDA(int r, int) {
+          return Layout::by_row(r, kCount, PADDOCK_LAMBDA(int row) { return at.correction(row); });
+        });
     PADDOCK_UNROLL for (int quad = 0; quad < kGroup / 4; quad += 2) {
-      PADDOCK_UNROLL for (int reg = 0; reg < kWide; ++reg) {
-        const RegBits quads[] = {at.quad(quad, reg), at.quad(quad + 1, reg)};
-        const RegBits outputs[] = {evens(quads[0], quads[1]), odds(quads[0], quads[1])};
-        PADDOCK_UNROLL for (int r = 0; r < kPaired; ++r) {
-          const svuint64_t two_rows = svtrn1(spread_eight(at.row(r / 2 * 2).values + 4 * quad),
-                                             spread_eight(at.row(r / 2 * 2 + 1).values + 4 * quad));
-          dots[r][reg] = bits(svusmmla(signed_lanes(dots[r][reg]), bytes(outputs[r % 2]),
-                                       svreinterpret_s8(two_rows)));
-        }
-        PADDOCK_UNROLL for (int i = 0; i < 2 * (kCount - kPaired); ++i) {
-          RegBits& last = dots[kCount - 1][reg];
-          last = bits(svusdot(signed_lanes(last), bytes(quads[i]),
-                              signed_bytes(at.inputs(kCount - 1, 4 * (quad + i)))));
-        }
-      }
+      add_lines<kUnpacked, kCount, kWide>(
+          PADDOCK_LAMBDA(int r, int reg)->RegBits & { return dots[r][reg]; }, at.input + 4 * quad,
+          at.input_stride, PADDOCK_LAMBDA(int i, int reg) { return at.quad(quad + i, reg); },
+          PADDOCK_LAMBDA(RegBits & sum, RegBits weights, RegBits inputs) {
+            sum = bits(svusmmla(signed_lanes(sum), bytes(weights), signed_bytes(inputs)));
+          },
+          PADDOCK_LAMBDA(RegBits & sum, RegBits weights, RegBits inputs) {
+            sum = bits(svusdot(signed_lanes(sum), bytes(weights), signed_bytes(inputs)));
+          });
       at.forget_loads();
     }
-    PADDOCK_UNROLL for (int r = 0; r < kPaired; r += 2) {
-      PADDOCK_UNROLL for (int reg = 0; reg < kWide; ++reg) {
-        const RegBits even_outputs = dots[r][reg], odd_outputs = dots[r + 1][reg];
-        dots[r][reg] = evens(even_outputs, odd_outputs);
-        dots[r + 1][reg] = odds(even_outputs, odd_outputs);
-      }
-    }
-    assign(dots, PADDOCK_LAMBDA(int r, int reg) { return dots[r][reg] + at.correction(r); });
   }
 };
 
 }  // namespace
 
-constinit const LinearUpgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
-    .bf16 = kLinear<Bf16Dot<dot_bf16>>,
-    .int8 = kLinear<Quantized<MatrixDot<Format::int8>>>,
-    .int4 = kLinear<Quantized<MatrixDot<Format::int4>>>,
-    .offset4 = kLinear<Quantized<MatrixDot<Format::offset4>>>,
-    .fp4 = kLinear<Quantized<MatrixDot<Format::fp4>>>};
+constinit const Upgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
+    .bf16 = kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>,
+    .int8 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::int8>>>>,
+    .int4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::int4>>>>,
+    .offset4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::offset4>>>>,
+    .fp4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::fp4>>>>,
+    .attention = kBf16Attention<RegisterMultiplier<Bf16Matrix>>};
 
 }  // namespace paddock

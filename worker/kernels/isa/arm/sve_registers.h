@@ -28,6 +28,9 @@ inline void settle(RegBits&) {}
 inline void add_product(Reg& sum, Reg a, Reg b) {
   sum = svmla_x(svptrue_b32(), floats(sum), floats(a), floats(b));
 }
+inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) {
+  return svmad_x(svptrue_b32(), floats(x), floats(scale), floats(shift));
+}
 inline RegBits widen_u16(const uint16_t* from) { return svld1uh_u32(svptrue_b32(), from); }
 inline RegInts widen_i8(const int8_t* from) { return svld1sb_s32(svptrue_b32(), from); }
 inline RegBits look_up(RegBits table, RegBits indices) {

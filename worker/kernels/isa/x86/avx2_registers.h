@@ -19,6 +19,7 @@ inline void add_product(Reg& sum, Reg a, Reg b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
+inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) { return _mm256_fmadd_ps(x, scale, shift); }
 inline RegBits widen_u16(const uint16_t* from) {
   return (RegBits)_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

@@ -1,6 +1,6 @@
 // AVX-512 with its bf16 dot product.
 #include "isa/x86/avx512_registers.h"
-#include "math/linear/float_linear.h"
+#include "math/attention/bf16_attention.h"
 
 namespace paddock {
 namespace {
@@ -11,6 +11,8 @@ inline Reg dot_bf16(Reg sum, RegBits inputs, RegBits weights) {
 
 }  // namespace
 
-constinit const LinearUpgrade kAvx512Bf16 = {.bf16 = kLinear<Bf16Dot<dot_bf16>>};
+constinit const Upgrade kAvx512Bf16 = {
+    .bf16 = kLinear<Bf16Linear<PairDot<dot_bf16>>>,
+    .attention = kBf16Attention<RegisterMultiplier<PairDot<dot_bf16>>>};
 
 }  // namespace paddock

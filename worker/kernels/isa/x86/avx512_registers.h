@@ -18,6 +18,7 @@ inline void add_product(Reg& sum, Reg a, Reg b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // as for AVX2
 }
 
+inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) { return _mm512_fmadd_ps(x, scale, shift); }
 inline RegBits widen_u16(const uint16_t* from) {
   return (RegBits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

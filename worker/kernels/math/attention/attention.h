@@ -1,90 +1,11 @@
-// Causal attention that reads the paged cache in place.
-//
-// A query's context is cut into spans at fixed positions. Each span gets a softmax of its own, and
-// the spans are merged in order. So a row's bits depend on neither the block size nor the rows
-// beside it, and prefill and decode are the same arithmetic.
+// Attention in f32, which reads the paged cache in place.
 #pragma once
 
 #include "math/attention/kv_tiles.h"
-#include "math/softmax.h"
+#include "math/attention/spans.h"
 
 namespace paddock {
 namespace {
-
-// The slots [begin, end) of a span that one row sees. Both grow from row to row.
-struct Visible {
-  int begin, end;
-};
-
-// A softmax over some positions: the largest score, and the sum of exp(score - peak).
-struct Mass {
-  float peak, sum;
-};
-
-// A task's rows, over the spans so far.
-struct Totals {
-  // A sink counts once, so partial results leave it out.
-  Totals(const AttentionTask& task, bool is_partial) : task(task), head(task.cache.padded_head) {
-    for (int r = 0; r < task.rows; ++r) {
-      masses[r] = task.sinks && !is_partial
-                      ? Mass{task.sinks[(task.first_row + r) % task.group], 1.0f}
-                      : Mass{-kInfinity, 0.0f};
-    }
-    __builtin_memset(mixes, 0, task.rows * head * sizeof(float));
-  }
-
-  void merge(int r, Mass span, const float* span_mix) {
-    const float peak = masses[r].peak > span.peak ? masses[r].peak : span.peak;
-    const Vec old_share = exp(broadcast(masses[r].peak - peak));
-    const Vec new_share = exp(broadcast(span.peak - peak));
-    float* mix = mixes + r * head;
-    for (int d = 0; d < head; d += kLanes) {
-      store(mix + d, multiply_add(load(span_mix + d), new_share, load(mix + d) * old_share));
-    }
-    masses[r] = {peak, masses[r].sum * old_share.reg[0][0] + span.sum * new_share.reg[0][0]};
-  }
-
-  size_t offset(int r, size_t stride) const {
-    const int row = task.first_row + r;
-    return row / task.group * stride + row % task.group * task.cache.head_size;
-  }
-
-  void write_output() const {
-    for (int r = 0; r < task.rows; ++r) {
-      float* __restrict output = task.output + offset(r, task.output_stride);
-      const float share = 1.0f / masses[r].sum;
-      for (int d = 0; d < task.cache.head_size; ++d) output[d] = mixes[r * head + d] * share;
-    }
-  }
-
-  float* partial(int span, int r) const {
-    return task.partials + r * task.partial_stride + static_cast<size_t>(span) * (head + kLanes);
-  }
-
-  void write_partials() const {
-    for (int r = 0; r < task.rows; ++r) {
-      __builtin_memcpy(partial(0, r), mixes + r * head, head * sizeof(float));
-      __builtin_memcpy(partial(0, r) + head, &masses[r], sizeof(Mass));
-    }
-  }
-
-  const AttentionTask& task;
-  const int head;
-  Mass masses[kMaxAttentionRows];
-  alignas(64) float mixes[kMaxAttentionRows * kMaxHeadSize];
-};
-
-void finish_attention(const AttentionTask& task) {
-  Totals totals(task, false);
-  for (int span = 0; span < task.end_span - task.first_span; ++span) {
-    for (int r = 0; r < task.rows; ++r) {
-      const float* mix = totals.partial(span, r);
-      const Mass mass{mix[totals.head], mix[totals.head + 1]};
-      if (mass.sum != 0) totals.merge(r, mass, mix);  // else the row sees none of this span
-    }
-  }
-  totals.write_output();
-}
 
 template <Format kFormat>
 class Attention {
@@ -104,8 +25,7 @@ class Attention {
         store(queries_ + r * head_ + d,
               load_partial(query + d, task.cache.head_size - d, 0.0f) * broadcast(task.scale));
       }
-      const int position = task.first_position + (task.first_row + r) / task.group;
-      context_[r] = task.horizon ? task.horizon : position + 1;
+      context_[r] = context_of(task, r);
     }
   }
 
@@ -117,11 +37,9 @@ class Attention {
         tiles_[i] = Kv::find(task_.cache, lesser(start_ / kLanes + i, last_tile));
       }
       for (int i = 0; span == task_.first_span && i < kMaxWidth; ++i) prefetch_keys(tiles_[i]);
-      int row = 0, end_row = task_.rows;
-      while (row < end_row && context_[row] <= start_) ++row;
-      while (end_row > row && context_[end_row - 1] - task_.window >= start_ + kSpan) --end_row;
-      for (; row < end_row; row += kTileRows) {
-        with_rows(end_row - row, [&]<int kRows>() { attend_span<kRows>(row); });
+      const RowRun rows = rows_that_see(task_, context_, start_);
+      for (int row = rows.first; row < rows.end; row += kTileRows) {
+        with_rows(rows.end - row, [&]<int kRows>() { attend_span<kRows>(row); });
       }
     }
     task_.partials ? totals_.write_partials() : totals_.write_output();
@@ -136,10 +54,7 @@ class Attention {
   void attend_span(int row) {
     Visible visible[kRows];
     Mass masses[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      const int end = context_[row + r] - start_;
-      visible[r] = {end > task_.window ? end - task_.window : 0, lesser(end, kSpan)};
-    }
+    for (int r = 0; r < kRows; ++r) visible[r] = visible_from(task_, context_[row + r] - start_);
     score<kRows, tile_width(kRows)>(queries_ + row * head_, visible[0].begin / kLanes,
                                     divide_up(visible[kRows - 1].end, kLanes));
     for (int r = 0; r < kRows; ++r) masses[r] = weigh(row + r, visible[r], scores_ + r * kSpan);
@@ -184,12 +99,7 @@ class Attention {
       }
     };
     rescale(0);
-    if (task_.slopes) {
-      const float slope = task_.slopes[(task_.first_row + row) % task_.group];
-      const int own = context_[row] - 1 - start_;
-      for (int slot = first; slot < visible.end; ++slot) scores[slot] += slope * (slot - own);
-    }
-    for (int slot = first; slot < visible.begin; ++slot) scores[slot] = -kInfinity;
+    bias_and_mask(task_, row, context_[row] - start_, visible, scores);
     const float peak = maximum(scores + first, count);
     const float sum = exponentiate(scores + first, scores + first, count, peak, 1.0f);
     rescale(1);

@@ -1,34 +1,13 @@
-// Linear layers on f32, f16 and bf16 weights.
+// Linear layers that widen f32, f16 or bf16 weights, and compute in f32.
 #pragma once
 
-#include "math/number_formats.h"
 #include "math/linear/tiling.h"
 
 namespace paddock {
 namespace {
 
-// Walks the input two values at a time. `Self` has add_pair(), and the constants of a Product.
-template <class Self>
-struct ByPairs : InRegisters<ByPairs<Self>> {
-  template <int kCount, int kWidth>
-  static __attribute__((noinline)) void multiply_tile(Tile tile) {
-    constexpr int kPairBytes = slab_bytes(Self::kFormat) / (kSlab / 2);
-    const std::byte* pair = tile.panels;
-    Vec sums[kCount][kWidth];
-    tile.resumes ? load_tile(sums, tile.sums, kSlab) : clear(sums);
-    const std::byte* end = tile.input + tile.slabs * Self::kInputSlabBytes;
-    for (const std::byte* input = tile.input; input != end; pair += kPairBytes) {
-      tile.prefetch<kWidth, kPairBytes>();
-      Self::add_pair(sums, input, tile.input_stride, pair, tile.panel_stride);
-      input += Self::kInputSlabBytes / (kSlab / 2);
-    }
-    store_tile(tile.sums, kSlab, sums);
-  }
-};
-
-// Widens the weights, and computes in f32.
 template <Format kWeights>
-struct Widened : ByPairs<Widened<kWeights>> {
+struct Widened : InRegisters<Widened<kWeights>> {
   static constexpr Format kFormat = kWeights;
   static constexpr int kInputSlabBytes = kSlab * sizeof(float);
   static constexpr auto kPrepare = nullptr;
@@ -43,6 +22,22 @@ struct Widened : ByPairs<Widened<kWeights>> {
     }
   }
 
+  // Walks the input two values at a time.
+  template <int kCount, int kWidth>
+  static __attribute__((noinline)) void multiply_tile(Tile tile) {
+    constexpr int kPairBytes = slab_bytes(kFormat) / (kSlab / 2);
+    const std::byte* pair = tile.panels;
+    Vec sums[kCount][kWidth];
+    tile.resumes ? load_tile(sums, tile.sums, kSlab) : clear(sums);
+    const std::byte* end = tile.input + tile.slabs * kInputSlabBytes;
+    for (const std::byte* input = tile.input; input != end; pair += kPairBytes) {
+      tile.prefetch<kWidth, kPairBytes>();
+      add_pair(sums, input, tile.input_stride, pair, tile.panel_stride);
+      input += kInputSlabBytes / (kSlab / 2);
+    }
+    store_tile(tile.sums, kSlab, sums);
+  }
+
   template <int kCount, int kWidth>
   static PADDOCK_INLINE void add_pair(Vec (&sums)[kCount][kWidth], const std::byte* input,
                                       size_t stride, const std::byte*& pair, size_t panel_stride) {
@@ -51,33 +46,6 @@ struct Widened : ByPairs<Widened<kWeights>> {
           sums, reinterpret_cast<const float*>(input) + which, stride / sizeof(float),
           PADDOCK_LAMBDA(int v) { return widen(pair + v * panel_stride, which); });
       forget(pair);
-    }
-  }
-};
-
-[[maybe_unused]] void round_to_bf16(const float* __restrict input, std::byte* output, int groups) {
-  auto* __restrict rounded = reinterpret_cast<uint16_t*>(output);
-  for (int i = 0; i < groups * kGroup; ++i) rounded[i] = to_bf16(input[i]);
-}
-
-// For an instruction that adds two products of bf16 to each lane. Inputs are rounded to bf16 too.
-template <Reg (*kDot)(Reg sum, RegBits inputs, RegBits weights)>
-struct Bf16Dot : ByPairs<Bf16Dot<kDot>> {
-  static constexpr Format kFormat = Format::bf16;
-  static constexpr int kInputSlabBytes = kSlab * sizeof(uint16_t);
-  static constexpr auto kPrepare = round_to_bf16;
-
-  template <int kCount, int kWidth>
-  static PADDOCK_INLINE void add_pair(Vec (&sums)[kCount][kWidth], const std::byte* input,
-                                      size_t stride, const std::byte*& pair, size_t panel_stride) {
-    Vec weights[kWidth];
-    PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) weights[v] = load(pair + v * panel_stride);
-    PADDOCK_UNROLL for (int r = 0; r < kCount; ++r) {
-      const RegBits inputs = broadcast_bits(input + r * stride);
-      PADDOCK_UNROLL for (int i = 0; i < kWidth * kRegs; ++i) {
-        Reg& sum = sums[r][i / kRegs].reg[i % kRegs];
-        sum = kDot(sum, inputs, (RegBits)weights[i / kRegs].reg[i % kRegs]);
-      }
     }
   }
 };

@@ -2,8 +2,8 @@
 // token. Each group's dot product is exact in integers, and the groups are summed in f32, in order.
 #pragma once
 
+#include "math/linear/chunks.h"
 #include "math/number_formats.h"
-#include "math/linear/tiling.h"
 
 namespace paddock {
 namespace {
@@ -28,10 +28,14 @@ constexpr struct SecondPairs {
   }
 } kSecondPairs;
 
+enum class Correction {
+  plain,
+  in_halves,  // two of 16 bits: for the first pair of each four, and the second
+  as_float,   // with the bits of kRoundingMagic added, so that the dot product needs no converting
+};
+
 // 16-bit values lie in the order 0, 2, 1, 3, to meet a lane's even weights and then its odd ones.
-// With kInHalves, the correction is two of 16 bits: for the first pair of each four, and the
-// second.
-template <class Value, int kZeroPoint, bool kInHalves = false>
+template <class Value, int kZeroPoint, Correction kCorrection>
 void quantize_inputs(const float* __restrict input, std::byte* output, int groups) {
   constexpr float kLimit = sizeof(Value) == 1 ? 127 : 127 * 256;
   auto* __restrict group = reinterpret_cast<InputGroup<Value>*>(output);
@@ -53,7 +57,8 @@ void quantize_inputs(const float* __restrict input, std::byte* output, int group
     group->scale = peak / kLimit;
     group->correction = -kZeroPoint * sum;
     group->total = group->scale * sum;
-    if constexpr (kInHalves) {
+    if constexpr (kCorrection == Correction::as_float) group->correction += bits_of(kRoundingMagic);
+    if constexpr (kCorrection == Correction::in_halves) {
       int32_t second = 0;
       PADDOCK_KEEP_LOOP for (int i = 0; i < kGroup; ++i) second +=
           rounded[i] & kSecondPairs.masks[i];
@@ -130,23 +135,25 @@ PADDOCK_INLINE void assign(RegBits (&dots)[kCount][kWide], ValueOf value_of) {
   }
 }
 
-// The ways to take a group's dot products. Each has Value, kZeroPoint, kFormat and dot().
+// The ways to take a group's dot products. Each has Value, Layout, kZeroPoint, kCorrection,
+// kFormat and dot().
 
-// For an instruction that adds four products of bytes to each lane. With kSigned it wants signed
-// weights; otherwise they are unsigned, as stored.
-template <Format kWeights, RegBits (*kDot)(RegBits, RegBits, RegBits), bool kSigned = false>
+// For an instruction that adds four products of bytes to each lane. Weights are unsigned, as
+// stored.
+template <Format kWeights, RegBits (*kDot)(RegBits, RegBits, RegBits)>
 struct ByteDot {
   using Value = int8_t;
+  using Layout = RowByRow;
   static constexpr Format kFormat = kWeights;
-  static constexpr uint32_t kFlip = kSigned && kFormat == Format::int8 ? 0x80808080 : 0;
-  static constexpr int kZeroPoint = kFlip ? 0 : zero_point(kFormat);
+  static constexpr int kZeroPoint = zero_point(kFormat);
+  static constexpr Correction kCorrection = Correction::as_float;
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
     assign(dots, PADDOCK_LAMBDA(int r, int) { return at.correction(r); });
     PADDOCK_UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
       add_terms(
-          dots, PADDOCK_LAMBDA(int reg) { return at.quad(quad, reg) ^ kFlip; },
+          dots, PADDOCK_LAMBDA(int reg) { return at.quad(quad, reg); },
           PADDOCK_LAMBDA(int r) { return at.inputs(r, 4 * quad); }, kDot);
       at.forget_loads();
     }
@@ -158,8 +165,10 @@ struct ByteDot {
 template <Format kWeights, RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct WordDot {
   using Value = int16_t;
+  using Layout = RowByRow;
   static constexpr Format kFormat = kWeights;
   static constexpr int kZeroPoint = zero_point(kFormat);
+  static constexpr Correction kCorrection = Correction::plain;
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
@@ -184,9 +193,11 @@ template <Format kWeights, RegBits (*kMultiplyBytes)(RegBits, RegBits),
           RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct NibbleDot {
   using Value = int8_t;
+  using Layout = RowByRow;
   static constexpr Format kFormat = kWeights;
   static constexpr int kZeroPoint = zero_point(kFormat);
   static constexpr bool kInHalves = kFormat == Format::fp4;
+  static constexpr Correction kCorrection = kInHalves ? Correction::in_halves : Correction::plain;
 
   template <int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], Operands<kFormat, Value> at) {
@@ -208,68 +219,105 @@ struct NibbleDot {
   }
 };
 
-// The one way that a group's dot products join the sums.
-PADDOCK_INLINE void add_group(float* sums, RegBits dots, Reg weight_scales, float input_scale) {
+PADDOCK_INLINE void add_to(float* sums, Reg a, Reg b) {
   auto* sum = reinterpret_cast<UnalignedReg*>(sums);
-  *sum =
-      multiply_add(__builtin_convertvector((RegInts)dots, Reg), weight_scales * input_scale, *sum);
+  *sum = multiply_add(a, b, *sum);
 }
 
-PADDOCK_INLINE void add_offsets(float* sums, Reg offsets, float input_total) {
-  auto* sum = reinterpret_cast<UnalignedReg*>(sums);
-  *sum = multiply_add(offsets, input_total - Reg{}, *sum);
+template <Correction kCorrection>
+PADDOCK_INLINE void add_group(float* sums, RegBits dots, Reg weight_scales, Reg input_scales) {
+  if constexpr (kCorrection == Correction::as_float) {
+    // Two operations in place of three. A scale's product with the magic is exact.
+    add_to(sums, scale_and_shift((Reg)dots, weight_scales, weight_scales * -kRoundingMagic),
+           input_scales);
+  } else {
+    add_to(sums, __builtin_convertvector((RegInts)dots, Reg), weight_scales * input_scales);
+  }
 }
 
 template <class Dot>
 struct Quantized : InRegisters<Quantized<Dot>> {
   using Group = InputGroup<typename Dot::Value>;
+  using Layout = typename Dot::Layout;
   static constexpr Format kFormat = Dot::kFormat;
   static constexpr int kInputSlabBytes = kSlab / kGroup * sizeof(Group);
-  static constexpr bool kInHalves = requires { requires Dot::kInHalves; };
-  static constexpr auto kPrepare = quantize_inputs<typename Dot::Value, Dot::kZeroPoint, kInHalves>;
-  static constexpr int kGroupBytes = kGroup * kLanes * value_bits(kFormat) / 8;
+  static constexpr auto kPrepare =
+      quantize_inputs<typename Dot::Value, Dot::kZeroPoint, Dot::kCorrection>;
+  static constexpr int kGroupBytes = group_bytes(kFormat);
 
   // The registers hold one group's integers. The f32 sums stay in the L1 cache.
-  template <int kCount, int kWidth>
-  static __attribute__((noinline)) void multiply_tile(Tile tile) {
-    Operands<kFormat, typename Dot::Value> at{tile.input, tile.input_stride, {}, tile.panel_stride};
+  template <int kCount, int kWidth, bool kUnpacked = false>
+  static __attribute__((noinline)) void multiply_tile(Tile tile, const std::byte* unpacked = {}) {
+    Operands<kUnpacked ? Format::int8 : kFormat, typename Dot::Value> at{
+        tile.input, tile.input_stride, {}, kUnpacked ? kUnpackedStride : tile.panel_stride};
     float* sums = tile.sums;
     for (int r = 0; !tile.resumes && r < kCount; ++r) {
       __builtin_memset(sums + r * kSlab, 0, kWidth * sizeof(Vec));
     }
+    if (tile.resumes) reorder<kCount, kWidth>(sums);
 
     PADDOCK_KEEP_LOOP for (unsigned group = 0; group < 2u * tile.slabs; ++group) {
       if (group % 2 == 0) tile.prefetch<kWidth, header_bytes(kFormat)>();
       tile.prefetch<kWidth, kGroupBytes>();
       const std::byte* slab = tile.panels + size_t{group / 2} * slab_bytes(kFormat);
-      at.weights = slab + header_bytes(kFormat) + group % 2 * kGroupBytes;
+      at.weights = kUnpacked ? unpacked + group * group_bytes(Format::int8)
+                             : slab + header_bytes(kFormat) + group % 2 * kGroupBytes;
       RegBits dots[kCount][kWidth * kRegs];
-      Dot::dot(dots, at);
+      if constexpr (kUnpacked) Dot::template dot<true>(dots, at);
+      if constexpr (!kUnpacked) Dot::dot(dots, at);
       PADDOCK_UNROLL for (int reg = 0; reg < kWidth * kRegs; ++reg) {
         const auto* halves =
-            reinterpret_cast<const uint16_t*>(slab + reg / kRegs * at.panel_stride);
+            reinterpret_cast<const uint16_t*>(slab + reg / kRegs * tile.panel_stride);
         halves += group % 2 * kLanes + reg % kRegs * kRegLanes;
         const Reg scales = widen_f16(halves);
         PADDOCK_UNROLL for (int r = 0; r < kCount; ++r) {
           float* sum = sums + r * kSlab + reg * kRegLanes;
-          add_group(sum, dots[r][reg], scales, at.row(r).scale);
+          const auto of_rows = PADDOCK_LAMBDA(float Group::* field) {
+            return Layout::by_row(
+                r, kCount, PADDOCK_LAMBDA(int i) { return at.row(i).*field - Reg{}; });
+          };
+          add_group<Dot::kCorrection>(sum, dots[r][reg], Layout::by_output(r, kCount, scales),
+                                      of_rows(&Group::scale));
           if constexpr (kFormat == Format::offset4) {
-            add_offsets(sum, widen_f16(halves + kScaleBytes / 2), at.row(r).total);
+            add_to(sum, Layout::by_output(r, kCount, widen_f16(halves + kScaleBytes / 2)),
+                   of_rows(&Group::total));
           }
         }
       }
       at.input += sizeof(Group);
       asm volatile("" : : "r"(sums) : "memory");  // or the compiler would try to keep the sums
     }
+    reorder<kCount, kWidth>(sums);
+  }
+
+  // For UnpackedOnce, if the Dot has weights(). Scales stay where they are.
+  static constexpr int kUnpackedSlabBytes = kSlab * kLanes;
+  static void unpack_slab(const std::byte* slab, RegBits* __restrict to) {
+    for (int group = 0; group < 2; ++group) {
+      const Operands<kFormat, typename Dot::Value> at{
+          {}, 0, slab + header_bytes(kFormat) + group * kGroupBytes, 0};
+      PADDOCK_UNROLL for (int i = 0; i < kGroup / 4 * kRegs; ++i) {
+        *to++ = Dot::weights(at, i / kRegs, i % kRegs);
+      }
+    }
+  }
+
+  template <int kCount, int kWidth>
+  static PADDOCK_INLINE void reorder(float* sums) {
+    if constexpr (!__is_same(Layout, RowByRow)) {
+      Vec held[kCount][kWidth];
+      load_tile(held, sums, kSlab);
+      Layout::reorder(held);
+      store_tile(sums, kSlab, held);
+    }
   }
 };
 
-template <RegBits (*kDot)(RegBits, RegBits, RegBits), bool kSigned = false>
-constexpr LinearUpgrade kByteDots = {
-    .int8 = kLinear<Quantized<ByteDot<Format::int8, kDot, kSigned>>>,
-    .int4 = kLinear<Quantized<ByteDot<Format::int4, kDot, kSigned>>>,
-    .offset4 = kLinear<Quantized<ByteDot<Format::offset4, kDot, kSigned>>>,
-    .fp4 = kLinear<Quantized<ByteDot<Format::fp4, kDot, kSigned>>>};
+template <RegBits (*kDot)(RegBits, RegBits, RegBits)>
+constexpr Upgrade kByteDots = {.int8 = kLinear<Quantized<ByteDot<Format::int8, kDot>>>,
+                               .int4 = kLinear<Quantized<ByteDot<Format::int4, kDot>>>,
+                               .offset4 = kLinear<Quantized<ByteDot<Format::offset4, kDot>>>,
+                               .fp4 = kLinear<Quantized<ByteDot<Format::fp4, kDot>>>};
 
 }  // namespace
 }  // namespace paddock

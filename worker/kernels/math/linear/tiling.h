@@ -74,9 +74,9 @@ inline void finish_row(const LinearTask& task, const float* sums, int row) {
   }
 }
 
-// A Product has kFormat, kRows, kMinPanels, kInputSlabBytes, kPrepare, and multiply_rows().
+// A Product has kFormat, kRows, look_ahead() and multiply_rows().
 template <class Product>
-void multiply(const LinearTask& task) {
+PADDOCK_INLINE void multiply_tiles(const LinearTask& task, Product& product) {
   const size_t block_bytes = static_cast<size_t>(task.slabs) * slab_bytes(Product::kFormat);
   const int tiles = divide_up(task.end_row - task.first_row, Product::kRows);
   alignas(kCacheLine) float own_sums[Product::kRows * kSlab];
@@ -90,26 +90,33 @@ void multiply(const LinearTask& task) {
     const uintptr_t ahead =
         task.next ? reinterpret_cast<uintptr_t>(task.next) +
                         block_bytes * (task.tiles_before + tile) / task.tiles_in_all
-                  : reinterpret_cast<uintptr_t>(task.weights) + kLookAhead / tile_width(rows);
-    Product::multiply_rows(rows, task.panels,
-                           {.input = task.input + row * task.input_stride,
-                            .input_stride = task.input_stride,
-                            .panels = task.weights,
-                            .panel_stride = task.panel_stride,
-                            .slabs = task.slabs,
-                            .sums = sums,
-                            .resumes = !task.is_first,
-                            .ahead = ahead,
-                            .ahead_step = size_t{1} * divide_up(kCacheLine, task.tiles_in_all)});
+                  : reinterpret_cast<uintptr_t>(task.weights) + Product::look_ahead(rows);
+    product.multiply_rows(rows, task.panels,
+                          {.input = task.input + row * task.input_stride,
+                           .input_stride = task.input_stride,
+                           .panels = task.weights,
+                           .panel_stride = task.panel_stride,
+                           .slabs = task.slabs,
+                           .sums = sums,
+                           .resumes = !task.is_first,
+                           .ahead = ahead,
+                           .ahead_step = size_t{1} * divide_up(kCacheLine, task.tiles_in_all)});
     for (int r = 0; task.is_last && r < rows; ++r) finish_row(task, sums + r * kSlab, row + r);
     row += rows;
   }
 }
 
-// A Product whose sums are in vector registers. `Self` has multiply_tile<rows, panels>().
+// A Product whose sums are in vector registers. `Self` has kInputSlabBytes, kPrepare, and
+// multiply_tile<rows, panels>().
 template <class Self>
 struct InRegisters {
   static constexpr int kRows = kTileRows, kMinPanels = greater(2, tile_width(kTileRows));
+  static constexpr int look_ahead(int rows) { return kLookAhead / tile_width(rows); }
+
+  static void multiply(const LinearTask& task) {
+    Self product;
+    multiply_tiles(task, product);
+  }
 
   static PADDOCK_INLINE void multiply_rows(int rows, int panels, Tile tile) {
     with_rows(rows,
@@ -125,8 +132,17 @@ struct InRegisters {
   }
 };
 
+// The usual Layout of a tile's sums: a register holds neighbouring outputs of one row.
+struct RowByRow {
+  // What register r of a column needs, from something that each output has, or each row.
+  static PADDOCK_INLINE Reg by_output(int, int, Reg values) { return values; }
+  static PADDOCK_INLINE auto by_row(int r, int, auto of_row) { return of_row(r); }
+  // From this layout into the other, or back.
+  static PADDOCK_INLINE void reorder(auto&) {}
+};
+
 template <class Product>
-constexpr LinearKernel kLinear = {multiply<Product>, Product::kPrepare, Product::kInputSlabBytes,
+constexpr LinearKernel kLinear = {Product::multiply, Product::kPrepare, Product::kInputSlabBytes,
                                   Product::kRows, Product::kMinPanels};
 
 }  // namespace
