@@ -244,8 +244,8 @@ class RowSampler {
   Pass finish(int token) {
     sample_->token = token;
     if (!wants_logprobs()) return Pass::done;
-    std::vector<float> weights(round_up(raw_.size, kLanes));
-    const double sum = kernels_->exponentiate(raw_.logits, weights.data(), raw_.size, raw_.peak, 1);
+    double sum = 0;
+    for (const Block& block : blocks_) sum += block.raw_sum;
     const auto logprob = [&](float logit) -> float { return logit - (raw_.peak + std::log(sum)); };
     sample_->logprob = logprob(raw_.logits[token]);
     const Candidates top = raw_.find_top(request_->top_logprobs, candidates_.get());
