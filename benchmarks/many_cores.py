@@ -91,10 +91,10 @@ def print_use(weights: str, teams: list[int], context: int, by_job: bool) -> Non
                 f"| {step.barriers} | {step.waits} | {serial:.2%} |",
                 flush=True,
             )
-            for job in step.jobs if by_job else ():
-                work = sum(one.seconds(EVEN) for one in job.rows + job.chunks) / sum(teams)
-                seconds = step.job_seconds(job, EVEN)
-                print(f"    {job.name}: {seconds * 1e6:.1f} µs, {work / seconds:.0%} busy")
+            for job, seconds in zip(step.jobs, step.job_seconds(EVEN), strict=True):
+                if by_job:
+                    work = sum(one.seconds(EVEN) for one in job.rows + job.chunks) / sum(teams)
+                    print(f"    {job.name}: {seconds * 1e6:.1f} µs, and {work * 1e6:.1f} of work a thread")
 
 
 def print_nodes(weights: str, context: int, cores: int, node_bytes: float) -> None:

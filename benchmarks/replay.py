@@ -7,12 +7,14 @@ The model gives each a time, and deals the chunks out as the pool would.
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from paddock.worker._kernels import TracedJob, TracedWork
 
 # What a core keeps of the weights that it has read: a server's L2 cache.
 CACHE_BYTES = 1 << 20
+READ_AHEAD_BYTES = CACHE_BYTES // 2
 NEIGHBOURS = 4  # that a thread takes chunks from
 
 
@@ -57,6 +59,7 @@ class Work(NamedTuple):
 class Job(NamedTuple):
     name: str
     is_inline: bool
+    reads_ahead: bool
     rows: list[Work]  # of its input, which the first chunks wait for
     chunks: list[Work]
 
@@ -70,7 +73,7 @@ class Step:
             work = sorted(job.work, key=lambda one: one.index)
             rows = [Work.of(one) for one in work if one.is_row]
             chunks = [Work.of(one) for one in work if not one.is_row]
-            self.jobs.append(Job(job.name, job.is_inline, rows, chunks))
+            self.jobs.append(Job(job.name, job.is_inline, job.reads_ahead, rows, chunks))
             weights |= {read[1:] for one in work for read in one.reads if not read[0]}
         self.weight_bytes = _covered(weights)
 
@@ -109,33 +112,70 @@ class Step:
         return self.work_seconds(server) / sum(self.teams) / self.seconds(server)
 
     def seconds(self, server: Server) -> float:
-        return sum(self.job_seconds(job, server) for job in self.jobs)
+        return sum(self.job_seconds(server))
 
-    def job_seconds(self, job: Job, server: Server) -> float:
+    def job_seconds(self, server: Server) -> list[float]:
+        """As one of many like layers, so the first job follows the last."""
+        teams = [_Team(threads, server) for threads in self.teams]
+        return [self._run(job, teams, server) for job in self.jobs * 2][len(self.jobs) :]
+
+    def _run(self, job: Job, teams: "list[_Team]", server: Server) -> float:
         """A wait for rows counts as a whole barrier."""
         if job.is_inline:
             return sum(one.seconds(server) for one in job.rows + job.chunks)
-        rows = -(-len(job.rows) // sum(self.teams)) * max(
-            (one.seconds(server) for one in job.rows), default=0
-        )
+        rounds = -(-len(job.rows) // sum(self.teams))
+        wait = max((rounds * one.seconds(server) + server.barrier_seconds for one in job.rows), default=0)
         times = []
-        for team, threads in enumerate(self.teams):
-            own = [one for one in job.chunks if one.team == team]
-            times.append(_makespan([one.seconds(server) for one in own], threads))
-            times.append(sum(one.from_memory for one in own) / server.node_bytes)
-        return rows + max(times) + (1 + bool(job.rows)) * server.barrier_seconds
+        for number, team in enumerate(teams):
+            team.idle(wait)
+            chunks = [one for one in job.chunks if one.team == number]
+            times.append(team.run(chunks, is_read_ahead=job.name == "linear"))
+        seconds = max(times) + server.barrier_seconds
+        for team in teams:
+            team.reads_ahead = job.reads_ahead
+            team.idle(seconds)
+        return wait + seconds
 
 
-def _makespan(chunks: list[float], threads: int) -> float:
-    edges = [len(chunks) * thread // threads for thread in range(threads + 1)]
-    shares = [deque(chunks[edges[thread] : edges[thread + 1]]) for thread in range(threads)]
-    free, now = [(0.0, thread) for thread in range(threads)], 0.0
-    while free:
-        now, thread = heapq.heappop(free)
-        own, *others = (shares[(thread + step) % threads] for step in range(NEIGHBOURS + 1))
-        if share := own or next((one for one in others if one), None):
-            heapq.heappush(free, (now + (own.popleft() if own else share.pop()), thread))
-    return now
+class _Team:
+    def __init__(self, threads: int, server: Server) -> None:
+        self.reads_ahead, self._server = False, server
+        self._fetched = [0.0] * threads  # by each, of the next linear job
+        self._busy, self._read = [0.0] * threads, 0.0  # in the job that has just run
+
+    def run(self, chunks: list[Work], is_read_ahead: bool) -> float:
+        count, server = len(self._busy), self._server
+        edges = [len(chunks) * thread // count for thread in range(count + 1)]
+        shares = [deque(chunks[first:end]) for first, end in pairwise(edges)]
+        fetched = [0.0] * count
+        if is_read_ahead:
+            fetched, self._fetched = self._fetched, fetched
+        free = [(0.0, thread) for thread in range(count)]
+        while free:
+            now, thread = heapq.heappop(free)
+            self._busy[thread] = now
+            own, *others = (shares[(thread + step) % count] for step in range(NEIGHBOURS + 1))
+            if own:
+                work = own.popleft()
+                fetched[thread] -= (saved := int(min(fetched[thread], work.from_memory)))
+                work = work._replace(from_memory=work.from_memory - saved)
+            elif other := next((one for one in others if one), None):
+                work = other.pop()
+            else:
+                continue
+            self._read += work.from_memory
+            heapq.heappush(free, (now + work.seconds(server), thread))
+        return max(*self._busy, self._read / server.node_bytes)
+
+    def idle(self, until: float) -> None:
+        """Threads read ahead with what the job has left of their node's bandwidth."""
+        idle = [until - busy for busy in self._busy]
+        if self.reads_ahead and (in_all := sum(idle)) > 0:
+            spare = until * self._server.node_bytes - self._read
+            rate = min(self._server.core_bytes, spare / in_all)
+            pairs = zip(self._fetched, idle, strict=True)
+            self._fetched = [min(READ_AHEAD_BYTES, had + rate * time) for had, time in pairs]
+        self._busy, self._read = [0.0] * len(idle), 0.0
 
 
 def _covered(ranges: Iterable[tuple[int, int]]) -> int:

@@ -123,6 +123,7 @@ void bind_trace(nb::module_& module) {
   nb::class_<TracedJob>(module, "TracedJob")
       .def_ro("name", &TracedJob::name)
       .def_ro("is_inline", &TracedJob::is_inline)
+      .def_ro("reads_ahead", &TracedJob::reads_ahead)
       .def_ro("serial_seconds", &TracedJob::serial_seconds)
       .def_ro("work", &TracedJob::work);
 }

@@ -5,6 +5,10 @@
 namespace paddock {
 namespace {
 
+// With more, threads are bound by arithmetic, and prefetch as they go.
+constexpr int kMostRowsToReadAhead = 8;
+const bool kNoAhead = getenv("NOAHEAD");
+
 // The columns that an operation leaves as they are, and the padding.
 void copy_rest(const Buffer& input, const Buffer& output, int row, int first, int end) {
   for (int i = first; i < end; ++i) output.row(row)[i] = i < input.width ? input.row(row)[i] : 0;
@@ -127,6 +131,9 @@ void Program::linear(const Buffer& input, const Matrix& weights, Activation acti
   if (rows.is_prepared()) add(rows.step(weights));
   const LinearOperands operands{&rows, activation, residual ? residual->data : nullptr, output};
   Job& job = open_job();
+  for (auto earlier = jobs_.rbegin() + 1; earlier != jobs_.rend() && earlier->next.empty(); ++earlier) {
+    earlier->next = weights.shards;
+  }
   job.run = [=, this](Job& job) {
     const WeightedRows all[] = {{&weights, 0, batch_->rows()}};
     job.before.start(runtime_.pool, batch_->rows());
@@ -290,8 +297,10 @@ void Program::run(const Batch& batch, int first, int end) {
   batch_ = &batch;
   inputs_.start(batch.rows());
   attention_.start();
+  const bool reads_ahead = batch.rows() <= kMostRowsToReadAhead && !kNoAhead;
   for (int index = first; index < end; ++index) {
     Job& job = jobs_[index];
+    runtime_.pool.read_ahead(std::span(job.next).first(reads_ahead ? job.next.size() : 0));
     job.run ? job.run(job) : job.before.run(runtime_.pool, batch.rows());
   }
 }

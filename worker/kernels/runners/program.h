@@ -64,6 +64,7 @@ class Program {
     Prologue before;
     std::function<void(Job&)> run;
     Epilogue after;
+    std::vector<Shard> next;  // of the first linear layer after it
   };
 
   Job& open_job();

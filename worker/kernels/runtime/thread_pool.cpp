@@ -26,6 +26,8 @@ constexpr int kTurnsBeforeYielding = 4096;
 constexpr int kNeighbours = 4;
 constexpr int kMostClaims = 0xFFFF;
 
+thread_local ReadAhead ahead;
+
 void pin(pthread_t thread, const std::vector<int>& cpus) {
   if (cpus.empty()) return;
   const auto [lowest, highest] = std::ranges::minmax(cpus);
@@ -106,7 +108,14 @@ void ThreadPool::stop() {
 
 void ThreadPool::pin_caller() const { pin(pthread_self(), cpus_[0]); }
 
+void ThreadPool::read_ahead(std::span<const Shard> shards) {
+  for (int team = 0; team < teams(); ++team) {
+    teams_[team].next.store(shards.empty() ? Shard{} : shards[team]);
+  }
+}
+
 void ThreadPool::rest(int turns) {
+  if (ahead.step()) return;
   if (turns >= kTurnsBeforeYielding) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -146,7 +155,7 @@ void ThreadPool::run(const char* name, std::span<const int> chunks, Call call, c
   const FloatMode mode;
   const int64_t total = std::accumulate(chunks.begin(), chunks.end(), int64_t{0});
   const bool is_alone = threads() == 1 || (total <= 1 && total == chunks[visits_[0][0].team]);
-  if (trace) trace->begin_job(name, is_alone);
+  if (trace) trace->begin_job(name, is_alone, teams_[0].next.load().data);
   call_ = call;
   body_ = body;
   if (is_alone) {
@@ -159,10 +168,17 @@ void ThreadPool::run(const char* name, std::span<const int> chunks, Call call, c
     busy_teams_.store(teams() - std::ranges::count(chunks, 0), std::memory_order_relaxed);
     job_ = job;
     job_.notify_all();
-    for (const Visit& visit : visits_[0]) drain(visit, job);
+    work(0, job);
     wait_until([&] { return busy_teams_.load(std::memory_order_acquire) == 0; });
   }
   if (trace) trace->end_job();
+}
+
+void ThreadPool::work(int thread, uint32_t job) {
+  const Visit& own = visits_[thread][0];
+  const Shard next = teams_[own.team].next.load();
+  for (const Visit& visit : visits_[thread]) drain(visit, job);
+  ahead.aim(next, own.rank, threads(own.team));
 }
 
 void ThreadPool::drain(Visit visit, uint32_t job) {
@@ -204,7 +220,7 @@ void ThreadPool::serve(int thread) {
     }
     served = job_;
     if (stopping_) return;
-    for (const Visit& visit : visits_[thread]) drain(visit, served);
+    work(thread, served);
   }
 }
 

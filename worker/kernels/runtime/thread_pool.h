@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/read_ahead.h"
 #include "runtime/trace.h"
 
 namespace paddock {
@@ -57,6 +58,10 @@ class ThreadPool {
               [&](int team, int chunk) { body(spread_firsts_[team] + chunk); });
   }
 
+  // Threads that have done their part of the coming jobs fetch these shards, one for each team or
+  // none.
+  void read_ahead(std::span<const Shard> shards);
+
   // For a chunk that needs what another thread has in its hands.
   template <class Done>
   static void wait_until(Done done) {
@@ -78,6 +83,7 @@ class ThreadPool {
     int first_share = 0, threads = 0;
     // By the parity of the job's number: a late thread may still read the last job's.
     std::atomic<int> chunks[2] = {};
+    NextShard next;
     alignas(64) std::atomic<int> finished{0};
   };
 
@@ -92,6 +98,7 @@ class ThreadPool {
   void run(const char* name, std::span<const int> chunks, Call call, const void* body);
   void run_alone(std::span<const int> chunks);
   void call(int team, int chunk);
+  void work(int thread, uint32_t job);
   void drain(Visit visit, uint32_t job);
   void serve(int thread);
   void stop();

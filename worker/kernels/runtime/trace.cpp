@@ -50,8 +50,8 @@ Trace::Scope::~Scope() {
 
 Trace::Trace() : last_job_ended_(thread_seconds()) {}
 
-void Trace::begin_job(const char* name, bool is_inline) {
-  jobs.push_back({name, is_inline, thread_seconds() - last_job_ended_});
+void Trace::begin_job(const char* name, bool is_inline, bool reads_ahead) {
+  jobs.push_back({name, is_inline, reads_ahead, thread_seconds() - last_job_ended_});
 }
 
 void Trace::end_job() { last_job_ended_ = thread_seconds(); }

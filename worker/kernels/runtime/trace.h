@@ -31,6 +31,7 @@ struct TracedWork {
 struct TracedJob {
   const char* name;
   bool is_inline;         // the caller ran it alone, so there was no barrier
+  bool reads_ahead;       // threads that wait fetch the next "linear" job's weights
   double serial_seconds;  // that the caller spent since the last job
   std::vector<TracedWork> work = {};
 };
@@ -51,7 +52,7 @@ class Trace {
   };
 
   Trace();
-  void begin_job(const char* name, bool is_inline);
+  void begin_job(const char* name, bool is_inline, bool reads_ahead);
   void end_job();
 
   // Null unless this thread is being traced.

@@ -103,15 +103,16 @@ Matrix::Matrix(Runtime& runtime, const MatrixSource& source)
 }
 
 void Matrix::allocate_shards(Runtime& runtime) {
-  // A panel of each stream makes a gated layer's group of outputs, and reads fastest. But a narrow
-  // matrix, such as a router, would leave teams out.
-  const int unit = gated || panels / kStreams >= 4 * std::ssize(runtime.teams) ? kStreams : 1;
+  // A gated layer's unit makes a whole group of the next layer's inputs.
+  const int unit = gated ? 2 * kGroup / kLanes : 1;
+  // A panel of each stream reads fastest. But a narrow matrix, a router, would leave teams out.
+  const int lot = panels / kStreams >= 4 * std::ssize(runtime.teams) ? kStreams : unit;
   const size_t panel_bytes = size_t{1} * slabs * slab_bytes(format);
   int first = 0;
-  for (const int units : runtime.deal_weights(panels / unit)) {
+  for (const int lots : runtime.deal_weights(panels / lot)) {
     Arena& arena = runtime.teams[shards.size()].weights;
-    const int count = units * unit;
-    shards.push_back({first, count, panel_bytes, arena.allocate<std::byte>(count * panel_bytes)});
+    const int count = lots * lot;
+    shards.push_back({first, count, unit, panel_bytes, arena.allocate<std::byte>(count * panel_bytes)});
     first += count;
   }
 }

@@ -3,6 +3,7 @@
 
 #include "runtime/runtime.h"
 #include "weights/panel_reader.h"
+#include "weights/shard.h"
 
 namespace paddock {
 
@@ -15,21 +16,6 @@ struct MatrixSource {
   bool gated;
   std::span<const float> biases = {};   // the parts', one after the other, or none
   std::span<const int32_t> order = {};  // if any, the parts' weights are those of these inputs
-};
-
-// One team's panels, in that team's memory.
-struct Shard {
-  int first_panel, panels;
-  size_t panel_bytes;
-  std::byte* data;
-
-  // Counted within the shard. An odd lot lies in one stream.
-  std::byte* panel(int index) const {
-    return data + panel_bytes * (panels % kStreams
-                                     ? index
-                                     : index % kStreams * (panels / kStreams) + index / kStreams);
-  }
-  size_t panel_stride() const { return panel_bytes * (panels % kStreams ? 1 : panels / kStreams); }
 };
 
 class Matrix {

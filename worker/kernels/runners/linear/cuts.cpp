@@ -30,8 +30,7 @@ void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares
   for (const WeightedRows& share : shares) {
     const int panels = share.weights->shards[team].panels, rows = share.end - share.first;
     if (!panels) continue;
-    // A gated column makes a whole group of the next layer's inputs.
-    const int narrowest = share.weights->gated ? kStreams : 1;
+    const int narrowest = share.weights->shards[team].unit;
     const int read = rows_for_a_read(kernel, share.weights->format);
     // With few rows, a second read of a column would cost more than an uneven share does.
     const bool cuts_rows = rows > 2 * read || all_panels < narrowest * threads;

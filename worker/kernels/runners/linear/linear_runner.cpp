@@ -1,7 +1,5 @@
 #include "runners/linear/linear_runner.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <cstring>
 
@@ -10,7 +8,6 @@ namespace {
 
 int tunable(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
-const size_t kL2Bytes = std::clamp<long>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
 // The L2 cache holds a block of weights, the next one as it arrives, and a block of the input.
 const size_t kWeightBlockBytes = tunable("WB", kL2Bytes / 4),
              kInputBlockBytes = tunable("IB", kL2Bytes / 4);
