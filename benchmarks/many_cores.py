@@ -3,13 +3,16 @@
 import argparse
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from replay import Server, Step
+from sizes import resident
 
 from paddock.affinity import Placement
 from paddock.contract.engine_config import EngineConfig
-from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend
+from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend, random_model
+from paddock.host.footprint import PROCESS_BYTES, Footprint
 from paddock.worker._kernels import TracedJob
 from paddock.worker.backends.interface import Segment
 from paddock.worker.cache.block_manager import BlockManager
@@ -38,26 +41,28 @@ class PretendWorker:
         config = EngineConfig(
             weights=weights,
             blocks=tokens // 16,
-            max_model_len=tokens,
+            max_model_len=min(tokens, shape["max_position_embeddings"]),
             max_num_batched_tokens=PREFILL,
         )
-        self.teams, self.blocks = teams, config.blocks
+        self.teams = teams
         self.runtime = start_runtime("auto", Placement.of_threads(*([()] * n for n in teams)))
         small = {**shape, "num_hidden_layers": layers + 1, "vocab_size": VOCABULARY}
         self.backend = random_backend(small, config, self.runtime)
         self._cache = BlockManager(self.backend.store.spec, config, self.backend.store.stripes)
 
-    def trace(self, sequences: Sequence[tuple[int, int]]) -> list[TracedJob]:
-        """Of a step in which each sequence has so many tokens so far, and so many new ones."""
+    def run(self, sequences: Sequence[tuple[int, int]]) -> None:
+        """A step in which each sequence has so many tokens so far, and so many new ones."""
         tables = [self._cache.allocate([], -(-(old + new) // 16)) for old, new in sequences]
         segments = [Segment(*one, [table]) for one, table in zip(sequences, tables, strict=True)]
         tokens = random.Random(0).choices(range(VOCABULARY), k=sum(new for _, new in sequences))
-        self.runtime.start_trace()
         self.backend.forward(tokens, segments)
-        trace = self.runtime.end_trace()
         for page in (page for table in tables for page in table):
             self._cache.pool.release(page)
-        return trace
+
+    def trace(self, sequences: Sequence[tuple[int, int]]) -> list[TracedJob]:
+        self.runtime.start_trace()
+        self.run(sequences)
+        return self.runtime.end_trace()
 
     def layer(self, sequences: Sequence[tuple[int, int]]) -> Step:
         """One whole layer of such a step."""
@@ -94,7 +99,9 @@ def print_use(weights: str, teams: list[int], context: int, by_job: bool) -> Non
             for job, seconds in zip(step.jobs, step.job_seconds(EVEN), strict=True):
                 if by_job:
                     work = sum(one.seconds(EVEN) for one in job.rows + job.chunks) / sum(teams)
-                    print(f"    {job.name}: {seconds * 1e6:.1f} µs, and {work * 1e6:.1f} of work a thread")
+                    print(
+                        f"    {job.name}: {seconds * 1e6:.1f} µs, and {work * 1e6:.1f} of work a thread"
+                    )
 
 
 def print_nodes(weights: str, context: int, cores: int, node_bytes: float) -> None:
@@ -120,9 +127,34 @@ def print_nodes(weights: str, context: int, cores: int, node_bytes: float) -> No
             )
 
 
+def print_scratch(weights: str, teams: list[int]) -> None:
+    """The growth of resident memory, less the weights and the cache that the steps have written."""
+    longest = 1 << 17
+    shape = {**LLAMA_3_8B, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    size = Footprint([random_model(shape)], EngineConfig(weights=weights)).size()
+    size = replace(size, requests=0, overhead=size.overhead - PROCESS_BYTES)
+    before = resident()
+    worker = PretendWorker(shape, weights, teams, 13 * longest)
+    held, cache, _ = worker.runtime.allocated
+    # All of the cache is touched, so that what the steps store is not taken for scratch.
+    for layer in worker.backend.store.spec.places:
+        for array in worker.backend.store.layer(layer).arrays:
+            array[:] = 0
+    for sequences in [
+        [(0, PREFILL)],
+        [(longest - 1, 1)],
+        [(longest - 1, 1)] * 13,
+        [(longest - 64, 64)],
+        [(longest - 512, 512)],
+    ]:
+        worker.run(sequences)
+    used, planned = resident() - before - held - cache, size.to_run(sum(teams), 0, len(teams))
+    print(f"scratch: {used >> 20} MiB resident, and {planned >> 20} planned")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["use", "nodes"])
+    parser.add_argument("table", choices=["use", "nodes", "scratch"])
     parser.add_argument("--weights", default="int4")
     parser.add_argument("--context", type=int, default=CONTEXT)
     parser.add_argument("--teams", type=int, nargs="+", default=[48, 48], help="their threads")
@@ -132,6 +164,8 @@ def main() -> None:
     given = parser.parse_args()
     if given.table == "use":
         print_use(given.weights, given.teams, given.context, given.by_job)
+    elif given.table == "scratch":
+        print_scratch(given.weights, given.teams)
     else:
         print_nodes(given.weights, given.context, given.node_cores, given.node_bandwidth * 1e9)
 

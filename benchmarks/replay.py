@@ -124,7 +124,9 @@ class Step:
         if job.is_inline:
             return sum(one.seconds(server) for one in job.rows + job.chunks)
         rounds = -(-len(job.rows) // sum(self.teams))
-        wait = max((rounds * one.seconds(server) + server.barrier_seconds for one in job.rows), default=0)
+        wait = max(
+            (rounds * one.seconds(server) + server.barrier_seconds for one in job.rows), default=0
+        )
         times = []
         for number, team in enumerate(teams):
             team.idle(wait)

@@ -16,7 +16,7 @@ from paddock.models.model import Model
 from paddock.text.grammars.compiling import WORKER_GRAMMAR_BYTES
 
 _MIB = 1 << 20
-_PROCESS_BYTES, _TORCH_PROCESS_BYTES = 128 * _MIB, 768 * _MIB
+PROCESS_BYTES, _TORCH_PROCESS_BYTES = 128 * _MIB, 768 * _MIB
 # Unless the operator says otherwise, a cache holds at least this many tokens...
 _LEAST_USEFUL_CONTEXT = 1024
 # ...and at most this many full contexts.
@@ -115,7 +115,7 @@ class Footprint:
             kv_minimum=self.kv_bytes(config.max_model_len or min(likely, _LEAST_USEFUL_CONTEXT)),
             kv_one_context=self.kv_bytes(self.context),
             kv_plenty=self.kv_bytes(served.context_length) * _PLENTY_OF_CONTEXTS,
-            overhead=(_TORCH_PROCESS_BYTES if config.uses_torch else _PROCESS_BYTES)
+            overhead=(_TORCH_PROCESS_BYTES if config.uses_torch else PROCESS_BYTES)
             + sum(sizes.working(least, likely) for sizes in self.sizes)
             + sum(4 * LEAST_STATES * spec.state_floats for spec in self.specs),
             per_thread=_THREAD_BYTES + _SAMPLER_BYTES * served.config.vocab_size,

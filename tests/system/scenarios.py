@@ -7,6 +7,7 @@ CPUs 0-3 are node 0 and CPUs 4-7 are node 1; neighbours are siblings.
 import contextlib
 import ctypes
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -167,6 +168,23 @@ def side_by_side():
         return [look(wait_for(server)) for server in (one, other)]
 
 
+def teams():
+    with serving("--workers", "1") as server:
+        return look(wait_for(server)) | {"answer": generate(server, 12)}
+
+
+def locality():
+    """Each in a process of its own, since it pins itself."""
+    from locality import read_by_teams
+
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        return pool.map(read_by_teams, [None, 4], chunksize=1)
+
+
+def locality_with_hbm():
+    return locality()
+
+
 def settle(server, cpus, threads):
     deadline = time.monotonic() + 400
     while time.monotonic() < deadline:
@@ -216,7 +234,7 @@ def rewritten():
             stages.append(look(server))
         done.set()
         loader.join()
-    return {"stages": stages, "answers": answers}
+    return {"stages": stages, "answers": answers, "answer": expected}
 
 
 def resized():

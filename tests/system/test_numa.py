@@ -10,8 +10,11 @@ import pytest
 
 HERE = Path(__file__).parent
 BOOTS = [
-    ("two", ["rewritten", "plain", "side_by_side", "second_socket", "resized"]),
-    ("mixed", ["only_hbm", "spilling", "beside_cxl", "membind", "joined"]),
+    (
+        "two",
+        ["rewritten", "plain", "side_by_side", "second_socket", "resized", "teams", "locality"],
+    ),
+    ("mixed", ["only_hbm", "spilling", "beside_cxl", "membind", "joined", "locality_with_hbm"]),
 ]
 NODE_0, NODE_1 = [0, 1, 2, 3], [4, 5, 6, 7]
 
@@ -37,7 +40,7 @@ def seen(tiny_model):
 
     subprocess.run([HERE / "numa-vm", "prepare"], check=True)
     # Compiled here, so that the guests need not.
-    script = "import sys; sys.argv[1:] = ['']; import paddock.worker.serve, scenarios"
+    script = "import sys; sys.argv[1:] = ['']; import paddock.worker.serve, locality, scenarios"
     subprocess.run([sys.executable, "-E", "-c", script], cwd=HERE, check=True)
     with ThreadPoolExecutor(2) as pool:
         return dict(pair for pairs in pool.map(lambda job: boot(*job), BOOTS) for pair in pairs)
@@ -60,6 +63,25 @@ def test_each_socket_gets_a_worker_and_each_core_a_thread(seen):
     check(seen["plain"], (NODE_0, {0}), (NODE_1, {1}))
     masks = seen["plain"]["workers"][1]["masks"]
     assert (masks.count([4, 5]), masks.count([6, 7])) == (1, 1)
+
+
+def test_one_worker_has_a_team_on_each_socket_and_one_cores_answer(seen):
+    check(seen["teams"], (NODE_0 + NODE_1, {0, 1}))
+    masks = seen["teams"]["workers"][0]["masks"]
+    assert all([cpu, cpu + 1] in masks for cpu in (0, 2, 4, 6))
+    assert seen["teams"]["answer"] == seen["rewritten"]["answer"]
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("locality", "01"), ("locality_with_hbm", "21")])
+def test_a_team_reads_its_own_node(seen, name, nodes):
+    """With four teams there are more than KV heads."""
+    assert list(map(len, seen[name])) == [2, 4]
+    for teams in seen[name]:
+        for number, team in enumerate(teams):
+            socket = 2 * number // len(teams)
+            assert set(team["cpus"]) <= set([NODE_0, NODE_1][socket])
+            for read in (team["weights"], team["cache"]):
+                assert read[nodes[socket]] >= 0.98 * sum(read.values())
 
 
 def test_taskset_on_the_second_socket(seen):

@@ -131,7 +131,8 @@ void Program::linear(const Buffer& input, const Matrix& weights, Activation acti
   if (rows.is_prepared()) add(rows.step(weights));
   const LinearOperands operands{&rows, activation, residual ? residual->data : nullptr, output};
   Job& job = open_job();
-  for (auto earlier = jobs_.rbegin() + 1; earlier != jobs_.rend() && earlier->next.empty(); ++earlier) {
+  for (auto earlier = jobs_.rbegin() + 1; earlier != jobs_.rend() && earlier->next.empty();
+       ++earlier) {
     earlier->next = weights.shards;
   }
   job.run = [=, this](Job& job) {

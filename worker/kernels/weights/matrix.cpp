@@ -112,7 +112,8 @@ void Matrix::allocate_shards(Runtime& runtime) {
   for (const int lots : runtime.deal_weights(panels / lot)) {
     Arena& arena = runtime.teams[shards.size()].weights;
     const int count = lots * lot;
-    shards.push_back({first, count, unit, panel_bytes, arena.allocate<std::byte>(count * panel_bytes)});
+    shards.push_back(
+        {first, count, unit, panel_bytes, arena.allocate<std::byte>(count * panel_bytes)});
     first += count;
   }
 }
