@@ -7,11 +7,12 @@ namespace {
 
 // With more, threads are bound by arithmetic, and prefetch as they go.
 constexpr int kMostRowsToReadAhead = 8;
-const bool kNoAhead = getenv("NOAHEAD");
 
 // The columns that an operation leaves as they are, and the padding.
 void copy_rest(const Buffer& input, const Buffer& output, int row, int first, int end) {
-  for (int i = first; i < end; ++i) output.row(row)[i] = i < input.width ? input.row(row)[i] : 0;
+  const int padding = std::clamp(input.width, first, std::max(first, end));
+  std::copy(input.row(row) + first, input.row(row) + padding, output.row(row) + first);
+  if (padding < end) std::fill(output.row(row) + padding, output.row(row) + end, 0.0f);
 }
 
 }  // namespace
@@ -136,9 +137,7 @@ void Program::linear(const Buffer& input, const Matrix& weights, Activation acti
     earlier->next = weights.shards;
   }
   job.run = [=, this](Job& job) {
-    const WeightedRows all[] = {{&weights, 0, batch_->rows()}};
-    job.before.start(runtime_.pool, batch_->rows());
-    linear_.run("linear", operands, all, job.before, job.after);
+    linear_.run(operands, weights, batch_->rows(), job.before, job.after);
   };
   job.after.open(input, output, weights.gated ? kGroup : 0,
                  divide_up(max_rows_, rows.kernel.tile_rows));
@@ -298,7 +297,7 @@ void Program::run(const Batch& batch, int first, int end) {
   batch_ = &batch;
   inputs_.start(batch.rows());
   attention_.start();
-  const bool reads_ahead = batch.rows() <= kMostRowsToReadAhead && !kNoAhead;
+  const bool reads_ahead = batch.rows() <= kMostRowsToReadAhead;
   for (int index = first; index < end; ++index) {
     Job& job = jobs_[index];
     runtime_.pool.read_ahead(std::span(job.next).first(reads_ahead ? job.next.size() : 0));

@@ -20,6 +20,7 @@ struct ColumnRange {
 class Program {
  public:
   Program(Runtime& runtime, int max_rows);
+  Program(const Program&) = delete;  // its jobs point at it
 
   void embed(const Matrix& table, const Buffer& output);
   void gather(const Buffer& source, const Buffer& output);

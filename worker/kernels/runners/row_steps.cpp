@@ -11,21 +11,23 @@ constexpr int kWidestBlock = 1024;
 // One at a time, unless there are so many that claiming them would show.
 int rows_in_a_lot(const ThreadPool& pool, int rows) { return rows > 16 * pool.threads() ? 4 : 1; }
 
-void count(const RowStep& step, int row, int first, int end) {
-  step.apply(row, first, end);
-  if (TracedWork* work = Trace::current()) work->values += end - first;
+void count(uint64_t values) {
+  if (TracedWork* work = Trace::current()) work->values += values;
 }
 
 }  // namespace
 
 void Prologue::add(RowStep step, int max_rows) {
-  if (steps_.empty()) made_in_ = std::vector<std::atomic<uint64_t>>(max_rows);
+  if (steps_.empty()) states_ = std::vector<std::atomic<uint64_t>>(max_rows);
   steps_.push_back(std::move(step));
 }
 
 void Prologue::apply(int first, int end) const {
   for (int row = first; row < end; ++row) {
-    for (const RowStep& step : steps_) count(step, row, 0, step.input.stride);
+    for (const RowStep& step : steps_) {
+      step.apply(row, 0, step.input.stride);
+      count(step.input.stride);
+    }
   }
 }
 
@@ -41,33 +43,31 @@ void Prologue::start(ThreadPool& pool, int rows) {
   trace_ = pool.trace.get();
   rows_ = rows;
   rows_each_ = rows_in_a_lot(pool, rows);
-  ++run_;
-  next_lot_.store(0, std::memory_order_relaxed);
+  taken_ += 2;
 }
 
-void Prologue::need(int team, int first, int end) {
+void Prologue::need(int first, int end, int team, double place) {
   if (steps_.empty()) return;
-  const int lots = divide_up(rows_, rows_each_), end_lot = divide_up(end, rows_each_);
-  int missing = first / rows_each_;
+  const int first_lot = first / rows_each_, end_lot = divide_up(end, rows_each_);
+  int missing = first_lot;
   const auto has_all = [&] {
-    while (missing < end_lot && made_in_[missing].load(std::memory_order_acquire) == run_) {
+    while (missing < end_lot && states_[missing].load(std::memory_order_acquire) > taken_)
       ++missing;
-    }
     return missing == end_lot;
   };
   if (has_all()) return;
   const Trace::Scope waiting(trace_, TracedWork::Kind::wait, team, 0);
-  ThreadPool::wait_until([&] {
-    while (!has_all()) {
-      if (next_lot_.load(std::memory_order_relaxed) >= lots) return false;
-      const int lot = next_lot_.fetch_add(1, std::memory_order_relaxed);
-      if (lot >= lots) return false;
-      const Trace::Scope making(trace_, TracedWork::Kind::row, team, lot);
-      apply(lot * rows_each_, std::min(rows_, (lot + 1) * rows_each_));
-      made_in_[lot].store(run_, std::memory_order_release);
-    }
-    return true;
-  });
+  const int lots = end_lot - first_lot;
+  const int start = std::clamp<int>(place * rows_ / rows_each_, first_lot, end_lot) - first_lot;
+  for (int turn = 0; turn < lots; ++turn) {
+    const int lot = first_lot + (start + turn) % lots;
+    uint64_t state = states_[lot].load(std::memory_order_relaxed);
+    if (state >= taken_ || !states_[lot].compare_exchange_strong(state, taken_)) continue;
+    const Trace::Scope making(trace_, TracedWork::Kind::row, team, lot);
+    apply(lot * rows_each_, std::min(rows_, (lot + 1) * rows_each_));
+    states_[lot].store(taken_ + 1, std::memory_order_release);
+  }
+  ThreadPool::wait_until(has_all);
 }
 
 void Epilogue::open(const Buffer& input, const Buffer& output, int fixed_grain, int tiles) {
@@ -91,24 +91,31 @@ bool Epilogue::try_to_add(const RowStep& step) {
 }
 
 void Epilogue::apply(int first_row, int end_row, int first, int end) const {
-  for (int row = first_row; row < end_row; ++row) {
-    for (const RowStep& step : steps_) count(step, row, first, end);
+  for (const RowStep& step : steps_) {
+    for (int row = first_row; row < end_row; ++row) {
+      // A few lines of each row, which the hardware does not foresee.
+      for (int i = first; step.output && row + kRowsAhead < end_row && i < end; i += kLanes) {
+        __builtin_prefetch(step.output + size_t{1} * (row + kRowsAhead) * width_ + i, 1);
+      }
+      step.apply(row, first, end);
+    }
   }
+  if (!steps_.empty()) count(steps_.size() * (end_row - first_row) * (end - first));
 }
 
 void Epilogue::finish(int first_row, int end_row, int tile_rows, int first, int end) {
   if (steps_.empty()) return;
-  if (fixed_grain_) return apply(first_row, end_row, first, end);
-  for (int block = first / block_; block * block_ < end; ++block) {
-    const int left = block * block_, right = std::min(width_, left + block_);
-    const int ours = std::min(end, right) - std::max(first, left);
-    for (int row = first_row; row < end_row; row += tile_rows) {
+  const int left = std::min<int>(end, round_up(first, block_));
+  const int right = end == width_ ? end : std::max(left, end / block_ * block_);
+  if (left < right) apply(first_row, end_row, left, right);
+  for (const auto& [from, to] : {std::pair{first, left}, {right, end}}) {
+    const int block = from / block_, start = block * block_,
+              size = std::min(block_, width_ - start);
+    for (int row = first_row; from < to && row < end_row; row += tile_rows) {
       std::atomic<int>& made = made_[block * tiles_ + row / tile_rows];
-      if (ours < right - left) {
-        if (made.fetch_add(ours, std::memory_order_acq_rel) + ours < right - left) continue;
-        made.store(0, std::memory_order_relaxed);
-      }
-      apply(row, std::min(end_row, row + tile_rows), left, right);
+      if (made.fetch_add(to - from, std::memory_order_acq_rel) + to - from < size) continue;
+      made.store(0, std::memory_order_relaxed);
+      apply(row, std::min(end_row, row + tile_rows), start, start + size);
     }
   }
 }

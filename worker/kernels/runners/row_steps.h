@@ -16,6 +16,9 @@ struct RowStep {
   int grain = 0;                  // ranges start at multiples of this; 0 needs all inputs whole
 };
 
+// How far ahead a step asks for the lines that it will write.
+constexpr int kRowsAhead = 4;
+
 // Steps on whole rows, before a job's own work.
 class Prologue {
  public:
@@ -24,10 +27,11 @@ class Prologue {
   // As a job of their own.
   void run(ThreadPool& pool, int rows) const;
 
-  // Or within a job: call start() before it, and need() in each chunk. A thread that lacks a row
-  // makes the next that nobody has taken, so it waits only for rows that are in others' hands.
+  // Or within a job: call start() before it, and need() in each chunk. A thread makes those of its
+  // rows that nobody has taken, so it waits only for rows that are in others' hands. It starts at
+  // `place`, from 0 to 1, among all the rows.
   void start(ThreadPool& pool, int rows);
-  void need(int team, int first, int end);
+  void need(int first, int end, int team, double place);
 
  private:
   void apply(int first, int end) const;
@@ -35,9 +39,9 @@ class Prologue {
   std::vector<RowStep> steps_;
   Trace* trace_ = nullptr;
   int rows_ = 0, rows_each_ = 1;
-  uint64_t run_ = 0;
-  std::vector<std::atomic<uint64_t>> made_in_;  // for each lot of rows, the last run that made it
-  alignas(64) std::atomic<int> next_lot_{0};
+  // A lot of rows has this state once it is taken in the current run, and one more once it is made.
+  uint64_t taken_ = 0;
+  std::vector<std::atomic<uint64_t>> states_;
 };
 
 // Steps on a few columns at a time, as soon as a job has made them.

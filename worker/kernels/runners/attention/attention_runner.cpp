@@ -75,11 +75,13 @@ struct Layer {
 
   void finish(const Strip& strip, int head, int first_row, int end_row) const {
     const int group = plan.shape.query_heads, size = plan.shape.head_size;
-    for (int row = strip.first_row + first_row; row < strip.first_row + end_row; ++row) {
-      const int token = strip.segment_row + row / group,
-                column = (head * group + row % group) * size;
-      if (column + size == operands.output.width) operands.output.clear_padding(token);
-      after.apply(token, token + 1, column, column + size);
+    const int end = strip.first_row + end_row;
+    for (int row = strip.first_row + first_row, heads; row < end; row += heads) {
+      heads = std::min(end - row, group - row % group);
+      const int token = strip.segment_row + row / group;
+      const int left = (head * group + row % group) * size, right = left + heads * size;
+      if (right == operands.output.width) operands.output.clear_padding(token);
+      after.apply(token, token + 1, left, right);
     }
   }
 

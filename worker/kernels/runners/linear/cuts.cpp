@@ -1,12 +1,11 @@
 #include "runners/linear/cuts.h"
 
+#include <cmath>
+
 #include "runtime/buffer.h"
 
 namespace paddock {
 namespace {
-
-// Enough for a thread that falls behind to be relieved of part of its share.
-constexpr int kMostChunksEach = 64;
 
 // On a busy server, reading a panel takes about as long as multiplying so many rows by it. A
 // kernel's tiles are as tall as it is fast.
@@ -45,8 +44,8 @@ void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares
     cost += own_cost;
     blocks += divide_up(panels, kStreams);
   }
-  chunks_each_ = std::min<int64_t>((blocks + threads - 1) / threads, kMostChunksEach);
-  chunk_cost_ = cost / std::max(1, chunks());
+  chunks_each_ = std::ceil(std::sqrt(1.0 * blocks / threads));
+  thread_cost_ = cost / threads;
 }
 
 int64_t Cuts::unit_at(double cost, bool by_blocks) const {
@@ -56,15 +55,18 @@ int64_t Cuts::unit_at(double cost, bool by_blocks) const {
   return run.first_unit + std::min(run.units, static_cast<int64_t>(exact / step + 0.5) * step);
 }
 
+// A share's chunks shrink toward its end, to about one block. So its own thread makes few claims,
+// and what is left for others to even out is fine.
 std::pair<int64_t, int64_t> Cuts::units_of(int chunk) const {
-  const int lowest = chunk / chunks_each_ * chunks_each_, highest = lowest + chunks_each_;
-  const int64_t first = unit_at(lowest * chunk_cost_, false);
-  const int64_t end = unit_at(highest * chunk_cost_, false);
+  const int thread = chunk / chunks_each_, own = chunk % chunks_each_;
+  const int64_t first = unit_at(thread * thread_cost_, false);
+  const int64_t end = unit_at((thread + 1) * thread_cost_, false);
   const auto edge = [&](int at) {
-    if (at == lowest || at == highest) return at == lowest ? first : end;
-    return std::clamp(unit_at(at * chunk_cost_, true), first, end);
+    if (at == 0 || at == chunks_each_) return at == 0 ? first : end;
+    const double left = 1 - 1.0 * at / chunks_each_;
+    return std::clamp(unit_at((thread + 1 - left * left) * thread_cost_, true), first, end);
   };
-  return {edge(chunk), edge(chunk + 1)};
+  return {edge(own), edge(own + 1)};
 }
 
 // Part of a column, or as many whole ones as there are.

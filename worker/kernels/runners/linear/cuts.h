@@ -49,7 +49,7 @@ class Cuts {
 
   std::vector<Run> runs_;
   int tile_rows_ = 1, threads_ = 1, chunks_each_ = 0;
-  double chunk_cost_ = 0;
+  double thread_cost_ = 0;
 };
 
 }  // namespace paddock

@@ -38,6 +38,11 @@ void LayerInput::write(int row, int first, int end, const Matrix& weights, int p
   const size_t group_bytes = kernel.input_slab_bytes / (kSlab / kGroup);
   const size_t at = place * stride_ + first / kGroup * group_bytes;
   const int groups = (end - first) / kGroup;
+  if (end - first < source_.width) {  // an epilogue's, which goes on down the rows
+    for (const size_t line : {size_t{0}, groups * group_bytes - 1}) {
+      __builtin_prefetch(copies_[0] + at + kRowsAhead * stride_ + line, 1);
+    }
+  }
   kernel.prepare(values + first, copies_[0] + at, groups);
   for (int copy = 1; copy < copies_in_use_; ++copy) {
     std::memcpy(copies_[copy] + at, copies_[0] + at, groups * group_bytes);

@@ -1,20 +1,19 @@
 #include "runners/linear/linear_runner.h"
 
-#include <cstdlib>
 #include <cstring>
 
 namespace paddock {
 namespace {
 
-int tunable(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
-// The L2 cache holds a block of weights, the next one as it arrives, and a block of the input.
-const size_t kWeightBlockBytes = tunable("WB", kL2Bytes / 4),
-             kInputBlockBytes = tunable("IB", kL2Bytes / 4);
+// A block of weights and a block of the input share the L2 cache.
+const size_t kBlockBytes = kL2Bytes / 2;
 // So many panels share each read of the input.
-const int kBlockPanels = tunable("BP", 2 * kStreams);
+constexpr int kBlockPanels = 2 * kStreams;
 // This bounds the sums that a thread carries, to 1 MB.
 constexpr int kMostTiledRows = 2048;
+// In a small layer, handing activations from core to core costs more than reading the weights
+// again. So a few threads each take a band of the rows.
+constexpr int kMostBands = 4, kFewestBandRows = 48;
 
 // Work is cut over rows and outputs, and the sums of a block of inputs go on in the next, so no cut
 // changes a bit.
@@ -38,8 +37,12 @@ class PieceRunner {
     const auto [_, first_row, end_row] = piece.rows;
     if (end_row - first_row <= kernel_.tile_rows) return stream(piece);
     const int most = round_up(kMostTiledRows, kernel_.tile_rows);
+    // An input that stays in the cache needs no wide block, whose first read nothing would hide.
+    const size_t input_bytes =
+        size_t{1} * (end_row - first_row) * weights_.slabs * kernel_.input_slab_bytes;
+    const int width = input_bytes > kBlockBytes ? kBlockPanels : kStreams;
     for (int panel = piece.first_panel, end; panel < piece.end_panel; panel = end) {
-      end = std::min(piece.end_panel, panel / kStreams * kStreams + kBlockPanels);
+      end = std::min(piece.end_panel, panel / kStreams * kStreams + width);
       for (int row = first_row; row < end_row; row += most) {
         run_blocks(panel, end, row, std::min(end_row, row + most));
       }
@@ -69,10 +72,10 @@ class PieceRunner {
     const int slabs = weights_.slabs, tile_rows = kernel_.tile_rows;
     const int tiles = divide_up(end_row - first_row, tile_rows);
     const int blocks = std::min<size_t>(
-        slabs, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kWeightBlockBytes + 1);
+        slabs, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kBlockBytes + 1);
     const size_t tile_bytes =
         size_t{1} * divide_up(slabs, blocks) * kernel_.input_slab_bytes * tile_rows;
-    const int row_blocks = divide_up(tiles, std::max<int>(1, kInputBlockBytes / tile_bytes));
+    const int row_blocks = divide_up(tiles, std::max<int>(1, kBlockBytes / tile_bytes));
     const size_t column_sums = size_t{1} * tiles * tile_rows * kSlab;
     float* sums = blocks > 1 ? carried.take(kBlockPanels / kStreams * column_sums) : nullptr;
     task_.tiles_in_all = tiles;
@@ -129,10 +132,10 @@ class PieceRunner {
     task_.panels = count;
     task_.weights = shard_.panel(panel) + slab * each;
     kernel_.multiply(task_);
-    if (TracedWork* work = Trace::current()) {
-      work->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
+    if (traced_) {
+      traced_->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
       for (int i = 0; i < count; ++i) {
-        work->read(false, task_.weights + i * task_.panel_stride, task_.slabs * each);
+        traced_->read(false, task_.weights + i * task_.panel_stride, task_.slabs * each);
       }
     }
   }
@@ -149,10 +152,28 @@ class PieceRunner {
   const Shard& shard_;
   const InputRows input_;
   Epilogue& after_;
+  TracedWork* const traced_ = Trace::current();
   LinearTask task_{};
 };
 
 }  // namespace
+
+void LinearRunner::run(const LinearOperands& operands, const Matrix& weights, int rows,
+                       Prologue& before, Epilogue& after) {
+  const int threads = runtime_.pool.threads(), tile_rows = operands.input->kernel.tile_rows;
+  const size_t activations = sizeof(float) * rows * (weights.inputs + weights.outputs);
+  const bool keeps_rows = runtime_.pool.teams() == 1 && threads <= kMostBands &&
+                          rows >= threads * kFewestBandRows &&
+                          2 * activations >= weights.panels * weights.shards[0].panel_bytes;
+  const int bands = keeps_rows ? threads : 1, tiles = divide_up(rows, tile_rows);
+  WeightedRows shares[kMostBands];
+  for (int band = 0; band < bands; ++band) {
+    shares[band] = {&weights, tiles * band / bands * tile_rows,
+                    std::min(rows, tiles * (band + 1) / bands * tile_rows)};
+  }
+  before.start(runtime_.pool, rows);
+  run("linear", operands, std::span(shares, bands), before, after);
+}
 
 void LinearRunner::run(const char* name, const LinearOperands& operands,
                        std::span<const WeightedRows> shares, Prologue& before, Epilogue& after) {
@@ -165,7 +186,8 @@ void LinearRunner::run(const char* name, const LinearOperands& operands,
   }
   pool.run_teams(name, chunks_, [&](int team, int chunk) {
     cuts_[team].for_each_piece(chunk, [&](const Piece& piece) {
-      before.need(team, piece.rows.first, piece.rows.end);
+      before.need(piece.rows.first, piece.rows.end, team,
+                  (team + 1.0 * chunk / chunks_[team]) / pool.teams());
       PieceRunner(operands, *piece.rows.weights, team, after).run(piece);
     });
   });

@@ -18,6 +18,8 @@ class LinearRunner {
  public:
   explicit LinearRunner(Runtime& runtime) : runtime_(runtime) {}
 
+  void run(const LinearOperands& operands, const Matrix& weights, int rows, Prologue& before,
+           Epilogue& after);
   // The shares cover the rows in order, with weights of one shape and format. `before` must have
   // started.
   void run(const char* name, const LinearOperands& operands, std::span<const WeightedRows> shares,
