@@ -99,9 +99,7 @@ def print_use(weights: str, teams: list[int], context: int, by_job: bool) -> Non
             for job, seconds in zip(step.jobs, step.job_seconds(EVEN), strict=True):
                 if by_job:
                     work = sum(one.seconds(EVEN) for one in job.rows + job.chunks) / sum(teams)
-                    print(
-                        f"    {job.name}: {seconds * 1e6:.1f} µs, and {work * 1e6:.1f} of work a thread"
-                    )
+                    print(f"    {job.name}: {seconds * 1e6:.1f} µs, for {work * 1e6:.1f} of work")
 
 
 def print_nodes(weights: str, context: int, cores: int, node_bytes: float) -> None:

@@ -24,6 +24,7 @@ class PieceRunner {
         kernel_(operands.input->kernel),
         weights_(weights),
         shard_(weights.shards[team]),
+        team_(team),
         input_(operands.input->rows(team)),
         after_(after) {
     task_.panel_stride = shard_.panel_stride();
@@ -35,12 +36,17 @@ class PieceRunner {
 
   void run(const Piece& piece) {
     const auto [_, first_row, end_row] = piece.rows;
-    if (end_row - first_row <= kernel_.tile_rows) return stream(piece);
+    const bool is_one_tile = end_row - first_row <= kernel_.tile_rows;
+    const bool is_cached = is_one_tile || size_t{1} * (end_row - first_row) * weights_.slabs *
+                                                  kernel_.input_slab_bytes <=
+                                              kBlockBytes;
+    // An expert's rows lie apart.
+    gathers_blocks_ = operands_.input_rows && !is_cached;
+    if (operands_.input_rows && is_cached) gather(first_row, end_row, 0, weights_.slabs);
+    if (is_one_tile) return stream(piece);
     const int most = round_up(kMostTiledRows, kernel_.tile_rows);
     // An input that stays in the cache needs no wide block, whose first read nothing would hide.
-    const size_t input_bytes =
-        size_t{1} * (end_row - first_row) * weights_.slabs * kernel_.input_slab_bytes;
-    const int width = input_bytes > kBlockBytes ? kBlockPanels : kStreams;
+    const int width = is_cached ? kStreams : kBlockPanels;
     for (int panel = piece.first_panel, end; panel < piece.end_panel; panel = end) {
       end = std::min(piece.end_panel, panel / kStreams * kStreams + width);
       for (int row = first_row; row < end_row; row += most) {
@@ -109,21 +115,29 @@ class PieceRunner {
     task_.end_row = end - first;
     task_.output = operands_.output.row(first);
     if (operands_.residual) task_.residual = operands_.residual + first * task_.output_stride;
-    const std::byte* input = input_.data + size_t{1} * slab * kernel_.input_slab_bytes;
-    const int* rows = operands_.input_rows;
-    if (!rows || end - first == 1) {
-      task_.input = input + (rows ? rows[first] : first) * input_.stride;
-      task_.input_stride = input_.stride;
-      return;
-    }
+    if (gathers_blocks_) gather(first, end, slab, end_slab);
+    task_.input_stride = input_.stride;
+    task_.input = input_.data + (first - first_row_) * input_.stride +
+                  (slab - first_slab_) * kernel_.input_slab_bytes;
+  }
+
+  void gather(int first, int end, int slab, int end_slab) {
     thread_local Scratch<std::byte> scratch;
-    const size_t bytes = size_t{1} * task_.slabs * kernel_.input_slab_bytes;
-    const size_t stride = task_.input_stride = round_up(bytes, 64) | 64;
+    const InputRows all = operands_.input->rows(team_);
+    const auto source = [&](int row) {
+      return all.data + operands_.input_rows[row] * all.stride + slab * kernel_.input_slab_bytes;
+    };
+    first_row_ = first;
+    first_slab_ = slab;
+    input_ = {source(first), all.stride};
+    if (source(end - 1) == source(first) + (end - 1 - first) * all.stride) return;  // they ascend
+    const size_t bytes = size_t{1} * (end_slab - slab) * kernel_.input_slab_bytes;
+    const size_t stride = round_up(bytes, 64) | 64;
     std::byte* gathered = scratch.take((end - first + kMaxTileRows) * stride);
     for (int row = first; row < end; ++row) {
-      std::memcpy(gathered + (row - first) * stride, input + rows[row] * input_.stride, bytes);
+      std::memcpy(gathered + (row - first) * stride, source(row), bytes);
     }
-    task_.input = gathered;
+    input_ = {gathered, stride};
   }
 
   void multiply(int panel, int count, int slab) {
@@ -150,7 +164,10 @@ class PieceRunner {
   const LinearKernel& kernel_;
   const Matrix& weights_;
   const Shard& shard_;
-  const InputRows input_;
+  const int team_;
+  InputRows input_;
+  int first_row_ = 0, first_slab_ = 0;  // that it has
+  bool gathers_blocks_ = false;
   Epilogue& after_;
   TracedWork* const traced_ = Trace::current();
   LinearTask task_{};
