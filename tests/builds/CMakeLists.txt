@@ -6,4 +6,6 @@ add_subdirectory(../../worker/kernels kernels)
 link_libraries(kernels)
 add_executable(check_kernels check_kernels/main.cpp check_kernels/linear.cpp
                check_kernels/attention.cpp check_kernels/row_operations.cpp)
-add_executable(check_step_down check_step_down.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_executable(check_step_down check_step_down.cpp)
+endif()

@@ -1,9 +1,14 @@
 // Offers "auto" sets with one broken kernel each, and prints the warnings with which it passes them
 // over. Meanwhile another thread has faults of its own, which its own handler must get.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
+#include <cerrno>
 #include <cmath>
 #include <cstdio>
 #include <thread>
@@ -21,12 +26,15 @@ void touch_forbidden_page() {
   *static_cast<volatile char*>(page) = 1;
 }
 
-void run_undefined_instruction() {
-#if defined(__x86_64__)
-  asm volatile("ud2");
-#else
-  asm volatile("udf 0");
-#endif
+// As a container's seccomp profile might.
+void refuse_amx() {
+  sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_arch_prctl, 0, 1),
+                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+  const sock_fprog filter{std::size(rules), rules};
+  prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+  prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
 }
 
 sigjmp_buf recovery;
@@ -43,7 +51,9 @@ int main() {
   const auto add = [&](const char* name) -> KernelSet& {
     return sets.emplace_back(InstructionSet{name, kPortable}).kernels;
   };
-  add("illegal").linear[kFp4].multiply = [](const LinearTask&) { run_undefined_instruction(); };
+  refuse_amx();
+  add("amx");
+  add("illegal").linear[kFp4].multiply = [](const LinearTask&) { asm volatile("ud2"); };
   add("wild").attention[kF16].finish = [](const AttentionTask&) { touch_forbidden_page(); };
   add("confused").linear[kFp4] = kPortable.linear[static_cast<int>(Format::int4)];
   add("forgetful").linear[kF16].multiply = [](const LinearTask& task) {

@@ -65,6 +65,7 @@ def test_auto_passes_over_each_kind_of_broken_kernel():
     assert warnings == [
         f"the instruction set '{name}' fails its self-check: {defect}; using sound instead"
         for name, defect in [
+            ("amx", "the kernel does not permit AMX, which takes Linux 5.16 or later"),
             ("illegal", "the fp4 linear kernel faults (Illegal instruction)"),
             ("wild", "the f16 attention kernel faults (Segmentation fault)"),
             ("confused", "the fp4 linear kernel disagrees with the portable one"),
