@@ -5,6 +5,7 @@ import os
 import random
 import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ def make_engine(
     isa: str = "auto",
     kv: Any = "f16",
     reuses: bool = False,
+    teams: int = 1,
 ) -> Engine:
     config = EngineConfig(
         weights=weights,
@@ -54,7 +56,8 @@ def make_engine(
         enable_prefix_caching=reuses,
         target_token_gap=0,
     )
-    placement = Placement.of_threads([[cpu] for cpu in CPUS])
+    edges = [len(CPUS) * team // teams for team in range(teams + 1)]
+    placement = Placement.of_threads(*([[cpu] for cpu in CPUS[a:b]] for a, b in pairwise(edges)))
     return load_engine(config, [ModelAddress(str(folder))], placement)
 
 
