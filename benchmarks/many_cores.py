@@ -13,13 +13,15 @@ from paddock.affinity import Placement
 from paddock.contract.engine_config import EngineConfig
 from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend, random_model
 from paddock.host.footprint import PROCESS_BYTES, Footprint
-from paddock.worker._kernels import TracedJob
+from paddock.worker._kernels import TracedJob, instruction_sets
 from paddock.worker.backends.interface import Segment
 from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.teams import start_runtime
 
 SHAPES = {"8B": LLAMA_3_8B, "30B-A3B": QWEN3_30B_A3B}
 PREFILL, CONTEXT, VOCABULARY = 2048, 1024, 4096
+# Their tiles have six rows, like those of every set but AMX.
+INSTRUCTION_SET = next((one for one in instruction_sets() if one in ("avx2", "neon")), "auto")
 # For how busy threads are: none can draw more than a 96th of 600 GB/s, and barriers are free.
 EVEN = Server(node_bytes=float("inf"), core_bytes=600e9 / 96)
 
@@ -45,7 +47,9 @@ class PretendWorker:
             max_num_batched_tokens=PREFILL,
         )
         self.teams = teams
-        self.runtime = start_runtime("auto", Placement.of_threads(*([()] * n for n in teams)))
+        self.runtime = start_runtime(
+            INSTRUCTION_SET, Placement.of_threads(*([()] * n for n in teams))
+        )
         small = {**shape, "num_hidden_layers": layers + 1, "vocab_size": VOCABULARY}
         self.backend = random_backend(small, config, self.runtime)
         self._cache = BlockManager(self.backend.store.spec, config, self.backend.store.stripes)

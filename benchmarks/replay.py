@@ -10,11 +10,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from paddock.worker._kernels import TracedJob, TracedWork
+from paddock.worker._kernels import L2_BYTES, TracedJob, TracedWork
 
-# What a core keeps of the weights that it has read: a server's L2 cache.
-CACHE_BYTES = 1 << 20
-READ_AHEAD_BYTES = CACHE_BYTES // 2
+READ_AHEAD_BYTES = L2_BYTES // 2
 NEIGHBOURS = 4  # that a thread takes chunks from
 
 
@@ -38,6 +36,7 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, traced: TracedWork) -> "Work":
+        """A core keeps what it has read for as long as this machine's L2 cache would."""
         held, size, fetched = OrderedDict[tuple[int, int], None](), 0, [0, 0]
         for is_cache, address, length in traced.reads:
             if (address, length) in held:
@@ -46,7 +45,7 @@ class Work(NamedTuple):
             held[address, length] = None
             fetched[is_cache] += length
             size += length
-            while size > CACHE_BYTES:
+            while size > L2_BYTES:
                 size -= held.popitem(last=False)[0][1]
         counts = traced.products, traced.values
         return cls(traced.team, traced.index, sum(fetched), fetched[0], *counts)

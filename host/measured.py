@@ -1,21 +1,15 @@
-"""The part of a report of `paddock doctor` that plans use, and the estimate that it checks."""
+"""The part of a report of `paddock doctor` that plans use."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from paddock.affinity import Limits, ModelSize, Topology, Wishes, plan
+from paddock.affinity import Topology
 from paddock.affinity.notation import counted, format_list
-from paddock.affinity.planning.estimating import StepTimer
-from paddock.affinity.planning.hardware import Hardware
 from paddock.affinity.speed import Rates
-from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
-from paddock.host.footprint import Footprint
 from paddock.models.files.schema import Count, Index, Schema
-from paddock.models.model import Model
 
 # No machine is outside these bounds, but a figure in GB/s or microseconds is.
 _Rate = Annotated[float, Field(gt=1e6, lt=1e15)]
@@ -80,26 +74,3 @@ def read_rates(path: Path, topology: Topology) -> Rates:
     if unknown := measured.node_bytes_per_second.keys() - topology.nodes.keys():
         raise PaddockError(f"{path} has a bandwidth for node {min(unknown)}, which does not exist")
     return measured.rates
-
-
-def estimate_step(
-    model: Model,
-    config: EngineConfig,
-    topology: Topology,
-    cpus: Collection[int],
-    streams: int = 1,
-    context: int | None = None,
-    measured: Measured | None = None,
-) -> float:
-    """The seconds of a decode step, for one worker on these CPUs with a team on each node.
-
-    Each stream has `context` tokens, or as many as a plan takes to be typical.
-    """
-    footprint, rates = Footprint([model], config), measured.rates if measured else Rates()
-    work = footprint.work(context or footprint.typical_context)
-    cores = sum(not set(cpus).isdisjoint(core.cpus) for core in topology.cores)
-    wishes = Wishes(workers=1, cores=cores, kv_bytes=streams * work.held_bytes, rates=rates)
-    size = ModelSize(weights=footprint.sizes[0].weights)
-    [worker] = plan(topology, Limits(mask=frozenset(cpus)), wishes, size).workers
-    hardware = Hardware(topology, rates, config.instruction_set)
-    return StepTimer(hardware, work, [worker]).seconds(worker, streams)

@@ -6,11 +6,13 @@ import pytest
 from machines import write_machine
 from servers import assert_one_line_error, run_paddock
 
-from paddock.affinity import read_topology
+from paddock.affinity import Limits, ModelSize, Wishes, plan, read_topology
+from paddock.affinity.planning.estimating import StepTimer
+from paddock.affinity.planning.hardware import Hardware
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.host.footprint import Footprint
-from paddock.host.measured import Measured, estimate_step, read_rates
+from paddock.host.measured import Measured, read_rates
 from paddock.models.checkpoint import Checkpoint
 
 # So slow that nothing else counts.
@@ -40,8 +42,10 @@ def test_an_estimate_follows_each_measured_rate(machine, tiny_model):
     work = Footprint([model], config).work(100)
 
     def seconds(cpus, streams=1, **changes):
-        measured = Measured(**MEASURED | changes)
-        return estimate_step(model, config, read_topology(machine), cpus, streams, 100, measured)
+        topology, rates = read_topology(machine), Measured(**MEASURED | changes).rates
+        wishes = Wishes(workers=1, kv_bytes=streams * work.held_bytes, rates=rates)
+        [worker] = plan(topology, Limits(mask=frozenset(cpus)), wishes, ModelSize(1000)).workers
+        return StepTimer(Hardware(topology, rates, "auto"), work, [worker]).seconds(worker, streams)
 
     read = work.dense_bytes + work.cache_bytes
     assert seconds([0]) == pytest.approx(read / 2e6, rel=0.02)

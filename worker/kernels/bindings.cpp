@@ -104,6 +104,8 @@ std::tuple<size_t, size_t, size_t> allocated(const Runtime& runtime) {
 }
 
 void bind_trace(nb::module_& module) {
+  module.attr("L2_BYTES") = kL2Bytes;
+
   nb::class_<TracedWork>(module, "TracedWork")
       .def_prop_ro("is_row",
                    [](const TracedWork& self) { return self.kind == TracedWork::Kind::row; })

@@ -97,7 +97,6 @@ struct LinearKernel {
   void (*prepare)(const float* input, std::byte* output, int groups);
   int input_slab_bytes;
   int tile_rows;
-  int min_panels;  // with fewer in a task, a full tile would leave registers unused
 };
 
 // One head's share of the KV cache. A tile holds kLanes positions: keys as [padded_head][lane], so

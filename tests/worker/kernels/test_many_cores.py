@@ -22,12 +22,12 @@ def worker(shape):
 
 
 @pytest.mark.parametrize("step", steps(CONTEXT))
-def test_threads_are_busy_and_weights_are_read_little(worker, step):
+def test_threads_are_busy_and_weights_are_read_little(shape, worker, step):
     layer = worker(48, 48).layer(steps(CONTEXT)[step])
     assert layer.passes <= 2
     assert layer.barriers <= 7
     assert layer.serial_share(EVEN) < 0.02
-    if step != "batch 1":  # whose matrices have too few panels: see docs/performance.md
+    if (shape, step) != ("30B-A3B", "batch 1"):  # too little work: see docs/big-servers.md
         assert layer.busy_share(EVEN) >= 0.9
 
 

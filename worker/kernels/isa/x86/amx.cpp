@@ -17,7 +17,7 @@ class OnTiles {
  public:
   static constexpr Format kFormat = kWeights;
   static constexpr int kRows = TileRegisters::kMostRows;
-  static constexpr int kPanels = TileRegisters::kPanels, kMinPanels = kPanels;
+  static constexpr int kPanels = TileRegisters::kPanels;
   static constexpr int kChunkSlabs = kChunkBytes / kPanels / slab_bytes(Format::bf16);
   static constexpr int kInputSlabBytes = kSlab * sizeof(uint16_t);
   static constexpr auto kPrepare = round_to_bf16;

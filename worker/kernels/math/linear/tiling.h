@@ -143,7 +143,7 @@ struct RowByRow {
 
 template <class Product>
 constexpr LinearKernel kLinear = {Product::multiply, Product::kPrepare, Product::kInputSlabBytes,
-                                  Product::kRows, Product::kMinPanels};
+                                  Product::kRows};
 
 }  // namespace
 }  // namespace paddock
