@@ -201,6 +201,8 @@ void ThreadPool::drain(Visit visit, uint32_t job) {
     for (int chunk = start; chunk < std::min(end, start + each); ++chunk, ++done) {
       call(visit.team, chunk);
     }
+    // A job may take seconds. One share is enough to show that it moves.
+    if (&word == &shares_[0].claims) progress_.fetch_add(1, std::memory_order_relaxed);
     seen = claimed;
   }
   if (!done || team.finished.fetch_add(done, std::memory_order_acq_rel) + done < chunks) return;
