@@ -21,6 +21,8 @@ namespace {
 
 constexpr int kF16 = static_cast<int>(Format::f16), kFp4 = static_cast<int>(Format::fp4);
 
+constexpr int kKvF16 = static_cast<int>(KvFormat::f16);
+
 void touch_forbidden_page() {
   static void* page = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   *static_cast<volatile char*>(page) = 1;
@@ -54,7 +56,9 @@ int main() {
   refuse_amx();
   add("amx");
   add("illegal").linear[kFp4].multiply = [](const LinearTask&) { asm volatile("ud2"); };
-  add("wild").attention[kF16].finish = [](const AttentionTask&) { touch_forbidden_page(); };
+  add("wild").attention.by_format[kKvF16].finish = [](const AttentionTask&) {
+    touch_forbidden_page();
+  };
   add("confused").linear[kFp4] = kPortable.linear[static_cast<int>(Format::int4)];
   add("forgetful").linear[kF16].multiply = [](const LinearTask& task) {
     LinearTask afresh = task;
@@ -65,10 +69,10 @@ int main() {
     kPortable.linear[kF16].multiply(task);
     if (task.end_row == 1) *task.output = std::nextafter(*task.output, 0.0f);
   };
-  add("short-sighted").attention[kF16].attend = [](const AttentionTask& task) {
+  add("short-sighted").attention.by_format[kKvF16].attend = [](const AttentionTask& task) {
     AttentionTask narrower = task;
     --narrower.window;
-    kPortable.attention[kF16].attend(narrower);
+    kPortable.attention.by_format[kKvF16].attend(narrower);
   };
   add("inexact").maximum = [](const float* values, int count) {
     return kPortable.maximum(values, count) + 0.001f;

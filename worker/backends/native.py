@@ -14,7 +14,7 @@ from paddock.models.graph.graph import Graph, Node, Stage, max_logit_rows
 from paddock.models.graph.ops import Rope
 from paddock.models.graph.weights import Matrix
 from paddock.worker import _kernels
-from paddock.worker._kernels import Buffer, Format, KvCache, Pointwise, Program, Runtime
+from paddock.worker._kernels import Buffer, KvCache, KvFormat, Pointwise, Program, Runtime
 from paddock.worker.backends.interface import Floats, Given, Segment
 from paddock.worker.backends.rope import rope_table
 from paddock.worker.backends.weights import WeightReader
@@ -156,7 +156,7 @@ class Lowering:
                 spec = store.spec
                 shape = spec.block_size, layer.heads, layer.head_size, spec.places[layer].group
                 slices, owners = store.layer(layer)
-                cache = KvCache(slices, Format[spec.format], *shape, owners)
+                cache = KvCache(slices, KvFormat[spec.format], *shape, owners)
                 sinks = reader.vector(op.sinks).tolist() if op.sinks else []
                 program.attention(x[0], cache, op.scale, layer.window, op.slopes, sinks, y)
             case ops.FullAttention():
@@ -185,7 +185,7 @@ class Lowering:
             slices, _, owners = Sharding.of_heads(op.heads, self._runtime.shares)
             block = self._runtime.allocate_cache(size, owners).reshape(slices, 1, -1)
             shape = padded(rows, 16), op.heads, op.head_size
-            self._full_caches[op] = KvCache(list(block), Format.f32, *shape, 0, owners)
+            self._full_caches[op] = KvCache(list(block), KvFormat.f32, *shape, 0, owners)
         return self._full_caches[op]
 
     def _constant(self, values: Floats) -> Buffer:

@@ -307,10 +307,15 @@ NB_MODULE(_kernels, module) {
                     std::vector<float>>(),
            "gate_up"_a, "down"_a, "activation"_a, "active"_a, "renormalize"_a, "scales"_a);
 
+  nb::enum_<KvFormat> kv_formats(module, "KvFormat");
+  for (int format = 0; format < kKvFormats; ++format) {
+    kv_formats.value(kKvFormatNames[format], static_cast<KvFormat>(format));
+  }
+
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
-          [](KvCache* self, const std::vector<ByteRows>& slices, Format format, int block_size,
+          [](KvCache* self, const std::vector<ByteRows>& slices, KvFormat format, int block_size,
              int heads, int head_size, int group, const std::vector<int>& owners) {
             new (self)
                 KvCache(slots_of(slices), format, block_size, heads, head_size, group, owners);

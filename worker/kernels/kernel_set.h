@@ -6,20 +6,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention_kernel.h"
+#include "lanes.h"
+
 namespace paddock {
 
-// Every instruction set computes on vectors of this many floats, in as many registers as it takes.
-constexpr int kLanes = 16;
 // Rows are zero-padded to whole slabs of this many values, so that no kernel has a ragged edge.
 constexpr int kSlab = 64;
 // Quantized weights and inputs have one scale for each group of this many.
 constexpr int kGroup = 32;
 constexpr int kMaxTileRows = 32;
-constexpr int kMaxHeadSize = 512;
-constexpr int kMaxAttentionRows = 48;
-// Attention takes a softmax over each span of this many positions. It is part of the arithmetic:
-// another length changes the last bits of every long answer.
-constexpr int kSpan = 256;
 
 // The last two hold checkpoints that come quantized that way; nothing is ever converted to them.
 enum class Format { bf16, f16, f32, int8, int4, offset4, fp4 };
@@ -99,53 +95,6 @@ struct LinearKernel {
   int tile_rows;
 };
 
-// One head's share of the KV cache. A tile holds kLanes positions: keys as [padded_head][lane], so
-// that positions fill the lanes, then values as [position][padded_head]. In int8 there follow an
-// f32 scale for each key and then one for each value. An Upgrade lays the same bytes out its own
-// way.
-static constexpr size_t kv_tile_bytes(Format format, int padded_head) {
-  return 2 * kLanes * (padded_head * value_bits(format) / 8 + (format == Format::int8 ? 4 : 0));
-}
-
-struct HeadCache {
-  std::byte* first_block;
-  size_t block_stride;
-  int tiles_per_block;
-  int head_size, padded_head;
-  const int32_t* blocks;  // the sequence's block table
-};
-
-// Row r is query head r % group of the sequence's token r / group, counted within this step.
-struct AttentionTask {
-  HeadCache cache;
-  const float* queries;
-  size_t query_stride;
-  float* output;
-  size_t output_stride;
-  int group;
-  int first_position;
-  int first_row, rows;
-  float scale;
-  int window;           // a token sees this many positions, its own included
-  const float* slopes;  // ALiBi, one for each head of the group; may be null
-  const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
-  int first_span, end_span;
-  // If not null, the result is left here for AttentionKernel::finish, as
-  // [row][span][padded_head + kLanes], and a task for `attend` has one span.
-  float* partials;
-  size_t partial_stride;  // from row to row
-  int horizon = 0;        // if not 0, every row sees the positions before it, later ones too
-};
-
-struct AttentionKernel {
-  // Different threads may store a position's key, its value, and other positions, all at once.
-  void (*store_key)(const HeadCache&, int position, const float* key);
-  void (*store_value)(const HeadCache&, int position, const float* value);
-  void (*attend)(const AttentionTask&);
-  // Merges the partial results of all the task's spans, to the bits that attend alone would give.
-  void (*finish)(const AttentionTask&);
-};
-
 // Some consecutive rows of one sequence.
 struct RowRange {
   const float* input;
@@ -203,15 +152,14 @@ struct KernelSet {
   float (*maximum)(const float* values, int count);
   // Writes exp((value - shift) * scale), padded to whole vectors, and returns the sum.
   float (*exponentiate)(const float* values, float* output, int count, float shift, float scale);
-  AttentionKernel attention[4];  // by Format
-  LinearKernel linear[7];        // by Format
+  AttentionKernels attention;
+  LinearKernel linear[7];  // by Format
 };
 
 // What an extension of an instruction set does better. An empty entry changes nothing.
 struct Upgrade {
   LinearKernel bf16{}, f16{}, int8{}, int4{}, offset4{}, fp4{};
-  // For both 16-bit caches. It multiplies in bf16, so it would gain nothing by keeping f16.
-  AttentionKernel attention{};
+  AttentionKernels attention{};
 };
 
 extern const KernelSet kPortable, kAvx2, kAvx512, kNeon, kSve128, kSve256, kSve512;

@@ -6,10 +6,11 @@ namespace {
 
 struct AttentionChecks : Checker {
   void run() {
-    for (Format format : std::span(kFormats).first(4)) {
+    for (int index = 0; index < kKvFormats; ++index) {
+      const auto format = static_cast<KvFormat>(index);
       check_attention(format, {1, 7, 24, 16, 70, 0, false});
       check_attention(format, {2, 1, 80, 48, 40, 9, true});
-      check_attention(format, {1, 2, 16, 32, 280, format == Format::f16 ? 20 : 0, true});
+      check_attention(format, {1, 2, 16, 32, 280, format == KvFormat::f16 ? 20 : 0, true});
     }
   }
 
@@ -18,7 +19,7 @@ struct AttentionChecks : Checker {
     bool alibi;  // and sinks
   };
 
-  void check_attention(Format format, AttentionShape shape) {
+  void check_attention(KvFormat format, AttentionShape shape) {
     const auto [kv_heads, group, size, block_size, length, window, alibi] = shape;
     const int heads = kv_heads * group, width = (heads + 2 * kv_heads) * size;
     Table x = exact_table(length, width, 1.0f / 64);
@@ -39,7 +40,7 @@ struct AttentionChecks : Checker {
     const KvCache cache(slots(blocks.size(), page), format, block_size, kv_heads, size, 0);
     const float scale = size > 32 ? 0.125f : 0.25f;  // it leaves the queries exact in bf16
     const bool rounds_weights =
-        value_bits(format) == 16 && (name_ == "amx" || name_.find("bf16") != name_.npos);
+        format <= KvFormat::f16 && (name_ == "amx" || name_.find("bf16") != name_.npos);
     Program program(runtime_, length);
     program.gather(source, qkv);
     program.attention(qkv, cache, scale, window, slopes, sinks, output);

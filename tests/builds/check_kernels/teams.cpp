@@ -26,8 +26,8 @@ struct LayerRun : Checker {
                  qkv = rows(4 * kHead), by_head = rows(4 * kHead), turned = rows(4 * kHead),
                  mixed = rows(kWidth), added = rows(kWidth), scores = rows(kExperts),
                  y = rows(kWidth);
-    const size_t page = kv_tile_bytes(Format::f16, kHead);
-    const KvCache cache(slots(2 * kPages, page), Format::f16, kLanes, 1, kHead, 0, owners);
+    const size_t page = kv_tile_bytes(KvFormat::f16, kHead);
+    const KvCache cache(slots(2 * kPages, page), KvFormat::f16, kLanes, 1, kHead, 0, owners);
     Experts experts{{}, {}, kSilu, 2, true, {}};
     for (int expert = 0; expert < kExperts; ++expert) {
       experts.gate_up.push_back(matrix(format, kWidth, kInner, true));

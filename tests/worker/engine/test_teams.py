@@ -65,7 +65,7 @@ def teams(draw):
 @given(
     sizes=teams(),
     is_round=st.booleans(),
-    kv=st.sampled_from(FORMATS[:4]),
+    kv=st.sampled_from(list(_kernels.KvFormat.__members__)),
     budget=st.sampled_from([60, 512]),
     block_size=st.sampled_from([16, 48]),
 )

@@ -230,7 +230,7 @@ def attention_twins(
 
 
 @each_instruction_set
-@pytest.mark.parametrize("kv", FORMATS[:4])
+@pytest.mark.parametrize("kv", list(_kernels.KvFormat.__members__))
 @settings(max_examples=20)
 @given(
     kv_heads=st.integers(1, 2),
@@ -266,7 +266,7 @@ def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chu
 
 
 @each_instruction_set
-@pytest.mark.parametrize("kv", FORMATS[:4])
+@pytest.mark.parametrize("kv", list(_kernels.KvFormat.__members__))
 @pytest.mark.parametrize("window", [0, 21])
 def test_attention_has_the_same_bits_in_prefill_and_decode_over_any_leftovers(isa, kv, window):
     torch.manual_seed(0)

@@ -32,8 +32,9 @@ using Sets = std::vector<InstructionSet>;
                                        {Format::fp4, better.fp4}}) {
     if (kernel.multiply) kernels.linear[static_cast<int>(format)] = kernel;
   }
-  for (Format format : {Format::bf16, Format::f16}) {
-    if (better.attention.attend) kernels.attention[static_cast<int>(format)] = better.attention;
+  for (int format = 0; format < kKvFormats; ++format) {
+    const AttentionKernel& kernel = better.attention.by_format[format];
+    if (kernel.attend) kernels.attention.by_format[format] = kernel;
   }
   sets.push_back({name, kernels});
 }

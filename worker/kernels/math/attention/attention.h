@@ -7,7 +7,7 @@
 namespace paddock {
 namespace {
 
-template <Format kFormat>
+template <KvFormat kFormat>
 class Attention {
   using Kv = KvTiles<kFormat>;
   using Element = typename Kv::Element;
@@ -149,9 +149,13 @@ class Attention {
   Totals totals_;
 };
 
-template <Format kFormat>
+template <KvFormat kFormat>
 constexpr AttentionKernel kAttention = {KvTiles<kFormat>::store_key, KvTiles<kFormat>::store_value,
                                         Attention<kFormat>::attend, finish_attention};
+
+constexpr AttentionKernels kAttentionKernels = {
+    {kAttention<KvFormat::bf16>, kAttention<KvFormat::f16>, kAttention<KvFormat::f32>,
+     kAttention<KvFormat::int8>}};
 
 }  // namespace
 }  // namespace paddock

@@ -212,8 +212,12 @@ class Bf16Attention {
 };
 
 template <class Multiplier>
-constexpr AttentionKernel kBf16Attention = {Bf16KvTiles::store_key, Bf16KvTiles::store_value,
-                                            Bf16Attention<Multiplier>::attend, finish_attention};
+constexpr AttentionKernel kBf16Kernel = {Bf16KvTiles::store_key, Bf16KvTiles::store_value,
+                                         Bf16Attention<Multiplier>::attend, finish_attention};
+
+// For both 16-bit caches. It multiplies in bf16, so it would gain nothing by keeping f16.
+template <class Multiplier>
+constexpr AttentionKernels kBf16Attention = {{kBf16Kernel<Multiplier>, kBf16Kernel<Multiplier>}};
 
 }  // namespace
 }  // namespace paddock

@@ -7,7 +7,7 @@
 namespace paddock {
 namespace {
 
-struct Bf16KvTiles : KvTiles<Format::bf16> {
+struct Bf16KvTiles : KvTiles<KvFormat::bf16> {
   // The lines of so many dimensions from `d` on, which is a multiple of kLanes.
   static PADDOCK_INLINE Element* values(Element* tile, int head, int d) {
     return tile + (head + d) * kLanes;

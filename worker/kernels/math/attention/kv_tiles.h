@@ -7,23 +7,23 @@
 namespace paddock {
 namespace {
 
-template <Format kFormat>
+template <KvFormat kFormat>
 struct KvElement {
   using Type = uint16_t;
 };
 template <>
-struct KvElement<Format::f32> {
+struct KvElement<KvFormat::f32> {
   using Type = float;
 };
 template <>
-struct KvElement<Format::int8> {
+struct KvElement<KvFormat::int8> {
   using Type = int8_t;
 };
 
-template <Format kFormat>
+template <KvFormat kFormat>
 struct KvTiles {
   using Element = typename KvElement<kFormat>::Type;
-  static constexpr bool kScaled = kFormat == Format::int8;
+  static constexpr bool kScaled = kFormat == KvFormat::int8;
 
   static PADDOCK_INLINE Element* find(const HeadCache& cache, int tile) {
     return reinterpret_cast<Element*>(
@@ -37,11 +37,11 @@ struct KvTiles {
   }
 
   static PADDOCK_INLINE Vec widen(const Element* from) {
-    if constexpr (kFormat == Format::f16) {
+    if constexpr (kFormat == KvFormat::f16) {
       return load_f16(from);
-    } else if constexpr (kFormat == Format::f32) {
+    } else if constexpr (kFormat == KvFormat::f32) {
       return load(from);
-    } else if constexpr (kFormat == Format::bf16) {
+    } else if constexpr (kFormat == KvFormat::bf16) {
       PADDOCK_EACH_REG((Reg)(widen_u16(from + i * kRegLanes) << 16));
     } else {
       PADDOCK_EACH_REG(__builtin_convertvector(widen_i8(from + i * kRegLanes), Reg));
@@ -57,14 +57,14 @@ struct KvTiles {
     const float peak = float_of(peak_bits), factor = peak > 1e-30f ? 127 / peak : 0;
     for (int d = 0; d < count; d += kLanes) {
       const Vec values = load_partial(from + d, count - d, 0.0f);
-      if constexpr (kFormat == Format::f16) {
+      if constexpr (kFormat == KvFormat::f16) {
         store_f16(to + d, values);
       } else {
         float lanes[kLanes];
         store(lanes, values);
         PADDOCK_KEEP_LOOP for (int i = 0; i < kLanes; ++i) {
-          if constexpr (kFormat == Format::f32) to[d + i] = lanes[i];
-          if constexpr (kFormat == Format::bf16) to[d + i] = to_bf16(lanes[i]);
+          if constexpr (kFormat == KvFormat::f32) to[d + i] = lanes[i];
+          if constexpr (kFormat == KvFormat::bf16) to[d + i] = to_bf16(lanes[i]);
           if constexpr (kScaled) to[d + i] = bits_of(lanes[i] * factor + kRoundingMagic);
         }
       }

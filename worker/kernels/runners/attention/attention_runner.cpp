@@ -11,7 +11,7 @@ size_t room(const Runtime& runtime) {
 }
 
 const AttentionKernel& kernel_for(const Runtime& runtime, const KvCache& cache) {
-  return runtime.kernels.attention[static_cast<int>(cache.format)];
+  return runtime.kernels.attention.by_format[static_cast<int>(cache.format)];
 }
 
 // One layer's attention, in one step.

@@ -11,15 +11,14 @@ namespace paddock {
 class KvCache {
  public:
   // `group` says which of a segment's tables is this layer's. `owners` are by [slice][stripe].
-  KvCache(const std::vector<Slots>& slices, Format format, int block_size, int heads, int head_size,
-          int group, const std::vector<int>& owners = {0})
+  KvCache(const std::vector<Slots>& slices, KvFormat format, int block_size, int heads,
+          int head_size, int group, const std::vector<int>& owners = {0})
       : format(format),
         blocks(slices.empty() ? 0 : slices[0].count),
         block_size(block_size),
         heads(heads),
         head_size(head_size),
         group(group) {
-    require(value_bits(format) >= 8, "the KV cache has no int4 form");
     require(blocks > 0 && heads > 0 && group >= 0, "a KV cache needs blocks and heads");
     require(block_size > 0 && block_size % kLanes == 0, "the block size must be a multiple of 16");
     require(head_size > 0 && head_size <= kMaxHeadSize, "the head size must be from 1 to 512");
@@ -61,7 +60,7 @@ class KvCache {
     return std::ranges::count(own, own[0]) < stripes_;
   }
 
-  const Format format;
+  const KvFormat format;
   const int blocks, block_size, heads, head_size, group;
   std::vector<int> owners;  // by [head][stripe]
 
