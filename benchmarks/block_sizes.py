@@ -59,7 +59,11 @@ def compare_steps() -> None:
     print("| context | a step with blocks of 16, ms | of 128, against that |\n| --- | --- | --- |")
     engines = [
         paddock.Engine(
-            MODEL["model"], weights=MODEL["weights"], block_size=size, kv_cache_size="1GiB"
+            MODEL["model"],
+            weights=MODEL["weights"],
+            block_size=size,
+            kv_cache_size="1GiB",
+            prompt_lookup=False,
         )
         for size in (16, 128)
     ]

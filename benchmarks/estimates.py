@@ -27,7 +27,7 @@ def compare(settings: dict[str, str], context: int) -> list[str]:
     }
     flags = [f"--{name.replace('_', '-')}={text}" for name, text in settings.items()]
     estimate, cells = run("plan", *flags)["estimate"], []
-    with own_server(settings, print) as server:
+    with own_server(settings | {"prompt_lookup": "false"}, print) as server:
         for streams, key in ((1, "stream_tokens_per_second"), (STREAMS, "total_tokens_per_second")):
             summary = run(
                 *("bench", "--grpc-port", server.grpc.rpartition(":")[2]),

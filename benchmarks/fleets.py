@@ -11,7 +11,11 @@ from paddock.clients.client import AsyncClient
 from paddock.own_server import OwnServer, own_server
 
 # Small and fast, so that whatever the controller costs shows the most.
-MODEL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "weights": "int4"}
+MODEL = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "weights": "int4",
+    "prompt_lookup": "false",
+}
 VOCAB_SIZE = 49152
 KV_BYTES_PER_TOKEN = 23040
 

@@ -86,7 +86,10 @@ def main() -> None:
     first, second = map(partial(chat, arguments.image), QUESTIONS)
 
     engine = paddock.Engine(
-        arguments.model, weights=arguments.weights, max_image_edge=arguments.edge
+        arguments.model,
+        weights=arguments.weights,
+        max_image_edge=arguments.edge,
+        prompt_lookup=False,
     )
     engine.generate("Warm the caches up.", max_tokens=2)
     ours, again = ask(engine, first, "", TOKENS), ask(engine, second, "", 1)

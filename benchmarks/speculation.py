@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddock
 
@@ -95,8 +95,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     shared = {"weights": arguments.weights, "max_model_len": 2048, "kv_cache_size": "600MiB"}
-    drafters = [{}, {"prompt_lookup": True}, {"draft_model": arguments.draft_model}]
-    drafters += [{}] if arguments.control else []
+    plain: dict[str, Any] = {"prompt_lookup": False}
+    drafters = [plain, {}, plain | {"draft_model": arguments.draft_model}]
+    drafters += [plain] if arguments.control else []
     engines = [paddock.Engine(arguments.model, **shared, **drafter) for drafter in drafters]
     for engine in engines:
         engine.generate("Warm the caches up. " * 8, max_tokens=4)
@@ -109,7 +110,7 @@ def main() -> None:
         rounds = [race(engines, WORKLOADS[name], number) for number in range(arguments.rounds)]
         seconds = [sum(runner.seconds for runner in own) for own in zip(*rounds, strict=True)]
         steps = [sum(runner.steps for runner in own) for own in zip(*rounds, strict=True)]
-        cells = [name, f"{sum(plain.made for plain, *_ in rounds) / seconds[0]:.1f}"]
+        cells = [name, f"{sum(first.made for first, *_ in rounds) / seconds[0]:.1f}"]
         cells += [
             f"{seconds[0] / seconds[n]:.2f} ({steps[n] / steps[0]:.0%})"
             for n in range(1, len(engines))

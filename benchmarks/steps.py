@@ -55,6 +55,7 @@ def make_engine(
         max_num_batched_tokens=BUDGET,
         enable_prefix_caching=reuses,
         target_token_gap=0,
+        prompt_lookup=False,
     )
     edges = [len(CPUS) * team // teams for team in range(teams + 1)]
     placement = Placement.of_threads(*([[cpu] for cpu in CPUS[a:b]] for a, b in pairwise(edges)))

@@ -41,7 +41,9 @@ class EngineConfig:
     target_token_gap: Duration = setting(
         0.5, "Cut prompts so that streams get a token this often; 0 is off."
     )
-    prompt_lookup: bool = setting(False, "Guess tokens ahead from the text so far.")
+    prompt_lookup: bool = setting(
+        True, "Guess tokens ahead from the text so far. With PyTorch, only if this is given."
+    )
     max_draft_tokens: Annotated[Count, Field(le=63)] = setting(
         16, "The most guesses for a sequence in one step.", alias="num-speculative-tokens"
     )

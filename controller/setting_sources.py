@@ -42,6 +42,9 @@ def to_settings(given: Mapping[str, Given]) -> Settings:
             values[name] = parse(DEFINITIONS[name].type, text)
         except (ValueError, PaddockError, PlacementError) as error:
             raise BadSetting(f"{source}: {error}") from None
+    if group_up(values).engine.uses_torch:
+        # PyTorch's sums depend on the batch, so there a guess could change an answer.
+        values.setdefault("prompt_lookup", False)
     return group_up(values)
 
 

@@ -11,6 +11,8 @@ from rich.table import Column, Table
 from paddock.bench.targets import Timing
 
 FORMAT_VERSION = 1
+# Without speculation a chunk has one token, but for those that end in part of a character.
+SPECULATIVE_TOKENS_PER_CHUNK = 1.2
 
 _RATES = {
     "requests_per_second": "requests",
@@ -46,6 +48,7 @@ def summarise(timings: list[Timing]) -> dict[str, Any]:
         "seconds": seconds,
         "input_tokens": inputs,
         "output_tokens": outputs,
+        "tokens_per_chunk": outputs / max(1, sum(len(t.arrivals) for t in done)),
         **{key: amount / seconds for key, amount in zip(_RATES, amounts, strict=True)},
         **{key: _spread(values) for key, values in zip(_LATENCIES, samples, strict=True)},
     }

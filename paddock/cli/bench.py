@@ -35,7 +35,7 @@ def bench(as_json: bool, output: Any, **given: Any) -> None:
     import uvloop
     from rich.console import Console
 
-    from paddock.bench.report import show
+    from paddock.bench.report import SPECULATIVE_TOKENS_PER_CHUNK, show
 
     summary = uvloop.run(_measure(**given))
     text = json.dumps(summary, indent=2)
@@ -45,6 +45,12 @@ def bench(as_json: bool, output: Any, **given: Any) -> None:
         click.echo(text)
     else:
         show(summary, Console(markup=False, highlight=False, emoji=False))
+    if not given["dataset"] and summary["tokens_per_chunk"] > SPECULATIVE_TOKENS_PER_CHUNK:
+        options.warn(
+            f"a chunk had {summary['tokens_per_chunk']:.1f} tokens on average. If the server "
+            "speculates, random prompts flatter it, since their answers repeat themselves: "
+            "give --dataset, or serve with --no-prompt-lookup"
+        )
     sys.exit(1 if summary["failed"] else 0)
 
 

@@ -72,7 +72,9 @@ def tune(
         options.warn("there will be no plot, because matplotlib is not installed")
     values = _values(settings, texts, flags)
     texts.pop("cores_per_worker", None)
-    run = partial(_try, texts, load, rounds)
+    # Answers to random tokens go round in circles, which lookup would guess.
+    plain = {} if load.dataset else {"prompt_lookup": "false"}
+    run = partial(_try, plain | texts, load, rounds)
     trials = search(values, goal, run, grid)
     finals = rematch(trials, goal, run)
     best = best_of(finals, goal) or best_of(trials, goal)

@@ -62,7 +62,7 @@ def listed():
 @pytest.fixture(scope="module")
 def seeing(tiny_vision_model, listed):
     flags = ["--allowed-media-domains", listed.name, "--served-model-name", "m", "--workers", 1]
-    with Server(tiny_vision_model, *flags, "--prompt-lookup") as running:
+    with Server(tiny_vision_model, *flags, plain=False) as running:
         yield running
 
 

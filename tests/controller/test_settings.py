@@ -50,6 +50,22 @@ def test_a_file_however_it_was_saved(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    ("text", "looks_up"),
+    [
+        ("workers: 1", True),
+        ("prompt-lookup: true", True),
+        ("prompt-lookup: false", False),
+        ("backend: torch", False),
+        ("device: cuda", False),
+        ("backend: torch\nprompt-lookup: true", True),
+    ],
+)
+def test_prompt_lookup_is_on_where_it_changes_no_token(tmp_path, text, looks_up):
+    (path := tmp_path / "a.yaml").write_text(text)
+    assert to_settings(from_file(path)).engine.prompt_lookup is looks_up
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"\nblok-size: 16", "line 2: 'blok-size' is not a setting; did you mean block-size?"),

@@ -3,7 +3,7 @@ import statistics
 from itertools import pairwise
 
 import pytest
-from servers import assert_one_line_error, run_paddock
+from servers import Server, assert_one_line_error, run_paddock
 
 from paddock.bench.datasets import read_tasks
 from paddock.bench.report import summarise
@@ -99,6 +99,14 @@ def test_failures_are_counted_and_shown(target, tmp_path):
     summary = json.loads(result.stdout)
     assert (result.returncode, summary["completed"], summary["output_tokens"]) == (1, 4, 137)
     assert ["maximum context length" in error for error in summary["errors"]] == [True]
+
+
+def test_it_warns_when_lookup_guesses_the_answers_to_random_prompts(server, tiny_model):
+    flags = ["--workload", "single", "--extra-body", '{"logit_bias": {"70": 100}}']
+    assert not run_paddock("bench", "--grpc-port", server.grpc_port, *flags).stderr
+    with Server(tiny_model, plain=False) as usual:
+        result = run_paddock("bench", "--grpc-port", usual.grpc_port, *flags)
+    assert "--no-prompt-lookup" in result.stderr
 
 
 def test_extra_fields_reach_the_server(target):

@@ -19,7 +19,7 @@ SAMPLED = {"max_tokens": 24, "seed": 7, "logprobs": 1}
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    options = {"prompt_lookup": True, "draft_model": tiny_model, "kv_cache_size": "16MiB"}
+    options = {"draft_model": tiny_model, "kv_cache_size": "16MiB"}
     with paddock.Engine(tiny_model, **options) as made:
         yield made
 
@@ -49,6 +49,17 @@ def test_steps_add_up_to_the_whole_answer(engine):
     assert last.usage.completion_tokens == whole.usage.completion_tokens
     assert not any(one.HasField("usage") for one in earlier)
     assert (len(responses), engine.step()) == (len(own) + 1, [])
+
+
+@pytest.mark.parametrize("given", [{}, {"prompt_lookup": False}, {"backend": "torch"}])
+def test_it_guesses_ahead_by_default(tiny_model, given):
+    with paddock.Engine(tiny_model, kv_cache_size="16MiB", **given) as engine:
+        engine.add_request("a", max_tokens=60, logit_bias={70: 100})
+        steps = 0
+        while engine.has_unfinished_requests():
+            engine.step()
+            steps += 1
+    assert steps >= 60 if given else steps < 60
 
 
 def test_a_bad_prompt_or_ctrl_c_leaves_it_as_it_was(engine, monkeypatch, request):

@@ -52,6 +52,7 @@ def test_tune_writes_settings_that_serve(tiny_model, tmp_path):
     result = run_paddock("tune", tiny_model, *flags, "--max-token-gap", "9min")
     [block] = re.findall(r"^ +1 +(\d+) +99 .*best", result.stdout, re.MULTILINE)
     assert "cannot start" in result.stdout
+    assert "lookup" not in output.read_text()  # it is off for the trials alone
     assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     with Server(tiny_model, "--config", output) as server:
         assert [worker.kv_cache.block_size for worker in server.workers] == [int(block)]

@@ -13,7 +13,12 @@ from paddock.models.graph.cache import CacheSpec
 from paddock.worker.loading import load_engine
 
 SMALL = EngineConfig(
-    weights="bf16", blocks=256, max_model_len=2048, max_num_batched_tokens=512, max_num_seqs=64
+    weights="bf16",
+    blocks=256,
+    max_model_len=2048,
+    max_num_batched_tokens=512,
+    max_num_seqs=64,
+    prompt_lookup=False,
 )
 
 

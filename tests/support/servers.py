@@ -63,7 +63,11 @@ def assert_one_line_error(result, *phrases):
 
 
 class Server:
-    def __init__(self, model, *arguments, prefix=(), command=PADDOCK, env=None, cwd=None):
+    def __init__(
+        self, model, *arguments, prefix=(), command=PADDOCK, env=None, cwd=None, plain=True
+    ):
+        """A `plain` one makes a token a step, so that a test can count on an answer's chunks."""
+        arguments = ["--no-prompt-lookup"] * plain + list(arguments)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*prefix, command, "serve", str(model), *ANY_PORTS, *map(str, arguments)],

@@ -17,7 +17,7 @@ from servers import ANY_PORTS, PADDOCK, assert_one_line_error, is_gone, run_padd
 
 FILES = Path(__file__).parents[2] / "deploy/ray"
 CORES = [[cpu] for cpu in sorted(os.sched_getaffinity(0))[:2]]
-SMALL = ["--kv-cache-size", "16MiB"]
+SMALL = ["--kv-cache-size", "16MiB", "--no-prompt-lookup"]
 
 
 @pytest.fixture(scope="module")

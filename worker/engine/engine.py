@@ -48,7 +48,7 @@ class Engine:
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
         if config.prompt_lookup or draft_model:
-            self.speculator = Speculator(config, draft_model, self._vocab_size, not spec.states)
+            self.speculator = Speculator(config, draft_model, model, not spec.states)
         tiler = model.config.tiler(model.folder)
         vision = Vision(tiler, backend, config) if tiler else None
         self._inserts = Inserts(model.config.hidden_size, vision)

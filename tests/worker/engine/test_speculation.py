@@ -16,7 +16,7 @@ from tiny_models import VOCAB_SIZE
 from paddock.contract.engine_config import EngineConfig
 from paddock.worker.engine import engine as engine_module
 from paddock.worker.engine.speculation import speculator
-from paddock.worker.engine.speculation.estimates import Odds, StepTime
+from paddock.worker.engine.speculation.estimates import Experts, Odds, StepTime
 from paddock.worker.engine.speculation.lookup import FIRST_CHANCES, Lookup
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=120).tolist()
@@ -57,7 +57,8 @@ def timed_engine(
 
     def charge(backend, share):
         def forward(tokens, *rest, real=backend.forward):
-            clock.now += share * math.hypot(times[0], times[1] * len(tokens))
+            reading = times[0](len(tokens)) if callable(times[0]) else times[0]
+            clock.now += share * math.hypot(reading, times[1] * len(tokens))
             real(tokens, *rest)
 
         backend.forward = forward
@@ -152,6 +153,38 @@ def test_drafts_that_are_wrong_stop(clock, saved, times, at_once):
         )
 
 
+@pytest.mark.parametrize("choices", [2, 3])
+def test_a_recurrent_model_loses_nothing_by_wrong_guesses(clock, saved, choices):
+    work = [[narrow(one, range(30, 30 + choices))] for [one] in requests(8, 2)]
+    plain, guessing = (
+        seconds_for(clock, timed_engine(clock, saved("qwen3.5"), LIKE_A_CPU, lookup), work)
+        for lookup in (False, True)
+    )
+    assert guessing < 1.03 * plain
+
+
+@pytest.mark.parametrize("choices", [2, 3])
+def test_a_guess_must_pay_for_the_experts_that_it_reads(clock, saved, choices):
+    model = saved("qwen3-moe", num_experts=64, num_experts_per_tok=4, moe_intermediate_size=160)
+    times = lambda rows: 0.006 + 0.024 * 16 * (1 - (15 / 16) ** rows), 0.003
+    work = [[narrow(one, range(30, 30 + choices))] for [one] in requests(8, 2)]
+    plain, guessing = (
+        seconds_for(clock, timed_engine(clock, model, times, lookup), work)
+        for lookup in (False, True)
+    )
+    assert guessing < 1.01 * plain
+
+
+def test_a_full_batch_searches_no_text(clock, saved):
+    engine = timed_engine(clock, saved("llama3"), LIKE_A_CPU, lookup=True)
+    run(engine, requests(1, 1)[0])
+    with mock.patch.object(speculator, "Lookup", wraps=Lookup) as made:
+        run(engine, [make_request(n, TOKENS[:4], 8) for n in range(60)])
+        assert not made.called
+        run(engine, requests(1, 1)[0])
+        assert made.called
+
+
 def test_drafts_that_are_right_grow(clock, saved):
     work, model = requests(4, 0), saved("llama3")
     plain = seconds_for(clock, timed_engine(clock, model, LIKE_A_CPU), work)
@@ -197,15 +230,24 @@ def test_lookup_resumes_after_an_edit():
     assert [guess.token for guess in lookup.guess(2)] == [6, 7]
 
 
+def test_lookup_catches_up_with_many_tokens_in_one_search():
+    tokens = [1, 2]
+    lookup = Lookup(tokens, Odds(FIRST_CHANCES))
+    tokens += [*range(3, 500), 70, 71]
+    with mock.patch.object(lookup, "_search", wraps=lookup._search) as search:
+        assert [guess.token for guess in lookup.guess(2)] == [72, 73]
+    assert search.call_count == 1
+
+
 def test_the_stairs_in_the_time_of_a_step_are_learnt():
-    step_time, stairs = StepTime(), {1: 1.0, 2: 1.15, 6: 1.3, 7: 2.0, 100: 17.0}
+    step_time, stairs = StepTime(Experts()), {1: 1.0, 2: 1.15, 6: 1.3, 7: 2.0, 100: 17.0}
     for rows in [100, 1, 1, 2, 1, 6, 7] * 40:
         step_time.observe(rows, stairs[rows])
     assert {rows: step_time(rows) for rows in stairs} == pytest.approx(stairs, rel=0.05)
 
 
 def test_the_time_of_a_step_is_learnt_despite_a_cold_start_and_stalls():
-    step_time = StepTime()
+    step_time = StepTime(Experts())
     step_time.observe(100, 5.0)
     for step in range(150):
         rows = [1, 1, 8, 1, 30][step % 5]

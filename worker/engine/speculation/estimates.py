@@ -5,6 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paddock.models.graph.graph import Graph
+from paddock.models.graph.measure import products
+from paddock.models.graph.ops import Mixture
+
 # About how many observations an estimate remembers, and how many its start is worth.
 _STEPS_REMEMBERED = 12
 _ENGINE_GUESSES, _SEQUENCE_GUESSES, _PRIOR_GUESSES = 200, 30, 5
@@ -20,6 +24,25 @@ class Guess(NamedTuple):
     chance: float  # that it is right, if all before it are
 
 
+class Experts(NamedTuple):
+    """Rows share the reading of all other weights, but each may choose experts of its own."""
+
+    share: float = 0  # of the weights that one row reads
+    chance: float = 1  # that a row chooses a given expert
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Experts":
+        if not (mixtures := graph.find(Mixture)):
+            return cls()
+        routed = sum(one.active * (one.gate_up.size + one.down.size) for one in mixtures)
+        whole = products(graph.body, graph.logits or graph.features)
+        return cls(routed / whole, mixtures[0].active / mixtures[0].experts)
+
+    def reads(self, rows: int) -> float:
+        """The weights that so many rows read, as a multiple of one row's."""
+        return 1 + self.share * ((1 - (1 - self.chance) ** rows) / self.chance - 1)
+
+
 class StepTime:
     """A step waits for memory if it has few rows, and for the cores if it has many.
 
@@ -27,23 +50,25 @@ class StepTime:
     What is left is a staircase, since the kernels work in tiles of rows.
     """
 
-    def __init__(self) -> None:
-        self._parts = [0.0, 0.0]  # seconds to read the weights, and to compute one row
+    def __init__(self, experts: Experts) -> None:
+        self._reads = experts.reads
+        self._parts = [0.0, 0.0]  # seconds to read one row's weights, and to compute one row
         self._evidence = [0.0, 0.0]
         self._corrections = {1: 1.0}
         self._counts = Counter[int]()
 
     def __call__(self, rows: int) -> float:
-        smooth = math.hypot(self._parts[0], self._parts[1] * rows)
+        smooth = math.hypot(self._parts[0] * self._reads(rows), self._parts[1] * rows)
         return smooth * self._corrections.get(rows, _FIRST_CORRECTION)
 
     def observe(self, rows: int, seconds: float) -> None:
         if not self._parts[0]:
-            row = seconds / math.hypot(4, rows)
+            row = seconds / math.hypot(4 * self._reads(rows), rows)
             self._parts = [4 * row, row]
         surprise = seconds / self(rows)
         bounded = min(max(surprise, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
-        memory_share = 1 / (1 + (self._parts[1] * rows / self._parts[0]) ** 2)
+        reading = self._parts[0] * self._reads(rows)
+        memory_share = 1 / (1 + (self._parts[1] * rows / reading) ** 2)
         for part, share in enumerate((memory_share, 1 - memory_share)):
             if surprise < bounded:  # nothing speeds a step up, so what was known is wrong
                 self._evidence[part] *= 1 - share

@@ -7,6 +7,8 @@ FIRST_CHANCES = (0.2, 0.4, 0.6, 0.8, 0.9, 0.95)
 _LONGEST_MATCH = 2 ** (len(FIRST_CHANCES) - 1)
 _HOPELESS = 0.03
 _CHARACTERS = 0x110000
+# After steps without guesses, more new tokens than this get one search, not one each.
+_MOST_FOLLOWED = 64
 
 
 class Lookup:
@@ -34,6 +36,9 @@ class Lookup:
         return guesses
 
     def _catch_up(self) -> None:
+        if len(self._tokens) - len(self._text) > _MOST_FOLLOWED:
+            self._text += _as_text(self._tokens[len(self._text) :])
+            self._search()
         for character in _as_text(self._tokens[len(self._text) :]):
             is_right = self._match > 0 and self._text[self._source] == character
             if self._match:

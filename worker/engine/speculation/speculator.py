@@ -5,9 +5,10 @@ from itertools import accumulate
 from operator import mul
 
 from paddock.contract.engine_config import EngineConfig
+from paddock.models.checkpoint import Checkpoint
 from paddock.worker.engine.sequence import Generation
 from paddock.worker.engine.speculation.draft_model import DraftModel
-from paddock.worker.engine.speculation.estimates import Guess, Odds, StepTime
+from paddock.worker.engine.speculation.estimates import Experts, Guess, Odds, StepTime
 from paddock.worker.engine.speculation.lookup import FIRST_CHANCES, Lookup
 
 # A guess must promise this many times what it costs, since both are only estimates.
@@ -25,13 +26,13 @@ _HORIZON = 256
 
 class Speculator:
     def __init__(
-        self, config: EngineConfig, model: DraftModel | None, vocab_size: int, rewinds: bool
+        self, config: EngineConfig, model: DraftModel | None, served: Checkpoint, rewinds: bool
     ) -> None:
         """Unless the cache `rewinds`, a draft that fails part-way is computed a second time."""
         self.model = model
-        self.step_time = StepTime()
+        self.step_time = StepTime(Experts.of(served.graph))
         self._most = config.max_draft_tokens
-        self._vocab_size = vocab_size
+        self._vocab_size = served.config.vocab_size
         self._margin = _MARGIN * (1 if rewinds else 2)
         self._lookup_odds = Odds(FIRST_CHANCES) if config.prompt_lookup else None
         self._lookups: dict[Generation, Lookup] = {}
@@ -55,6 +56,8 @@ class Speculator:
     ) -> dict[Generation, list[int]]:
         """Drafts for sequences that generate in a step with so many rows, and room for more."""
         self._streams = len(sequences)
+        if not (sequences and (self.model or self._can_pay(rows))):
+            return {}
         limits = {
             one: min(self._most, room, one.max_length - len(one.tokens) - 1) for one in sequences
         }
@@ -91,6 +94,12 @@ class Speculator:
 
     def _token_time(self) -> float:
         return self.step_time(self._streams) / self._streams
+
+    def _can_pay(self, rows: int) -> bool:
+        """Whether even sure guesses would. If not, as in a full batch, no text is searched."""
+        worth, unchanged = self._token_time() / self._margin, self.step_time(rows)
+        counts = range(1, self._most + 1)
+        return any(self.step_time(rows + count) - unchanged < count * worth for count in counts)
 
     def _look_up(self, sequence: Generation, most: int) -> list[Guess]:
         if self._lookup_odds is None:
