@@ -1,103 +1,229 @@
-"""Runs Paddock and its peers in turn, several times, and draws the README's chart."""
+"""Paddock, ik_llama.cpp and llama.cpp serve the same GGUF files, and take turns over HTTP."""
 
 import argparse
-import secrets
+import contextlib
+import os
+import random
 import statistics
-import sys
-from collections import defaultdict
-from dataclasses import replace
-from itertools import product
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from contenders import contender
+from contenders import GGUF_PEERS, PADDOCK, gguf_peer, paddock, serving_all
+from gguf_sizes import memory_and_load, stored_bytes_a_token
+from peer_files import TYPES, gguf_of
+from results import Cell, print_tables, record
+from shaped_models import SHAPES, VOCAB_SIZE, following, shaped_gguf
+from steps import unpin
+from turns import Client, decode_speed, first_token_seconds, take_turns, whole_speed
 
-from paddock.bench.workloads import WORKLOADS, Lengths
+from limits import probing
+from paddock.bench.workloads import Task
 
-NAMES = {
-    "paddock": "Paddock",
-    "vllm": "vLLM",
-    "openvino": "OpenVINO GenAI",
-    "llama.cpp": "llama.cpp",
-}
-COLOURS = {"paddock": "#1b7f3b", "vllm": "#4e79a7", "openvino": "#a0aec0", "llama.cpp": "#e0a458"}
-VOCAB_SIZE = 32000
-WARM_UP = replace(WORKLOADS["chat"], requests=4, output_tokens=Lengths(8, 8))
+TRAINED = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODELS = {"8b": "Llama-3-8B's shapes", "30b-a3b": "Qwen3-30B-A3B's shapes", "1.7b": "SmolLM2-1.7B"}
+SHORT = ["prefill", "stream", "batch", "memory"]
+CONTEXTS = {"8k": 8192, "32k": 32768}
+LAYERS, LAYERS_FOR_CONTEXTS = 4, 2
 
-# Output tokens a second in each round, by weights, workload and contender.
-Results = dict[tuple[str, str, str], list[float]]
+PROMPT, STREAMS, PIECE = 384, 16, 1024
+SHARED, TURNS, TURN_PROMPT, TURN_ANSWER = 2048, 3, 64, 16
+# A trained model is held to " the": a token that is only part of a character is not streamed.
+HELD = 260
+
+Rounds = dict[str, list[float]]
+Measured = Iterator[tuple[str, Rounds]]
+
+
+def tokens(count: int) -> list[int]:
+    return random.choices(range(1000, VOCAB_SIZE), k=count)
+
+
+@dataclass(frozen=True)
+class Match:
+    """All servers on one file."""
+
+    file: Path
+    is_trained: bool
+    peers: list[str]
+    rounds: int
+    bandwidth: Callable[[], float]
+
+    def short(self, measures: list[str]) -> Measured:
+        if "memory" in measures:
+            memory, load = memory_and_load(self.file)
+            yield from [("memory", {PADDOCK: [memory]}), ("load", {PADDOCK: [load]})]
+        if not set(measures) - {"memory"}:
+            return
+        context = SHARED + 512
+        with serving_all([ours := paddock(self.file, context)]):
+            if {"prefill", "stream", "agent"} & set(measures):
+                with self._clients(
+                    ours.port, context if "agent" in measures else 512, 1
+                ) as clients:
+                    if "prefill" in measures:
+                        yield "prefill", self._prefill(clients)
+                    if "stream" in measures:
+                        yield from self._stream(clients)
+                    if "agent" in measures:
+                        yield "agent", self._agent(clients)
+            if "batch" in measures:
+                with self._clients(ours.port, 256, STREAMS) as clients:
+                    yield "batch", self._batch(clients)
+
+    def long(self, contexts: list[int]) -> Measured:
+        """One prompt is read once, in pieces that are dealt to the rounds in turn."""
+        prompt, room = tokens(max(contexts)), max(contexts) + 256
+        seconds: Rounds = {name: [] for name in [PADDOCK, *self.peers]}
+        ours = paddock(self.file, room)
+        with serving_all([ours]), self._clients(ours.port, room, 1) as clients:
+            for context in sorted(contexts):
+                ends = range(PIECE * (len(seconds[PADDOCK]) + 1), context + 1, PIECE)
+                for name, more in take_turns(
+                    clients, [prompt[:end] for end in ends], _read
+                ).items():
+                    seconds[name] += more
+                speeds = {
+                    name: [PIECE / statistics.mean(own[n :: self.rounds]) for n in range(hands)]
+                    for name, own in seconds.items()
+                    for hands in [min(self.rounds, len(own))]
+                }
+                yield f"prefill at {context:,}", speeds
+                tasks = [Task(prompt[:context], 24)] * self.rounds
+                yield f"stream at {context:,}", take_turns(clients, tasks, _decode_from_cache)
+
+    @contextlib.contextmanager
+    def _clients(self, our_port: str, context: int, slots: int) -> Iterator[dict[str, Client]]:
+        launches = {name: gguf_peer(name, self.file, context, slots) for name in self.peers}
+        ports = {PADDOCK: our_port} | {name: one.port for name, one in launches.items()}
+        extra = {"logit_bias": {str(HELD): 100}} if self.is_trained else {}
+        clients = {name: Client(port, extra) for name, port in ports.items()}
+        with serving_all(list(launches.values())):
+            for client in clients.values():
+                client.run([Task(tokens(max(1, 32 // slots)), 2) for _ in range(slots)], slots)
+            yield clients
+
+    def _prefill(self, clients: dict[str, Client]) -> Rounds:
+        prompts = [tokens(PROMPT) for _ in range(self.rounds)]
+        return take_turns(clients, prompts, lambda client, one: PROMPT / _read(client, one))
+
+    def _stream(self, clients: dict[str, Client]) -> Measured:
+        bandwidths: list[float] = []
+
+        def measure(client: Client, task: Task) -> float:
+            # The host's bandwidth moves from second to second, so it is read on both sides.
+            before = self.bandwidth() if (is_ours := client is clients[PADDOCK]) else 0
+            speed = decode_speed(client.run([task]))
+            if is_ours:
+                bandwidths.append((before + self.bandwidth()) / 2)
+            return speed
+
+        tasks = [Task(tokens(4), 20 if self.is_trained else 40) for _ in range(self.rounds)]
+        yield "stream", (speeds := take_turns(clients, tasks, measure))
+        read, turns = stored_bytes_a_token(self.file), zip(speeds[PADDOCK], bandwidths, strict=True)
+        yield "share", {PADDOCK: [read * speed / most / 1e9 for speed, most in turns]}
+        yield "bandwidth", {PADDOCK: bandwidths}
+
+    def _batch(self, clients: dict[str, Client]) -> Rounds:
+        answer = 8 if self.is_trained else 12
+        batches = [[Task(tokens(2), answer) for _ in range(STREAMS)] for _ in range(self.rounds)]
+        return take_turns(clients, batches, lambda one, own: decode_speed(one.run(own, STREAMS)))
+
+    def _agent(self, clients: dict[str, Client]) -> Rounds:
+        """Each round is a new conversation, after a prompt that all share and that is cached."""
+        shared = tokens(SHARED)
+        for client in clients.values():
+            _read(client, shared)
+        traces = [list(self._conversation(shared)) for _ in range(self.rounds)]
+        return take_turns(clients, traces, lambda client, trace: whole_speed(client.run(trace)))
+
+    def _conversation(self, shared: list[int]) -> Iterator[Task]:
+        history = shared.copy()
+        for _ in range(TURNS):
+            history += tokens(TURN_PROMPT)
+            yield Task(history.copy(), TURN_ANSWER)
+            for _ in range(TURN_ANSWER):
+                history.append(HELD if self.is_trained else following(history[-1]))
+
+
+def _read(client: Client, prompt: list[int]) -> float:
+    return first_token_seconds(*client.run([Task(prompt, 1)]))
+
+
+def _decode_from_cache(client: Client, task: Task) -> float:
+    [timing] = client.run([task])
+    # Reading it all again would take as long as thousands of steps, and spoil the prefill's figure.
+    if first_token_seconds(timing) > 10 * (timing.ended - timing.arrivals[0]):
+        raise RuntimeError("a server did not keep the prompt in its cache")
+    return decode_speed([timing])
+
+
+@contextlib.contextmanager
+def probing_bandwidth() -> Iterator[Callable[[], float]]:
+    """The probe pins this thread only while it reads, since servers would inherit that."""
+    with probing() as probe:
+        pinned = os.sched_getaffinity(0)
+
+        def bandwidth() -> float:
+            os.sched_setaffinity(0, pinned)
+            speed = statistics.median(probe("bandwidth") for _ in range(3))
+            unpin()
+            return speed
+
+        unpin()
+        yield bandwidth
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--peers", nargs="*", choices=list(NAMES)[1:], default=list(NAMES)[1:])
-    parser.add_argument("--weights", nargs="+", default=["bf16", "int8", "int4"])
-    parser.add_argument("--workloads", nargs="+", default=["single", "chat", "prefix"])
+    measures = [*SHORT, "agent", *CONTEXTS]
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--types", nargs="+", type=str.upper, default=TYPES)
+    parser.add_argument("--measures", nargs="+", choices=measures, default=measures)
+    parser.add_argument(
+        "--slow-types",
+        nargs="+",
+        type=str.upper,
+        default=["Q4_K_M"],
+        help="those of --types that get agent, 8k and 32k",
+    )
+    parser.add_argument("--peers", nargs="*", choices=list(GGUF_PEERS), default=list(GGUF_PEERS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, help="where to draw it; needs matplotlib")
+    parser.add_argument("--results", type=Path, help="a JSON file to add to, for results.py")
+    parser.add_argument("--prepare", action="store_true", help="only make the model files")
     return parser.parse_args()
 
 
-def race(arguments: argparse.Namespace) -> Results:
-    results: Results = defaultdict(list)
-    for _, weights in product(range(arguments.rounds), arguments.weights):
-        # Fresh prompts for each round, and the same for every contender in it.
-        seeds = {workload: secrets.randbits(32) for workload in arguments.workloads}
-        for name in ["paddock", *arguments.peers]:
-            if name == "vllm" and weights != "bf16":
-                continue
-            with contender(name, arguments.model, weights) as measure:
-                measure(WARM_UP.tasks(VOCAB_SIZE, 0), 4)
-                for workload, seed in seeds.items():
-                    shape = WORKLOADS[workload]
-                    speed = measure(shape.tasks(VOCAB_SIZE, seed), shape.concurrency)
-                    results[weights, workload, name].append(speed)
-                    print(f"{weights} {workload} {name}: {speed:.1f}", file=sys.stderr, flush=True)
-    return results
-
-
-def print_table(results: Results) -> None:
-    names = list(dict.fromkeys(name for _, _, name in results))
-    print(
-        "| weights | workload |", *(f"{NAMES[name]} |" for name in names), "times the best peer |"
-    )
-    print("| --- " * (len(names) + 3) + "|")
-    for row in dict.fromkeys(key[:2] for key in results):
-        speeds = {n: statistics.median(results[*row, n]) for n in names if (*row, n) in results}
-        peers = [speed for name, speed in speeds.items() if name != "paddock"]
-        cells = [f"{speeds[name]:.1f}" if name in speeds else "" for name in names]
-        ratio = f"{speeds['paddock'] / max(peers):.2f}" if peers else ""
-        print("|", " | ".join([*row, *cells, ratio]), "|")
-
-
-def draw(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    classes, workloads, names = (list(dict.fromkeys(key[i] for key in results)) for i in range(3))
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    legend: dict[str, Any] = {}
-    for index, workload in enumerate(workloads):
-        axes = figure.add_subplot(1, len(workloads), index + 1, title=workload)
-        for place, weights in enumerate(classes):
-            present = [name for name in names if (weights, workload, name) in results]
-            for rank, name in enumerate(present):
-                speed = statistics.median(results[weights, workload, name])
-                x = place + (rank - (len(present) - 1) / 2) * 0.22
-                legend[name] = bars = axes.bar(
-                    x, speed, 0.2, color=COLOURS[name], label=NAMES[name]
+def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Path, list[str]]]:
+    """Each file with its measures. It makes the files that are missing."""
+    for model in arguments.models:
+        for kind in arguments.types:
+            own = [
+                one for one in arguments.measures if one in SHORT or kind in arguments.slow_types
+            ]
+            if short := [one for one in own if one not in CONTEXTS]:
+                file = (
+                    shaped_gguf(model, kind, LAYERS) if model in SHAPES else gguf_of(TRAINED, kind)
                 )
-                axes.bar_label(bars, fmt="%.0f", fontsize=8)
-        axes.set_xticks(range(len(classes)), classes)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supylabel("output tokens a second", fontsize=10)
-    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=110)
+                yield model, kind, file, short
+            if model in SHAPES and (long := [one for one in own if one in CONTEXTS]):
+                yield model, kind, shaped_gguf(model, kind, LAYERS_FOR_CONTEXTS), long
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    planned, cells = list(plan(arguments)), []
+    if arguments.prepare:
+        print(*(file for _, _, file, _ in planned), sep="\n")
+        return
+    with probing_bandwidth() as bandwidth:
+        for model, kind, file, measures in planned:
+            match = Match(file, model not in SHAPES, arguments.peers, arguments.rounds, bandwidth)
+            contexts = [CONTEXTS[one] for one in measures if one in CONTEXTS]
+            for measure, rounds in match.long(contexts) if contexts else match.short(measures):
+                cells.append(record(Cell(MODELS[model], kind, measure, rounds), arguments.results))
+    print_tables(cells)
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    results = race(arguments)
-    print_table(results)
-    if arguments.chart:
-        draw(results, arguments.chart)
+    main()

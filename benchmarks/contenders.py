@@ -1,8 +1,6 @@
-"""Starts Paddock and the peers that install-peers leaves, one at a time, on loopback."""
+"""Starts Paddock and its peers on loopback, each with its best settings."""
 
-import asyncio
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -11,50 +9,57 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from paddock.bench.report import summarise
-from paddock.bench.runner import run_tasks
-from paddock.bench.targets import HttpTarget
-from paddock.bench.workloads import Task
+from peer_files import CORES, PEERS
 
-PEERS = Path(os.environ.get("PEERS", "~/.cache/serving-peers")).expanduser()
-CORES = len(os.sched_getaffinity(0))
-GGUF = {"bf16": "bf16", "int8": "q8_0", "int4": "q4_0"}
-OPENVINO = {"bf16": "fp16", "int8": "int8", "int4": "int4"}
+from paddock.limits.lifeline import die_with
 
-# Runs tasks at a concurrency, and returns output tokens a second.
-Measure = Callable[[list[Task], int], float]
+PADDOCK = "Paddock"
+# For each peer that reads GGUF, its program and flags. Huge pages need weights that are not mapped.
+GGUF_PEERS = {
+    "ik_llama.cpp": ("ik-server", "--no-mmap"),
+    "ik_llama.cpp-rtr": ("ik-server", "--run-time-repack"),
+    "llama.cpp": ("llama-server", "--load-mode", "none"),
+}
+# Paddock asks for them by itself.
+_HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
-
-def models_folder(model: str) -> Path:
-    return PEERS / "models" / model.rpartition("/")[2]
-
-
-@contextlib.contextmanager
-def contender(name: str, model: str, weights: str) -> Iterator[Measure]:
-    folder, port = models_folder(model), str(free_port())
-    if name == "openvino":
-        with _openvino(folder / f"openvino-{OPENVINO[weights]}") as measure:
-            yield measure
-        return
-    commands: dict[str, list[str | Path]] = {
-        "paddock": paddock_command(model, port, "--weights", weights),
-        "llama.cpp": [
-            *(PEERS / "bin/llama-server", "--model", folder / f"{GGUF[weights]}.gguf"),
-            *("--host", "127.0.0.1", "--port", port, "--threads", str(CORES)),
-            *("--parallel", "16", "--ctx-size", "16384"),
-        ],
-        "vllm": [PEERS / "bin/vllm-serve", "--model", folder / "original", "--port", port],
-    }
-    with serving(commands[name], port):
-        yield lambda tasks, at_once: asyncio.run(_over_http(port, tasks, at_once))
+Command = list[str | Path]
 
 
-def paddock_command(model: str, port: str, *flags: str) -> list[str | Path]:
-    ports = ["--http-port", port, "--grpc-port", "0"]
-    return [sys.executable, "-m", "paddock", "serve", model, *ports, *flags]
+class Launch(NamedTuple):
+    command: Command
+    port: str
+
+
+def paddock_command(model: str, port: str, *flags: str) -> Command:
+    """Without prompt lookup, which would guess the answers to random prompts."""
+    fixed = ["--http-port", port, "--grpc-port", "0", "--no-prompt-lookup"]
+    return [sys.executable, "-m", "paddock", "serve", model, *fixed, *flags]
+
+
+def paddock(model: str | Path, context: int, *flags: str) -> Launch:
+    port, sizes = str(free_port()), f"--workers 1 --max-model-len {context} --kv-cache-size 1GiB"
+    return Launch(paddock_command(str(model), port, *sizes.split(), *flags), port)
+
+
+def gguf_peer(name: str, file: Path, context: int, slots: int) -> Launch:
+    """Each slot holds one sequence of `context` tokens."""
+    port, (program, *own) = str(free_port()), GGUF_PEERS[name]
+    # ik_llama.cpp aborts in flash attention with several slots.
+    flash = "off" if program == "ik-server" and slots > 1 else "on"
+    flags = f"--host 127.0.0.1 --port {port} --threads {CORES} --flash-attn {flash}"
+    # Old prompts never come back here, so saving them would only cost the peer time.
+    flags += f" --parallel {slots} --ctx-size {slots * context} --cache-ram 0"
+    return Launch([*_HUGE_PAGES, PEERS / "bin" / program, "-m", file, *flags.split(), *own], port)
+
+
+def vllm(folder: Path) -> Launch:
+    port = str(free_port())
+    return Launch([PEERS / "bin/vllm-serve", "--model", folder, "--port", port], port)
 
 
 def free_port() -> int:
@@ -63,20 +68,49 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def serving(command: list[str | Path], port: str) -> Iterator[subprocess.Popen[bytes]]:
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-        try:
-            while not _is_healthy(port):
+def serving(command: Command, port: str) -> Iterator[subprocess.Popen[bytes]]:
+    with serving_all([Launch(command, port)]) as [server]:
+        yield server
+
+
+@contextlib.contextmanager
+def serving_all(launches: Sequence[Launch]) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """They load side by side. One that has no request uses no CPU, so all stay up between turns."""
+    with contextlib.ExitStack() as stack:
+        parent, servers = os.getpid(), []
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in launches]
+        for launch, log in zip(launches, logs, strict=True):
+            server = subprocess.Popen(
+                launch.command,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: die_with(parent),
+            )
+            stack.callback(_end, server)
+            servers.append(server)
+
+        def explain_deaths() -> None:
+            for launch, server, log in zip(launches, servers, logs, strict=True):
                 if server.poll() is not None:
                     log.seek(0)
-                    raise RuntimeError(log.read()[-2000:].decode(errors="replace"))
-                time.sleep(0.05)
-            yield server
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
+                    last = log.read()[-2000:].decode(errors="replace")
+                    raise RuntimeError(f"{' '.join(map(str, launch.command))} ended:\n{last}")
+
+        while not all(_is_healthy(launch.port) for launch in launches):
+            explain_deaths()
+            time.sleep(0.05)
+        try:
+            yield servers
+        except Exception:
+            explain_deaths()
+            raise
+
+
+def _end(server: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGKILL)
+    server.wait()
 
 
 def _is_healthy(port: str) -> bool:
@@ -85,29 +119,3 @@ def _is_healthy(port: str) -> bool:
             return True
     except OSError:
         return False
-
-
-async def _over_http(port: str, tasks: list[Task], at_once: int) -> float:
-    target = HttpTarget(f"http://127.0.0.1:{port}", None, {})
-    try:
-        await target.connect()
-        summary = summarise(await run_tasks(target, tasks, [0.0] * len(tasks), at_once))
-    finally:
-        await target.close()
-    if summary["failed"]:
-        print(f"  {summary['failed']} failed: {summary['errors']}", file=sys.stderr)
-    return float(summary["output_tokens_per_second"])
-
-
-@contextlib.contextmanager
-def _openvino(folder: Path) -> Iterator[Measure]:
-    command = [PEERS / "venv/bin/python", Path(__file__).with_name("openvino_driver.py"), folder]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as driver:
-
-        def measure(tasks: list[Task], at_once: int) -> float:
-            assert driver.stdin and driver.stdout
-            print(json.dumps([tasks, at_once]), file=driver.stdin, flush=True)
-            return float(driver.stdout.readline())
-
-        yield measure

@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-from contenders import models_folder
+from peer_files import models_folder
 from random_checkpoints import write_safetensors
 from steps import bytes_a_token, make_engine, time_against_bandwidth
 

@@ -9,18 +9,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from contenders import PEERS
+from peer_files import CONVERT_ANY_TOKENIZER, PEERS
 
 from paddock.models.files.hub.locate import locate
 
 # The converter wants a real tokenizer.
 TOKENIZER, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-360M-Instruct", 49152
-# transformers gives a Qwen model Qwen's word splitting, and the converter knows no such mix.
-_CONVERT = """
-import convert_hf_to_gguf, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
-convert_hf_to_gguf.main()
-"""
 
 
 def main() -> None:
@@ -42,7 +36,14 @@ def main() -> None:
             model = files.random_model(family, **files.SHAPE | changes, vocab_size=VOCAB_SIZE)
             model.save_pretrained(folder)
             shutil.copy(locate(TOKENIZER) / "tokenizer.json", folder)
-            command = [arguments.python.absolute(), "-c", _CONVERT, folder, "--outfile", file]
+            command = [
+                arguments.python.absolute(),
+                "-c",
+                CONVERT_ANY_TOKENIZER,
+                folder,
+                "--outfile",
+                file,
+            ]
             flags = ["--outtype", "f32", *["--no-mtp"] * architecture.startswith("qwen35")]
             source = PEERS / "llama.cpp"
             subprocess.run([*command, *flags], cwd=source, check=True, capture_output=True)

@@ -88,8 +88,10 @@ def _quantized(form: str, outputs: int, inputs: int) -> Tensors:
     return parts | {"qweight": _integers(np.int32, inputs // 8, outputs)}
 
 
-def write_safetensors(folder: Path, config: dict[str, Any], form: str = "f16") -> Path:
-    """`form` is f16 or one of QUANTIZATIONS."""
+def write_safetensors(
+    folder: Path, config: dict[str, Any], form: str = "f16", given: Tensors | None = None
+) -> Path:
+    """`form` is f16 or one of QUANTIZATIONS. `given` tensors take the place of random ones."""
     tensors: Tensors = {}
     for name, shape in _shapes(config):
         if form in QUANTIZATIONS and name.endswith("_proj"):
@@ -97,7 +99,7 @@ def write_safetensors(folder: Path, config: dict[str, Any], form: str = "f16") -
         else:
             tensors[f"{name}.weight"] = _floats(*shape) if shape[1:] else np.ones(shape, np.float16)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors | (given or {}), folder / "model.safetensors")
     stored = config | {"quantization_config": QUANTIZATIONS.get(form)}
     (folder / "config.json").write_text(json.dumps(stored))
     return folder
