@@ -8,7 +8,8 @@ from pydantic import Field
 from paddock.contract.setting_types import Count, Duration, Metavar, also_spelt, one_of, setting
 
 _DTYPES = also_spelt(bfloat16="bf16", float16="f16", half="f16", float32="f32", float="f32")
-_WEIGHTS = "auto", "bf16", "f16", "f32", "int8", "int4"
+WEIGHT_FORMATS = "bf16", "f16", "f32", "int8", "int6", "int5", "int4"
+_WEIGHTS = "auto", *WEIGHT_FORMATS
 BlockSize = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
 _Weights = Annotated[str, one_of(_WEIGHTS), _DTYPES, Metavar("|".join(_WEIGHTS))]
 _KvFormat = Annotated[Literal["auto", "f16", "bf16", "f32", "int8"], _DTYPES]
@@ -62,6 +63,6 @@ class EngineConfig:
 
     def draft_weights(self, stored_format: str) -> str:
         """Guesses change no token, so a draft model is rounded even where the served one is not."""
-        if self.uses_torch or stored_format.startswith("int"):
+        if self.uses_torch or stored_format not in ("bf16", "f16", "f32"):
             return stored_format
         return "int4" if self.weights == "int4" else "int8"

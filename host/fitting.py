@@ -1,6 +1,7 @@
 """Plans for a model, and if it does not fit, finds what would. It claims and starts nothing."""
 
 import contextlib
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -109,10 +110,14 @@ def _with_context(footprint: Footprint, chosen: Plan) -> Fitted:
     return Fitted(footprint, replace(chosen, warnings=(*chosen.warnings, cut)), capacity)
 
 
+def _bits(weights: str) -> int:
+    return int(weights.lstrip(string.ascii_letters))
+
+
 def _ways_to_shrink(footprint: Footprint, wishes: Wishes) -> Iterator[list[_Change]]:
     """Each way has its steps, the mildest first."""
     config = footprint.config
-    narrower = {"int4": [], "int8": ["int4"]}.get(config.weights, ["int8", "int4"])
+    narrower = [f"int{bits}" for bits in (8, 6, 5, 4) if bits < _bits(config.weights)]
     if narrower and not config.uses_torch:
         yield [_Change(f"--weights {form}", {"weights": form}, {}) for form in narrower]
     powers = (1 << power for power in reversed(range((footprint.context - 1).bit_length())))

@@ -26,7 +26,7 @@ def decode_work(
     for node in graph.body.nodes + (graph.logits or graph.features).nodes:
         op = node.op
         for matrix, times in used_matrices(node):
-            products[matrix.format] += matrix.size * times
+            products[matrix.layout.computes_like] += matrix.size * times
             if isinstance(op, ops.Mixture):
                 input_bytes += 4 * matrix.inputs * (times if matrix is op.down else 1)
                 expert_bytes[op.active / op.experts] += matrix_bytes(matrix) * op.experts

@@ -9,7 +9,7 @@ from paddock.models.files.folder import open_folder
 from paddock.models.files.held import HeldPath
 from paddock.models.files.quantization import join_parts
 from paddock.models.files.tensors import TensorIndex, language_model
-from paddock.models.graph.weights import Matrix, Weight
+from paddock.models.graph.weights import Weight
 from paddock.models.model import Model
 from paddock.models.pooling import Pooling, read_pooling
 
@@ -65,6 +65,3 @@ class Checkpoint(Model):
         for weight in self.graph.find(Weight):
             for name in weight.names:
                 tensors.find(name, *weight.shape)
-        for gate, up in (one.parts for one in self.graph.find(Matrix) if one.is_gated):
-            for pair in zip(gate.names, up.names, strict=True):
-                tensors.sort_alike(*pair)

@@ -10,7 +10,7 @@ from paddock.models.files.held import AnyPath
 from paddock.models.files.quantization import read_quantization
 from paddock.models.files.schema import blaming
 from paddock.models.files.small_files import read_json
-from paddock.models.files.stored import StoredTensor
+from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph import ops
 from paddock.models.graph.formats import choose_formats
@@ -31,7 +31,7 @@ class Model:
         config, outer = parse_config(stored, path), Outer.parse(stored, path)
         form = {"float16": "f16", "float32": "f32"}.get(str(outer.dtype), "bf16")
         if scheme := read_quantization(outer.quantization_config, path):
-            form = f"int{scheme.bits}"
+            form = scheme.format
         model = cls(config, TensorIndex({}), form)
         with blaming(path):
             _ = model.graph
@@ -47,7 +47,7 @@ class Model:
 
     def graph_in(self, weights: str) -> Graph:
         """With the formats that its matrices have in memory under `--weights`."""
-        as_stored = self.is_quantized and weights == self.stored_format
+        as_stored = weights == self.stored_format and weights not in FLOAT_FORMATS
         return choose_formats(self.graph, self.tensors, weights, as_stored)
 
     @cached_property
@@ -82,7 +82,7 @@ class Model:
         weights = Counter[str]()
         for tensor in self._matrices:
             if tensor.is_quantized == self.is_quantized:
-                weights[tensor.own_format] += tensor.size
+                weights[tensor.own_layout.format] += tensor.size
         return max(weights, key=weights.__getitem__, default=self.claimed_format)
 
     def notes(self, weights: str) -> tuple[str, ...]:

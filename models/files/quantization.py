@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from paddock.contract.errors import PaddockError
+from paddock.models.files.layouts import GROUP
 from paddock.models.files.schema import Count, Schema, blaming
-from paddock.models.files.stored import FLOAT_FORMATS, GROUP, StoredTensor
+from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class Quantization:
     bits: int
     group_size: int = 0  # 0 if the scales' shape must tell
     zero_shift: int = 0
+    squares: tuple[tuple[int, int], ...] = ()  # the outputs and inputs that FP8 may scale together
+    is_float: bool = False
+
+    @property
+    def format(self) -> str:
+        return "fp8" if self.is_float and self.bits == 8 else f"int{self.bits}"
 
 
 _Lower = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
@@ -41,14 +48,20 @@ class _Gptq(Schema):
     format: Annotated[Literal["gptq", "gptq_v2"], _Lower] = "gptq"
 
 
-class _Integers(Schema):
-    type: Annotated[Literal["int"], _Lower] = "int"
+class _Fp8(Schema):
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: tuple[Count, Count] | None = None
+
+
+class _Values(Schema):
+    type: Annotated[Literal["int", "float"], _Lower] = "int"
     num_bits: Literal[8, 4] = 8
-    strategy: Annotated[Literal["group", "channel", "tensor"], _Lower] = "group"
+    strategy: Annotated[Literal["group", "channel", "tensor", "tensor_group", "block"], _Lower] = "group"
+    block_structure: tuple[Count, Count] | None = None
 
 
 class _Group(Schema):
-    weights: _Integers
+    weights: _Values
 
 
 class _Sparsity(Schema):
@@ -56,7 +69,7 @@ class _Sparsity(Schema):
 
 
 class _Compressed(Schema):
-    format: Literal["pack-quantized", "int-quantized", "naive-quantized"] = "pack-quantized"
+    format: Literal["pack-quantized", "int-quantized", "naive-quantized", "float-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"] = "pack-quantized"
     transform_config: _Nothing
     sparsity_config: _Sparsity | None = None
     config_groups: dict[str, _Group]
@@ -77,12 +90,21 @@ def read_quantization(stored: dict[str, Any] | None, source: object) -> Quantiza
                 return Quantization(method, gptq.bits, max(0, gptq.group_size), is_first)
             case "compressed-tensors":
                 groups = _Compressed.model_validate(stored).config_groups.values()
-                return Quantization(method, min([8, *(one.weights.num_bits for one in groups)]))
+                kinds = [group.weights for group in groups]
+                return Quantization(
+                    method,
+                    min([8, *(kind.num_bits for kind in kinds)]),
+                    squares=tuple(filter(None, (kind.block_structure for kind in kinds))),
+                    is_float=any(kind.type == "float" for kind in kinds),
+                )
+            case "fp8":
+                square = _Fp8.model_validate(stored).weight_block_size
+                return Quantization(method, 8, squares=(square,) if square else (), is_float=True)
             case "mxfp4":
                 return Quantization(method, 4)
     raise PaddockError(
         f"{source}: this quantization_config is not supported: its quant_method is {method!r}, and "
-        "Paddock reads awq, gptq, compressed-tensors and mxfp4"
+        "Paddock reads awq, gptq, compressed-tensors, fp8 and mxfp4"
     )
 
 
@@ -124,6 +146,12 @@ class _Parts:
     def has(self, suffix: str) -> bool:
         return self._stem + suffix in self._tensors
 
+    def format(self, suffix: str) -> str:
+        return self._tensors[self._stem + suffix].format if self.has(suffix) else ""
+
+    def shape(self, suffix: str) -> tuple[int, ...]:
+        return self._tensors[self._stem + suffix].shape if self.has(suffix) else ()
+
     def take(self, suffix: str, formats: tuple[str, ...], *shape: int | None) -> StoredTensor:
         tensor = self._tensors.pop(self._stem + suffix, None)
         if tensor is None:
@@ -140,6 +168,9 @@ class _Parts:
         scales = self._tensors.get(f"{self._stem}.weight_scale")
         shape = scales.shape if scales and scales.size == 1 else (outputs, None)
         return self.take(".weight_scale", FLOAT_FORMATS, *shape)
+
+    def take_number(self, suffix: str) -> StoredTensor:
+        return self.take(suffix, ("f32",), *[1] * len(self.shape(suffix)))
 
     def group_size(self, scales: StoredTensor, inputs: int, groups: int) -> int:
         if inputs % groups:
@@ -217,8 +248,47 @@ def _scaled(parts: _Parts, scheme: Quantization) -> StoredTensor:
     return replace(values, format="scaled8", scales=scales, zeros=zeros, group_size=size)
 
 
+def _fp8(parts: _Parts, scheme: Quantization) -> StoredTensor:
+    """Despite its name, an inverse scale multiplies too."""
+    values = parts.take(".weight", ("f8_e4m3",), None, None)
+    outputs, inputs = values.shape
+    suffix = ".weight_scale_inv" if parts.has(".weight_scale_inv") else ".weight_scale"
+    scales = parts.take(suffix, FLOAT_FORMATS, *parts.shape(suffix))
+    grid = (*scales.shape, 1, 1)[:2]
+    rows, columns = -(-outputs // grid[0]), -(-inputs // grid[1])
+    sizes = [*scheme.squares, *[(rows, columns)] * (rows in (1, outputs) and not inputs % columns)]
+    for rows, columns in sizes:
+        if grid == (-(-outputs // rows), -(-inputs // columns)) and len(scales.shape) <= 2:
+            scales = replace(scales, shape=grid)
+            return replace(values, format="fp8", scales=scales, group_size=columns, rows_a_scale=rows)
+    raise parts.error(scales, f"{suffix} is {list(scales.shape)}")
+
+
+def _four_bit_floats(parts: _Parts, scheme: Quantization) -> StoredTensor:
+    pairs = parts.take(".weight_packed", ("u8",), None, None)
+    outputs, inputs = pairs.shape[0], 2 * pairs.shape[1]
+    if inputs % GROUP:
+        raise parts.error(pairs, f" has {inputs} inputs")
+    matrix = replace(pairs, shape=(outputs, inputs))
+    if parts.format(".weight_scale") == "u8":
+        scales = parts.take(".weight_scale", ("u8",), outputs, inputs // GROUP)
+        return replace(matrix, format="mxfp4", scales=scales, group_size=GROUP)
+    return replace(
+        matrix,
+        format="nvfp4",
+        scales=parts.take(".weight_scale", ("f8_e4m3",), outputs, inputs // 16),
+        group_size=16,
+        factor=parts.take_number(".weight_global_scale"),
+        factor_divides=True,
+    )
+
+
 def _compressed(parts: _Parts, scheme: Quantization) -> StoredTensor:
-    return (_packed if parts.has(".weight_packed") else _scaled)(parts, scheme)
+    if parts.has(".weight_packed"):
+        join = _four_bit_floats if parts.format(".weight_packed") == "u8" else _packed
+    else:
+        join = _fp8 if parts.format(".weight").startswith("f8") else _scaled
+    return join(parts, scheme)
 
 
 def _mxfp4(parts: _Parts, scheme: Quantization) -> StoredTensor:
@@ -234,5 +304,6 @@ _JOINS: dict[str, list[tuple[str, str, Callable[[_Parts, Quantization], StoredTe
     "awq": [(".qweight", ".weight", _awq)],
     "gptq": [(".qweight", ".weight", _gptq)],
     "compressed-tensors": [(".weight_scale", ".weight", _compressed)],
+    "fp8": [(".weight_scale_inv", ".weight", _fp8), (".weight_scale", ".weight", _fp8)],
     "mxfp4": [("_blocks", "", _mxfp4)],
 }

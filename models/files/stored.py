@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from paddock.models.files.held import HeldFile
+from paddock.models.files.layouts import BLOCK, GROUP, Layout
 
 FLOAT_FORMATS = ("bf16", "f16", "f32")
-# The kernels have a scale for each so many inputs.
-GROUP = 32
 _PIECE = 1 << 20
 
-# The bits of the integers, in formats that keep their scales in tensors of their own.
-INTEGER_BITS = {
-    **dict.fromkeys(("awq", "gptq4", "packed4", "mxfp4"), 4),
-    **dict.fromkeys(("gptq8", "packed8", "scaled8"), 8),
+# The bits of a value, in formats that keep their scales in tensors of their own.
+VALUE_BITS = {
+    **dict.fromkeys(("awq", "gptq4", "packed4", "mxfp4", "nvfp4"), 4),
+    **dict.fromkeys(("gptq8", "packed8", "scaled8", "fp8"), 8),
 }
+FOUR_BIT_FLOATS = "mxfp4", "nvfp4"
 # GGUF's types are named after this prefix, since its MXFP4 is not laid out like gpt-oss's.
 GGUF = "gguf "
-_KEPT_BLOCKS = {f"{GGUF}q4_0": 4, f"{GGUF}q4_1": 4, f"{GGUF}q4_k": 4, f"{GGUF}q8_0": 8}
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class StoredTensor:
     format: str
     shape: tuple[int, ...]  # of the weights, however they are packed
 
-    # For the formats in INTEGER_BITS.
+    # For the formats in VALUE_BITS.
     scales: "StoredTensor | None" = None
     zeros: "StoredTensor | None" = None
     zero_shift: int = 0  # the first GPTQ format stores each zero point less one
@@ -37,6 +36,11 @@ class StoredTensor:
     # Set if the inputs can be sorted into whole groups. Matrices with the same key sort alike.
     order_key: bytes = b""
     group_size: int = 0
+    rows_a_scale: int = 1  # FP8 has a scale for each square of weights
+
+    # For NVFP4: one number that multiplies all the weights, or divides them.
+    factor: "StoredTensor | None" = None
+    factor_divides: bool = False
 
     # How a model wants a matrix: these of its rows, turned, or with a bias for each stored row.
     rows: Sequence[int] = ()
@@ -49,40 +53,35 @@ class StoredTensor:
 
     @property
     def is_quantized(self) -> bool:
-        return self.format in INTEGER_BITS or self.format.startswith(GGUF)
+        return self.format in VALUE_BITS or self.format.startswith(GGUF)
 
     @property
-    def keeps_integers(self) -> bool:
-        """Whether the kernels can hold its integers as they are, in as many bits."""
-        if self.format not in INTEGER_BITS:
-            return self.format in _KEPT_BLOCKS
-        is_regular = self.group_size % GROUP == 0 and self.shape[-1] % self.group_size == 0
+    def is_widened(self) -> bool:
+        """Whether the kernels have no layout that holds its values as they are."""
+        if self.format not in VALUE_BITS or self.format in FOUR_BIT_FLOATS:
+            return False
+        is_regular = self.group_size % GROUP == 0 and self.shape[-1] % GROUP == 0
         is_regular &= self.groups is None or bool(self.order_key)
-        return is_regular and not (self.zeros and INTEGER_BITS[self.format] == 8)
+        return not is_regular or bool(self.zeros and VALUE_BITS[self.format] == 8)
 
     @property
-    def own_format(self) -> str:
-        """The format in memory that is nearest to the stored one."""
-        if not self.keeps_integers:
-            return "int8" if self.is_quantized else self.format
-        return f"int{(INTEGER_BITS | _KEPT_BLOCKS)[self.format]}"
-
-    @property
-    def has_offsets(self) -> bool:
-        return self.zeros is not None or self.format in (f"{GGUF}q4_1", f"{GGUF}q4_k")
+    def own_layout(self) -> Layout:
+        if self.is_widened:
+            return Layout.of("int8")
+        if not self.scales or self.format in FOUR_BIT_FLOATS:
+            return Layout(self.format.removeprefix(GGUF))
+        integers = "nibbles" if VALUE_BITS[self.format] == 4 else "bytes"
+        is_one = self.group_size >= self.shape[-1]
+        count = 1 if is_one else BLOCK // math.gcd(BLOCK, self.group_size)
+        encoding = "fp8" if self.format == "fp8" else integers
+        return Layout(encoding, self.scales.format, count, self.zeros is not None)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def is_widened(self) -> bool:
-        return self.is_quantized and not self.keeps_integers
-
     def describe(self) -> str:
         """What about it the kernels do not have."""
-        if self.format.startswith(GGUF):
-            return self.format.removeprefix(GGUF).upper()
         if self.groups and not self.order_key:
             return "groups in an irregular order"
         if self.zeros and self.format.endswith("8"):
@@ -101,6 +100,7 @@ class StoredTensor:
             length=length,
             shape=self.shape[1:],
             scales=self.scales and self.scales.item(index),
+            factor=self.factor and self.factor.item(index),
             bias=self.bias and self.bias.item(index),
         )
 
@@ -110,7 +110,7 @@ class StoredTensor:
 
     def has_values_of(self, other: "StoredTensor") -> bool:
         """Byte for byte, so it is false for equal values in another format, or with scales."""
-        if self.scales or (self.format, self.shape) != (other.format, other.shape):
+        if self.scales or self.factor or (self.format, self.shape) != (other.format, other.shape):
             return False
         pieces = ((at, min(_PIECE, self.length - at)) for at in range(0, self.length, _PIECE))
         return all(

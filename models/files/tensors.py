@@ -24,6 +24,7 @@ _NOWHERE = HeldPath(Path(), {})
 class TensorIndex:
     def __init__(self, tensors: dict[str, StoredTensor], folder: HeldPath = _NOWHERE) -> None:
         self._tensors = tensors
+        self.is_gguf = folder.is_derived
         # As errors name them.
         self._place = folder.origin
         self._settings = "the header" if folder.is_derived else "config.json"
@@ -80,11 +81,6 @@ class TensorIndex:
                 f"the checkpoint in {self._place} has {held:,} layers, "
                 f"but {self._settings} calls for {wanted:,}"
             )
-
-    def sort_alike(self, *names: str) -> None:
-        """One kernel reads a gate and its partner, so their inputs must sort alike."""
-        if len({self[name].order_key for name in names}) > 1:
-            self._tensors |= {name: replace(self[name], order_key=b"") for name in names}
 
 
 def language_model(

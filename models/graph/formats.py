@@ -1,9 +1,10 @@
-"""Chooses the format in which each matrix is held."""
+"""Chooses the layout in which each matrix is held."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from paddock.models.files.layouts import Layout
 from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph import ops
@@ -11,14 +12,15 @@ from paddock.models.graph.graph import Graph, Node
 from paddock.models.graph.layers import pointwise
 from paddock.models.graph.weights import Matrix, Role, Weight
 
-_BY_WIDTH = ["int4", "int8", "f16", "bf16", "f32"]
+# What weights can be converted to.
+_BY_WIDTH = ["int4", "int5", "int6", "int8", "f16", "bf16", "f32"]
 
 
 def choose_formats(graph: Graph, tensors: TensorIndex, weights: str, as_stored: bool) -> Graph:
     """With `as_stored`, the checkpoint is quantized and each matrix keeps its own format."""
     rewrite = _Chooser(tensors, weights, as_stored).rewrite
     if encoder := graph.encoder:
-        delicate = _Chooser(tensors, _at_least_8_bits(weights), as_stored).rewrite
+        delicate = _Chooser(tensors, _widest(weights, "int8"), as_stored).rewrite
         encoder = encoder._replace(
             tower=encoder.tower.rewrite(delicate), connector=encoder.connector.rewrite(delicate)
         )
@@ -26,8 +28,8 @@ def choose_formats(graph: Graph, tensors: TensorIndex, weights: str, as_stored: 
     return Graph(graph.body.rewrite(rewrite), graph.features.rewrite(rewrite), logits, encoder)
 
 
-def _at_least_8_bits(weights: str) -> str:
-    return "int8" if weights == "int4" else weights
+def _widest(*formats: str) -> str:
+    return max((form for form in formats if form in _BY_WIDTH), key=_BY_WIDTH.index)
 
 
 class _Chooser:
@@ -39,15 +41,14 @@ class _Chooser:
             case ops.Embed():
                 op = ops.Embed(self._choose(op.table))
             case ops.Mixture():
-                op = replace(op, gate_up=self._choose(op.gate_up), down=self._choose(op.down))
+                gate, *up = self._split(op.gate_up)
+                op = replace(op, gate_up=gate, up=up[0] if up else None, down=self._choose(op.down))
             case ops.Linear():
-                runs = [replace(op, matrix=self._choose(run)) for run in self._split(op.matrix)]
+                runs = self._split(op.matrix)
                 if len(runs) > 1:
-                    results = tuple(Node(run, run.matrix.outputs, inputs[:1]) for run in runs)
-                    ranges = tuple((0, result.width) for result in results)
-                    whole = Node(ops.Columns(ranges), node.width, results)
+                    whole = _joined(op, runs, inputs[0])
                     return pointwise("add", whole, inputs[1]) if inputs[1:] else whole
-                [op] = runs
+                op = replace(op, matrix=runs[0])
         return Node(op, node.width, inputs)
 
     def _split(self, matrix: Matrix) -> list[Matrix]:
@@ -55,34 +56,51 @@ class _Chooser:
         inputs. Each keeps its own.
         """
 
-        def kind(part: Weight) -> list[tuple[str, bytes]]:
-            return [(self._format(one, matrix.role), one.order_key) for one in self._stored(part)]
+        def kind(part: Weight) -> list[tuple[Layout, bytes]]:
+            return [
+                (self._layout(one, matrix.role)._replace(has_zero_points=False), one.order_key)
+                for one in self._stored(part)
+            ]
 
-        if matrix.is_gated:
-            return [matrix]
-        return [replace(matrix, parts=tuple(run)) for _, run in groupby(matrix.parts, kind)]
+        runs = [tuple(run) for _, run in groupby(matrix.parts, kind)]
+        is_gated = matrix.is_gated and len(runs) == 1
+        return [self._choose(replace(matrix, parts=run, is_gated=is_gated)) for run in runs]
 
     def _choose(self, matrix: Matrix) -> Matrix:
-        """One kernel reads all its parts, so it takes the widest of their formats."""
+        """One kernel reads all experts, so if theirs differ it takes a format that suits all."""
         stored = [tensor for part in matrix.parts for tensor in self._stored(part)]
-        forms = {self._format(one, matrix.role) for one in stored} or {
-            self._format(None, matrix.role)
-        }
-        form = max(forms, key=_BY_WIDTH.index)
-        is_kept = form == "int4" and all(one.own_format == form for one in stored)
-        return replace(
-            matrix,
-            format=form,
-            has_offsets=is_kept and any(one.has_offsets for one in stored),
-            has_order=any(one.order_key for one in stored),
-        )
+        layouts = {self._layout(one, matrix.role) for one in stored}
+        layouts = layouts or {self._layout(None, matrix.role)}
+        if any(one.has_zero_points for one in layouts):
+            layouts = {one._replace(has_zero_points=True) for one in layouts}
+        if len(layouts) > 1:
+            layouts = {Layout.of(_widest("int8", *(one.format for one in layouts)))}
+        return replace(matrix, layout=layouts.pop(), has_order=any(one.order_key for one in stored))
 
-    def _format(self, tensor: StoredTensor | None, role: Role) -> str:
+    def _layout(self, tensor: StoredTensor | None, role: Role) -> Layout:
         if role == "exact" and self._weights not in FLOAT_FORMATS:
-            return "f32" if tensor is None or tensor.is_quantized else tensor.format
-        if tensor and self._as_stored:  # a layer that its makers left in floats stays in floats
-            return "int8" if role == "vocabulary" and not tensor.is_quantized else tensor.own_format
-        return _at_least_8_bits(self._weights) if role == "vocabulary" else self._weights
+            return Layout("f32" if tensor is None or tensor.is_quantized else tensor.format)
+        wanted = self._weights
+        if role == "vocabulary":
+            wanted = "int8" if self._as_stored else _widest(wanted, "int6")
+        if tensor is None:
+            return Layout.of(wanted)
+        # Libraries leave these in floats as a matter of course, and a GGUF file by choice.
+        is_left = role == "vocabulary" and not tensor.is_quantized and not self._tensors.is_gguf
+        is_kept = (self._as_stored and not is_left) or tensor.own_layout.format == wanted
+        return tensor.own_layout if is_kept else Layout.of(wanted)
 
     def _stored(self, weight: Weight) -> Iterator[StoredTensor]:
         return (self._tensors[name] for name in weight.names) if self._tensors else iter(())
+
+
+def _joined(op: ops.Linear, runs: list[Matrix], rows: Node) -> Node:
+    """What `op` gives, from a product with each run of its parts."""
+    activations = [op.activation, ops.NO_ACTIVATION] if op.matrix.is_gated else [op.activation] * len(runs)
+    results = tuple(
+        Node(ops.Linear(run, activation), run.outputs, (rows,))
+        for run, activation in zip(runs, activations, strict=True)
+    )
+    if op.matrix.is_gated:
+        return pointwise("multiply", *results)
+    return Node(ops.Columns(tuple((0, one.width) for one in results)), op.matrix.outputs, results)

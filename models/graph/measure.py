@@ -11,11 +11,6 @@ from paddock.models.graph.weights import Matrix
 
 # The kernels pad rows, and both sides of a matrix, to this many values.
 _SLAB = 64
-# Quantized weights have an f16 scale for each 32, and some an f16 offset.
-_WEIGHT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
-_OFFSET_BITS = 0.5
-# A slab of a product's input, in the widest form that any instruction set rounds it to.
-_ROUNDED_BYTES = {"f32": 0, "f16": 128, "bf16": 128, "int8": 152, "int4": 128}
 
 
 class Sizes(NamedTuple):
@@ -52,9 +47,8 @@ def measure(graph: Graph) -> Sizes:
 def matrix_bytes(matrix: Matrix) -> int:
     """Of one expert, if it has them."""
     outputs = padded(matrix.outputs, _SLAB) * (1 + matrix.is_gated)
-    bits = _WEIGHT_BITS[matrix.format] + _OFFSET_BITS * matrix.has_offsets
     biases = 4 * outputs * any(part.bias for part in matrix.parts)
-    return int(outputs * padded(matrix.inputs, _SLAB) * bits) // 8 + biases
+    return outputs * matrix.layout.row_bytes(padded(matrix.inputs, _SLAB)) + biases
 
 
 def parameters(graph: Graph) -> int:
@@ -86,7 +80,7 @@ def _sum_used(stages: tuple[Stage, ...], cost: Callable[[Matrix], int]) -> int:
 def used_matrices(node: Node) -> list[tuple[Matrix, int]]:
     """The matrices that a row is multiplied by, and how often."""
     if isinstance(op := node.op, ops.Mixture):
-        return [(op.gate_up, op.active), (op.down, op.active)]
+        return [(matrix, op.active) for matrix in (op.gate_up, op.up, op.down) if matrix]
     return [(op.matrix, 1)] if isinstance(op, ops.Linear) else []
 
 
@@ -107,11 +101,18 @@ def _rounded_bytes(stage: Stage) -> int:
     """A product's input is read while the next one's is written. Each team has its own copy."""
     sizes = [0]
     for matrix, times in (used for node in stage.nodes for used in used_matrices(node)):
-        size = -(-matrix.inputs // _SLAB) * _ROUNDED_BYTES[matrix.format]
+        size = -(-matrix.inputs // _SLAB) * _rounded_slab(matrix)
         # Experts share a row of their input, unless each has an order of its own.
         rows = 1 if matrix.is_gated and not matrix.has_order else times
         sizes.append(size and rows * (padded(size, 64) | 64))  # an odd number of lines
     return max(map(sum, pairwise(sizes)), default=0)
+
+
+def _rounded_slab(matrix: Matrix) -> int:
+    """Of its input, in the widest form that any instruction set rounds it to."""
+    if matrix.layout.format.startswith("int"):
+        return 168 if matrix.layout.encoding == "q2_k" else 152
+    return 0 if matrix.layout.format == "f32" else 128
 
 
 def _held_bytes(node: Node) -> int:

@@ -67,6 +67,7 @@ class Mixture:
     activation: Activation = SILU
     renormalize: bool = True  # the active experts' shares add up to one
     scales: Vector | None = None
+    up: Matrix | None = None  # if it differs from the gate in layout; `gate_up` is then the gate
 
     @property
     def experts(self) -> int:

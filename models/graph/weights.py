@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from paddock.models.files.layouts import Layout
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -44,7 +46,7 @@ class Weight:
 
 
 # An exact matrix is small and decides much, like a router, so it is never quantized. Embedding and
-# output layers suffer most from rounding, so they keep 8 bits.
+# output layers suffer most from rounding, so they keep at least 6 bits.
 Role = Literal["layer", "vocabulary", "exact"]
 
 
@@ -56,8 +58,7 @@ class Matrix:
     role: Role = "layer"
     is_gated: bool = False
     # In memory. `choose_formats` sets these.
-    format: str = ""
-    has_offsets: bool = False
+    layout: Layout = Layout("f32")
     has_order: bool = False  # of its inputs, as GPTQ may have
 
     @property

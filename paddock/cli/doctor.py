@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from paddock.cli.options import command as options
-from paddock.contract.engine_config import EngineConfig
+from paddock.contract.engine_config import WEIGHT_FORMATS, EngineConfig
 from paddock.contract.errors import PaddockError
 
 
@@ -17,7 +17,7 @@ from paddock.contract.errors import PaddockError
 @click.option("--force", is_flag=True, help="Replace that file, and the plot beside it.")
 @click.option(
     "--weights",
-    type=click.Choice(["bf16", "f16", "f32", "int8", "int4"]),
+    type=click.Choice(WEIGHT_FORMATS),
     default="bf16",
     show_default=True,
     help="The format of the models that are timed.",

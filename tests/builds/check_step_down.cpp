@@ -55,18 +55,18 @@ int main() {
   };
   refuse_amx();
   add("amx");
-  add("illegal").linear[kFp4].multiply = [](const LinearTask&) { asm volatile("ud2"); };
+  add("illegal").linear.by_format[kFp4].multiply = [](const LinearTask&) { asm volatile("ud2"); };
   add("wild").attention.by_format[kKvF16].finish = [](const AttentionTask&) {
     touch_forbidden_page();
   };
-  add("confused").linear[kFp4] = kPortable.linear[static_cast<int>(Format::int4)];
-  add("forgetful").linear[kF16].multiply = [](const LinearTask& task) {
+  add("confused").linear.by_format[kFp4] = kPortable.linear.by_format[static_cast<int>(Format::int4)];
+  add("forgetful").linear.by_format[kF16].multiply = [](const LinearTask& task) {
     LinearTask afresh = task;
     afresh.is_first = true;
-    kPortable.linear[kF16].multiply(afresh);
+    kPortable.linear.by_format[kF16].multiply(afresh);
   };
-  add("one-bit").linear[kF16].multiply = [](const LinearTask& task) {
-    kPortable.linear[kF16].multiply(task);
+  add("one-bit").linear.by_format[kF16].multiply = [](const LinearTask& task) {
+    kPortable.linear.by_format[kF16].multiply(task);
     if (task.end_row == 1) *task.output = std::nextafter(*task.output, 0.0f);
   };
   add("short-sighted").attention.by_format[kKvF16].attend = [](const AttentionTask& task) {

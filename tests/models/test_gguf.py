@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import re
 import resource
 from unittest.mock import patch
 
@@ -27,6 +28,7 @@ from paddock.models.files.gguf.names import choose
 from paddock.models.files.gguf.tokenizer import StoredTokenizer
 from paddock.models.files.hub.locate import locate
 from paddock.models.generation_defaults import read_generation_defaults
+from paddock.models.graph.weights import Matrix
 from paddock.models.pooling import Pooling
 from paddock.text.conversation import Conversation
 from paddock.text.tokenizer import Tokenizer
@@ -101,7 +103,7 @@ def test_a_split_file_of_mixed_types_is_served_as_stored(converted, tmp_path):
     chat = [{"role": "user", "content": PROSE[:200] + "<|im_end|> 123 \N{SNOWMAN}"}]
     with Server(second, "--workers", "1") as server:
         assert "int4 weights" in server.log
-        assert "weights stored as Q5_1 are widened to int8 in memory" in server.log
+        assert "widened" not in server.log
         assert server.client.tokenize(chat) == Tokenizer(original).encode_chat(Conversation(chat))
         assert (
             server.client.generate(chat, max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
@@ -109,6 +111,41 @@ def test_a_split_file_of_mixed_types_is_served_as_stored(converted, tmp_path):
     second.unlink()
     with pytest.raises(PaddockError, match=f"cannot read {second}: No such file"):
         opened(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3-moe"])
+@pytest.mark.parametrize("up", ["Q5_1", "BF16"])
+def test_a_gate_and_its_partner_keep_their_own_types(converted, tmp_path, family, up):
+    def types(name):
+        return up if "ffn_up" in name else "MXFP4" if "ffn_gate" in name else "F16"
+
+    file = write_gguf(tmp_path / "model.gguf", *converted(family)[1:], types)
+    own, exact = opened(file).stored_format, scores(file)
+    held = {one.layout.encoding for one in opened(file).graph_in(own).find(Matrix)}
+    assert held - {"f32"} == {up.lower(), "mxfp4", "f16"}
+    assert np.abs(scores(file, own) - exact).mean() < 0.03
+    assert np.abs(scores(file, own, backend="torch") - exact).max() < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3-moe"])
+def test_nvfp4_is_multiplied_by_its_factors(converted, tmp_path, family):
+    _, values, tensors = converted(family)
+    kind, random = gguf.GGMLQuantizationType.NVFP4, np.random.default_rng(0)
+    packed, plain = dict(tensors), dict(tensors)
+    for name in [name for name in tensors if re.search(r"ffn_(gate|up)(_exps)?\.", name)]:
+        *stack, outputs, inputs = tensors[name].shape
+        blocks = random.integers(96, size=(*stack, outputs, inputs // 64 * 36), dtype=np.uint8)
+        factors = random.uniform(0.001, 0.002, stack or 1).astype(np.float32)
+        plain[name] = gguf.dequantize(blocks, kind) * factors.reshape(*stack, 1, 1)
+        stem = name.removesuffix("weight")
+        packed |= {name: blocks, f"{stem}scale": factors, f"{stem}input_scale": factors}
+    file = write_gguf(tmp_path / "packed.gguf", values, packed)
+    expected = scores(write_gguf(tmp_path / "plain.gguf", values, plain))
+    assert np.abs(scores(file) - expected).max() < 1e-3
+    assert np.abs(scores(file, "int4") - expected).mean() < 0.03
+    packed[f"{stem}scale"] = np.ones(7, np.float32)
+    with pytest.raises(PaddockError, match="is not one f32 for each matrix"):
+        opened(write_gguf(tmp_path / "wrong.gguf", values, packed))
 
 
 def test_a_replaced_file_is_read_again(converted, tmp_path):

@@ -121,6 +121,9 @@ def write_gguf(path, values, tensors, types=lambda name: "F32", **options):
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     for name, weights in tensors.items():
+        if weights.dtype == np.uint8:  # the package cannot make these
+            writer.add_tensor(name, weights, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+            continue
         is_matrix = weights.ndim > 1 and weights.shape[-1] % 32 == 0 and "gate_inp" not in name
         kind = gguf.GGMLQuantizationType[types(name) if is_matrix else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weights), kind), raw_dtype=kind)

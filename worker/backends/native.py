@@ -176,7 +176,8 @@ class Lowering:
         gate_up, down = self.pack(op.gate_up), self.pack(op.down)
         scales = self._reader.vector(op.scales).tolist() if op.scales else []
         activation = _native(op.activation)
-        return _kernels.Experts(gate_up, down, activation, op.active, op.renormalize, scales)
+        up = self.pack(op.up) if op.up else []
+        return _kernels.Experts(gate_up, down, activation, op.active, op.renormalize, scales, up)
 
     def _full_cache(self, op: ops.FullAttention, rows: int) -> KvCache:
         """One block, which each layer writes over."""

@@ -163,8 +163,10 @@ class TorchBackend:
         biases = self._constant(np.concatenate(list(map(reader.biases, parts))))
         return torch.cat(rounded).to(self.device, dtype), biases.to(dtype)
 
-    def _linear(self, matrix: Matrix, activation: ops.Activation, expert: int = 0) -> Layer:
+    def _linear(self, matrix: Matrix, activation: ops.Activation, expert: int = 0, up: Matrix | None = None) -> Layer:
         weights, biases = self._matrix(matrix, expert)
+        if up:
+            weights, biases = map(torch.cat, zip((weights, biases), self._load(up, expert), strict=True))
         kind, slope, limit = activation
 
         def activate(rows: Tensor) -> Tensor:
@@ -174,7 +176,7 @@ class TorchBackend:
 
         def apply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
             product = functional.linear(rows.to(weights.dtype), weights, biases).float()
-            if not matrix.is_gated:
+            if not matrix.is_gated and not up:
                 return activate(product) if residual is None else activate(product) + residual
             gates, ups = product.chunk(2, dim=-1)
             if kind != "clamped":
@@ -187,7 +189,7 @@ class TorchBackend:
     def _mixture(self, op: ops.Mixture) -> Layer:
         layers = [
             (
-                self._linear(op.gate_up, op.activation, n),
+                self._linear(op.gate_up, op.activation, n, op.up),
                 self._linear(op.down, ops.NO_ACTIVATION, n),
             )
             for n in range(op.experts)

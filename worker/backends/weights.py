@@ -1,26 +1,29 @@
 """Reads tensors from a checkpoint's files, in the forms that the kernels pack."""
 
+import math
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddock.contract.errors import PaddockError
-from paddock.models.files.stored import GGUF, INTEGER_BITS, StoredTensor
+from paddock.models.files.layouts import Layout
+from paddock.models.files.stored import FOUR_BIT_FLOATS, GGUF, VALUE_BITS, StoredTensor
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph.cache import padded
 from paddock.models.graph.weights import Matrix, Vector
 from paddock.worker import _kernels
-from paddock.worker._kernels import Encoding, Format, Runtime, WordLayout, arrange_words
-from paddock.worker.backends import integers
+from paddock.worker._kernels import Encoding, Runtime, WordLayout, arrange_words
+from paddock.worker.backends import headers, integers
 
 Floats = NDArray[np.float32]
 Order = NDArray[np.int32]
 NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_ORDER: Order = np.empty(0, np.int32)
+_NO_HEADERS = np.empty((0, 0), np.uint32)
 _LANES = 16
 # Small matrices are packed together, so that each thread has a huge page of its own to fill.
 _WEIGHTS_A_THREAD = 1 << 22
@@ -33,11 +36,10 @@ class Part(NamedTuple):
     encoding: Encoding
     outputs: int
     rows: NDArray[np.int32]
-    grid: NDArray[np.uint32] = integers.NO_GRID
-    group_size: int = 0
-    scales: Floats = NO_FLOATS
-    offsets: Floats = NO_FLOATS
-    scales_are_turned: bool = False
+    grid: NDArray[np.uint16]
+    factor: float
+    layout: _kernels.Layout
+    headers: NDArray[np.uint32] = _NO_HEADERS
     is_in_panels: bool = False
 
 
@@ -46,7 +48,7 @@ class Source(NamedTuple):
 
     parts: list[Part]
     inputs: int
-    format: Format
+    layout: _kernels.Layout
     is_gated: bool
     biases: Floats
     order: Order
@@ -120,59 +122,60 @@ class WeightReader:
         parts = [self.tensors.matrix(part, expert) for part in matrix.parts]
         has_biases = any(part.bias for part in parts)
         biases = np.concatenate(list(map(self.biases, parts))) if has_biases else NO_FLOATS
-        order = self._order(parts, matrix.format)
-        stored = [self._part(part, order, runtime) for part in parts]
-        return Source(stored, matrix.inputs, Format[matrix.format], matrix.is_gated, biases, order)
+        order = self._order(parts, matrix.layout)
+        stored = [self._part(part, matrix.layout, order, runtime) for part in parts]
+        return Source(stored, matrix.inputs, native_layout(matrix.layout), matrix.is_gated, biases, order)
 
-    def _order(self, parts: Sequence[StoredTensor], form: str) -> Order:
+    def _order(self, parts: Sequence[StoredTensor], layout: Layout) -> Order:
         """The inputs, sorted by their group, if that lets all the parts keep their integers."""
         first = parts[0]
         if first.groups is None or not all(
-            part.keeps_integers and part.own_format == form and part.order_key == first.order_key
+            not part.is_widened and _fits(part, layout) and part.order_key == first.order_key
             for part in parts
         ):
             return NO_ORDER
         return np.argsort(self.raw(first.groups).view("<i4"), kind="stable").astype(np.int32)
 
-    def _part(self, matrix: StoredTensor, order: Order, runtime: Runtime) -> Part:
+    def _part(self, matrix: StoredTensor, target: Layout, order: Order, runtime: Runtime) -> Part:
         self._count(matrix.outputs * matrix.shape[1])
         raw, name = self.raw(matrix), matrix.format.removeprefix(GGUF)
-        part = Part(raw, Encoding.f32, matrix.outputs, np.array(matrix.rows, np.int32))
-        if matrix.format in INTEGER_BITS:
-            return self._integers(matrix, part, order, runtime)
+        layout = target if _fits(matrix, target) else matrix.own_layout
+        factor = self.floats(matrix.factor).item() if matrix.factor else 1.0
+        if matrix.factor_divides:
+            factor = 1 / factor if factor else math.inf
+        rows, grid = np.array(matrix.rows, np.int32), integers.gguf_grid(name)
+        part = Part(raw, Encoding.nibbles, matrix.outputs, rows, grid, factor, native_layout(layout))
+        if matrix.scales and matrix.format in FOUR_BIT_FLOATS:
+            scales = self.raw(matrix.scales)
+            return part._replace(headers=headers.of_four_bit_floats(matrix, scales, factor))
+        if matrix.scales:
+            return self._with_scales(matrix, layout, part, order, runtime)
         if matrix.is_transposed:
             stored = raw.view(f"u{matrix.length // matrix.size}").reshape(matrix.shape[::-1])
             part = part._replace(data=_as_bytes(stored.T))
-        return part._replace(encoding=Encoding[name], grid=integers.gguf_grid(name))
+        return part._replace(encoding=Encoding[name])
 
-    def _integers(self, matrix: StoredTensor, part: Part, order: Order, runtime: Runtime) -> Part:
-        assert matrix.scales is not None
-        if matrix.format == "mxfp4":
-            scales = integers.FP4_SCALES[self.raw(matrix.scales)]
-            return part._replace(encoding=Encoding.fp4, group_size=matrix.group_size, scales=scales)
-        scales = integers.by_output(matrix, self.floats(matrix.scales))
+    def _with_scales(
+        self, matrix: StoredTensor, layout: Layout, part: Part, order: Order, runtime: Runtime
+    ) -> Part:
+        scales = matrix.scales
+        assert scales is not None
         zeros = integers.zero_points(matrix, self.raw(matrix.zeros)) if matrix.zeros else None
-        if not matrix.keeps_integers or (matrix.groups and not len(order)):
+        if matrix.is_widened or (matrix.groups and not len(order)):
             groups = self.raw(matrix.groups).view("<i4") if matrix.groups else None
-            weights = integers.dequantize(matrix, part.data, scales, zeros, groups)
-            return part._replace(data=_as_bytes(weights))
-        bits = INTEGER_BITS[matrix.format]
+            steps = integers.by_output(matrix, self.floats(scales))
+            weights = _as_bytes(integers.dequantize(matrix, part.data, steps, zeros, groups))
+            return part._replace(data=weights, encoding=Encoding.f32, layout=native_layout(Layout("f32")))
         if integers.has_outputs_last(matrix) or len(order):
-            layout = WordLayout.__members__.get(matrix.format.rstrip("48"), WordLayout.by_output)
-            outputs, inputs = matrix.shape
+            words = WordLayout.__members__.get(matrix.format.rstrip("48"), WordLayout.by_output)
+            (outputs, inputs), bits = matrix.shape, VALUE_BITS[matrix.format]
             arranged = np.empty(padded(outputs, _LANES) * inputs * bits // 8, np.uint8)
-            arrange_words(runtime, part.data, layout, outputs, inputs, bits, order, arranged)
+            arrange_words(runtime, part.data, words, outputs, inputs, bits, order, arranged)
             part = part._replace(data=arranged, is_in_panels=True)
-        eight_bits = Encoding.signed_bytes if matrix.format == "scaled8" else Encoding.bytes
-        # They stay in the order of the file, since turning them would take longer than packing.
-        are_turned = integers.has_outputs_last(matrix)
-        layout_of_scales: Literal["C", "F"] = "F" if are_turned else "C"
+        stored = self.raw(scales).view(f"u{scales.length // scales.size}").reshape(scales.shape)
         return part._replace(
-            encoding=Encoding.nibbles if bits == 4 else eight_bits,
-            group_size=matrix.group_size,
-            scales=scales.ravel(layout_of_scales),
-            offsets=NO_FLOATS if zeros is None else (-zeros * scales).ravel(layout_of_scales),
-            scales_are_turned=are_turned,
+            encoding=Encoding["signed_bytes" if matrix.format == "scaled8" else layout.encoding],
+            headers=headers.listed(matrix, layout, integers.by_output(matrix, stored), zeros),
         )
 
     def _count(self, parameters: int) -> None:
@@ -181,6 +184,17 @@ class WeightReader:
             self._percent = percent
             self._report(percent / 100)
         self._read += parameters
+
+
+def _fits(matrix: StoredTensor, layout: Layout) -> bool:
+    own = matrix.own_layout
+    return layout in (own, own._replace(has_zero_points=True))
+
+
+def native_layout(layout: Layout) -> _kernels.Layout:
+    return _kernels.Layout(
+        Encoding[layout.encoding], Encoding[layout.scale_encoding], layout.scales, layout.has_zero_points
+    )
 
 
 def _as_bytes(values: NDArray[np.generic]) -> NDArray[np.uint8]:

@@ -26,10 +26,11 @@ using Floats = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::devi
 using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 using ByteRows = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>, nb::device::cpu>;
 using ExtentFields = std::vector<std::pair<std::vector<int>, size_t>>;
-using PartFields = std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, Flat<uint32_t>, int,
-                              Flat<float>, Flat<float>, bool, bool>;
+using Words = nb::ndarray<nb::numpy, const uint32_t, nb::ndim<2>, nb::device::cpu>;
+using PartFields = std::tuple<Flat<uint8_t>, Encoding, int, Flat<int32_t>, Flat<uint16_t>, float,
+                              Layout, Words, bool>;
 using SourceFields =
-    std::tuple<std::vector<PartFields>, int, Format, bool, Flat<float>, Flat<int32_t>>;
+    std::tuple<std::vector<PartFields>, int, Layout, bool, Flat<float>, Flat<int32_t>>;
 using TeamFields = std::tuple<double, std::vector<int>, ExtentFields, ExtentFields>;
 using SegmentFields = std::tuple<int, int, std::vector<std::vector<int32_t>>, int, int,
                                  std::vector<std::pair<int, int>>>;
@@ -55,15 +56,15 @@ std::vector<Slots> slots_of(const std::vector<ByteRows>& slices) {
 
 std::vector<Matrix> pack(Runtime& runtime, const std::vector<SourceFields>& fields) {
   std::vector<MatrixSource> sources;
-  for (const auto& [parts, inputs, format, gated, biases, order] : fields) {
+  for (const auto& [parts, inputs, layout, gated, biases, order] : fields) {
     std::vector<StoredMatrix> stored;
-    for (const auto& [bytes, encoding, outputs, rows, grid, group, scales, offsets, turned,
-                      in_panels] : parts) {
+    for (const auto& [bytes, encoding, outputs, rows, grid, factor, own, words, in_panels] : parts) {
+      const WordTable headers{words.data(), words.shape(0), words.shape(1), words.stride(0),
+                              words.stride(1)};
       stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
-                        span_of(grid), group, span_of(scales), span_of(offsets), turned,
-                        in_panels});
+                        span_of(grid), factor, own, headers, in_panels});
     }
-    sources.push_back({stored, inputs, format, gated, span_of(biases), span_of(order)});
+    sources.push_back({stored, inputs, layout, gated, span_of(biases), span_of(order)});
   }
   const nb::gil_scoped_release unlocked;
   return Matrix::pack(runtime, sources);
@@ -184,17 +185,19 @@ NB_MODULE(_kernels, module) {
   module.def("check_instruction_set", check_instruction_set, "name"_a,
              nb::call_guard<nb::gil_scoped_release>());
 
-  nb::enum_<Format>(module, "Format")
-      .value("bf16", Format::bf16)
-      .value("f16", Format::f16)
-      .value("f32", Format::f32)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
-
   nb::enum_<Encoding> encodings(module, "Encoding");
   for (const BlockForm& form : kBlockForms) {
     encodings.value(form.name, static_cast<Encoding>(&form - kBlockForms));
   }
+
+  nb::class_<Layout>(module, "Layout")
+      .def(
+          "__init__",
+          [](Layout* self, Encoding encoding, Encoding scales, int count, bool has_zero_points) {
+            new (self)
+                Layout(checked_layout(encoding, {form_of(scales).format, count, has_zero_points}));
+          },
+          "encoding"_a, "scale_encoding"_a, "scales"_a, "has_zero_points"_a);
 
   nb::enum_<WordLayout>(module, "WordLayout")
       .value("by_output", WordLayout::by_output)
@@ -298,14 +301,14 @@ NB_MODULE(_kernels, module) {
       .def("unpack", unpack, "into"_a.noconvert())
       .def_prop_ro(
           "bits",
-          [](const Matrix& self) { return 8.0 * slab_bytes(self.format) / (kSlab * kLanes); })
+          [](const Matrix& self) { return 8.0 * bytes_of(self.layout, self.slabs) / (self.slabs * kSlab * kLanes); })
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 
   nb::class_<Experts>(module, "Experts")
       .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, Activation, int, bool,
-                    std::vector<float>>(),
-           "gate_up"_a, "down"_a, "activation"_a, "active"_a, "renormalize"_a, "scales"_a);
+                    std::vector<float>, std::vector<Matrix>>(),
+           "gate_up"_a, "down"_a, "activation"_a, "active"_a, "renormalize"_a, "scales"_a, "up"_a);
 
   nb::enum_<KvFormat> kv_formats(module, "KvFormat");
   for (int format = 0; format < kKvFormats; ++format) {

@@ -42,7 +42,7 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
     assert config.gguf is not None
     names = _IN_LAYERS | dict(config.gguf.tensors)
     weights = {weight.name: weight for weight in model.graph.find(Weight)}
-    for name, tensor in header.tensors.items():
+    for name, tensor in _with_factors(header).items():
         if (kind := tensor.format.removeprefix(GGUF)) not in FLOAT_FORMATS + QUANTIZED_TYPES:
             raise header.error(f"{name!r} is of the type {kind.upper()}, which is not supported")
         if name in _OUTSIDE_LAYERS:
@@ -64,6 +64,20 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
         ):  # else a draft layer
             raise header.error(f"it has {name!r}, but only {config.num_hidden_layers} layers")
     return entries
+
+
+def _with_factors(header: Header) -> dict[str, StoredTensor]:
+    """An NVFP4 matrix may have a factor for each expert. The kernels scale inputs themselves."""
+    tensors = dict(header.tensors)
+    for name, matrix in header.tensors.items():
+        if matrix.format == f"{GGUF}nvfp4":
+            stem = name.removesuffix(".weight")
+            tensors.pop(f"{stem}.input_scale", None)
+            if factor := tensors.pop(f"{stem}.scale", None):
+                if (factor.format, factor.shape) != ("f32", matrix.shape[:-2] or (1,)):
+                    raise header.error(f"{stem + '.scale'!r} is not one f32 for each matrix")
+                tensors[name] = replace(matrix, factor=factor)
+    return tensors
 
 
 def _unweave(header: Header, name: str, tensor: StoredTensor, head: int) -> StoredTensor:

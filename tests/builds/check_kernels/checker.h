@@ -12,7 +12,6 @@
 namespace paddock {
 
 using Table = std::vector<std::vector<float>>;
-constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4};
 constexpr Activation kSilu{Activation::Kind::silu};
 
 inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }

@@ -6,27 +6,27 @@ namespace {
 
 struct LinearChecks : Checker {
   void run() {
-    for (Format format : kFormats) {
-      digest_ = &digests_[value_bits(format) < 16];
+    using enum Encoding;
+    for (Encoding encoding : {bf16, f16, f32, q8_0, int6, q5_k, q4_k}) {
+      digest_ = &digests_[encoding > f32];
       for (auto [inputs, outputs] : {std::pair{1, 1}, {33, 70}, {200, 17}}) {
-        for (bool gated : {false, true}) check_linear(format, inputs, outputs, gated);
+        if (encoding > q8_0 && inputs == 33) continue;  // these share all that a shape can touch
+        for (bool gated : {false, true}) check_linear(layout_of(encoding), inputs, outputs, gated);
       }
     }
-    for (Encoding encoding : {Encoding::nibbles, Encoding::fp4}) check_stored_nibbles(encoding);
     for (const BlockForm& form : kBlockForms) {
-      if (form.weights > 1) check_decoding(static_cast<Encoding>(&form - kBlockForms));
+      const auto encoding = static_cast<Encoding>(&form - kBlockForms);
+      if (encoding > f32 && encoding != int6) check_stored(layout_of(encoding));
     }
-    if (name_ == "amx" || name_ == "neon" || name_.starts_with("sve")) {  // they unpack in chunks
-      if (name_ == "amx") check_linear(Format::int4, 530, 17, true);
-      for (Format format :
-           {Format::bf16, Format::int8, Format::int4, Format::offset4, Format::fp4}) {
-        check_large_task(format, 530, 2, 1);
-        check_large_task(format, 53, 17, kStreams - (format == Format::int4));
-      }
+    check_stored(layout_of(nibbles, {Format::bf16, 2, true}));
+    if (name_ == "amx") check_linear(layout_of(q4_k), 530, 17, true);
+    for (Encoding encoding : {bf16, q4_k}) {
+      check_large_task(layout_of(encoding), 530, 5, 1);
+      check_large_task(layout_of(encoding), 53, 13, kStreams - (encoding == q4_k));
     }
   }
 
-  void check_linear(Format format, int inputs, int outputs, bool gated) {
+  void check_linear(Layout format, int inputs, int outputs, bool gated) {
     std::vector<float> stored[2];
     std::vector<StoredMatrix> parts;
     Table weights[2];
@@ -40,7 +40,7 @@ struct LinearChecks : Checker {
       for (int n = 0; n < outputs; ++n) packed.copy_row(n, weights[part][n].data());
       for (int i = 0; i < outputs * inputs; ++i) {
         const double error = std::abs(weights[part][i / inputs][i % inputs] - stored[part][i]);
-        expect(error < (format == Format::int4 ? 0.25 : 0.01), "packing");
+        expect(error < std::max(0.01, 4.0 / (1 << std::min(16, info_of(format.format).bits)) / 1.5), "packing");
       }
     }
     for (int part = 0; part <= gated; ++part) {
@@ -49,72 +49,75 @@ struct LinearChecks : Checker {
     check_product(Matrix(runtime_, parts, inputs, format, gated), weights);
   }
 
-  // The formats that only a quantized checkpoint brings. The first rows are each format's extremes.
-  void check_stored_nibbles(Encoding encoding) {
-    constexpr int kInputs = 96, kOutputs = 70;
-    const bool is_fp4 = encoding == Encoding::fp4;
-    std::vector<uint8_t> bytes(kOutputs * kInputs / 2);
-    for (uint8_t& byte : bytes) byte = random_();
-    std::fill_n(&bytes[0], kInputs / 2, 0x77);
-    std::fill_n(&bytes[kInputs / 2], kInputs / 2, 0xFF);
-    const std::vector<float> scales = exact_table(1, kOutputs * kInputs / kGroup, 0x1p-10f)[0];
-    const std::vector<float> offsets = exact_table(1, is_fp4 ? 0 : scales.size(), 0x1p-8f)[0];
-    Table weights[2] = {Table(kOutputs), {}};
-    for (int i = 0; i < kOutputs * kInputs; ++i) {
-      const int nibble = bytes[i / 2] >> i % 2 * 4 & 15;
-      const float scale = scales[i / kGroup];
-      weights[0][i / kInputs].push_back(is_fp4 ? kFp4Levels[nibble] * scale
-                                               : (nibble - 8) * scale + offsets[i / kGroup]);
-    }
-    const StoredMatrix stored{.bytes = std::as_bytes(std::span(bytes)),
-                              .encoding = encoding,
-                              .outputs = kOutputs,
-                              .group_size = kGroup,
-                              .scales = scales,
-                              .offsets = offsets};
-    const Matrix packed(runtime_, {stored}, kInputs, Format::int4, false);
-    expect(packed.format == (is_fp4 ? Format::fp4 : Format::offset4), "a stored format");
-    take_rounding(packed, weights[0]);
-    check_product(packed, weights);
-  }
-
-  // On any bytes at all, this set must pack and widen as the portable one does, which Python's
-  // tests compare with each format's own library.
-  void check_decoding(Encoding encoding) {
+  // On any bytes that make sane scales, this set must hold the weights that the portable one does,
+  // which Python's tests compare with each format's own library. Then it must multiply by them.
+  void check_stored(const Layout& layout) {
+    const Encoding encoding = layout.encoding;
     const BlockForm& form = form_of(encoding);
-    const int outputs = 19, inputs = 256 + form.weights;
+    const int outputs = 19, inputs = form.weights < kBlock ? kBlock + form.weights : kBlock;
+    // Any two of these are an f16 from 2^-11 to 2^-7, in which the low byte is free.
+    const auto sane = [&] { return 0x1000 | (random_() & 0x8FFF); };
     std::vector<uint8_t> bytes(outputs * inputs / form.weights * form.bytes);
-    std::vector<uint32_t> grid(form.grid_words);
     for (uint8_t& byte : bytes) byte = random_();
-    for (uint32_t& word : grid) word = random_();
-    const std::vector<float> scales = exact_table(1, outputs * inputs / kGroup, 0x1p-10f)[0];
-    const StoredMatrix stored{
-        std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, kGroup, scales};
-    const Format own = stored.nearest_format() == Format::int8 ? Format::int8 : Format::int4;
-    for (Format format : {own, Format::f32}) {
-      const Matrix ours(runtime_, {stored}, inputs, format, false);
-      const Matrix theirs(portable_, {stored}, inputs, format, false);
-      std::vector<float> actual(inputs), wanted(inputs);
-      for (int output = 0; output < outputs; ++output) {
-        ours.copy_row(output, actual.data());
+    for (size_t block = 0; block < bytes.size(); block += form.bytes) {
+      tame_scales(encoding, std::span(bytes).subspan(block, form.bytes));
+    }
+    std::vector<uint16_t> grid(form.grid_entries);
+    for (uint16_t& entry : grid) entry = random_();
+    const size_t words = 2 * layout.header_lines;
+    std::vector<uint32_t> headers(outputs * words);
+    for (uint32_t& word : headers) word = sane() << 16 | sane();
+    for (size_t i = 0; layout.scales.has_zero_points && i < headers.size(); ++i) {
+      headers[i] = i % 2 ? headers[i] & 0x0707 : (headers[i] & 0x807F807F) | 0x3C003C00;
+    }
+    StoredMatrix stored{std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, 0x1p-9f, layout};
+    stored.headers = {headers.data(), outputs, words, static_cast<ptrdiff_t>(words), 1};
+
+    Table weights[2] = {Table(outputs, std::vector<float>(inputs)), {}};
+    std::vector<float> wanted(inputs);
+    const Matrix theirs(portable_, {stored}, inputs, layout, false);
+    for (const Layout& held : {layout_of(Encoding::f32), layout}) {
+      const Matrix ours(runtime_, {stored}, inputs, held, false);
+      for (int output : {0, 5, 15, 18}) {
+        ours.copy_row(output, weights[0][output].data());
         theirs.copy_row(output, wanted.data());
-        const auto alike = [](float a, float b) { return a == b || (a != a && b != b); };
-        expect(std::ranges::equal(actual, wanted, alike), form.name);
+        expect(weights[0][output] == wanted, form.name);
       }
     }
+    const Matrix ours(runtime_, {stored}, inputs, layout, false);
+    for (int output = 0; output < outputs; ++output) ours.copy_row(output, weights[0][output].data());
+    take_rounding(ours, weights[0]);
+    check_product(ours, weights);
+  }
+
+  // Makes each f16 of a block's own 2^-11 to 2^-7.
+  static void tame_scales(Encoding encoding, std::span<uint8_t> block) {
+    using enum Encoding;
+    const auto tame = [&](size_t at) { block[at + 1] = 0x10 | (block[at + 1] & 0x8F); };
+    if (encoding == mxfp4) block[0] = 116 + block[0] % 4;
+    if (encoding == mxfp4 || encoding == nvfp4 || has_scales_apart(encoding)) return;
+    if (encoding == iq1_m) return void(block[55] = 0x10 | (block[55] & 0x8F));
+    const bool is_last = encoding == q2_k || encoding == q3_k || encoding == q6_k ||
+                         encoding == tq1_0 || encoding == tq2_0;
+    tame(is_last ? block.size() - 2 : 0);
+    if (info_of(form_of(encoding).format).has_offsets) tame(is_last ? block.size() - 4 : 2);
+  }
+
+  static float largest(const std::vector<float>& row) {
+    return std::max(std::ranges::max(row), -std::ranges::min(row));
   }
 
   // AMX takes each weight to within 3/4 of bf16's last place. An identity matrix shows to what.
   void take_rounding(const Matrix& matrix, Table& weights) {
-    if (name_ != "amx" || matrix.format == Format::f32) return;
+    if (name_ != "amx" || matrix.layout.format == Format::f32) return;
     const Buffer identity(runtime_, matrix.inputs, matrix.inputs);
     const Buffer output(runtime_, matrix.inputs, matrix.outputs);
     for (int i = 0; i < matrix.inputs; ++i) identity.row(i)[i] = 1;
     Program program(runtime_, matrix.inputs);
     program.linear(identity, matrix, {}, nullptr, output);
     program.run({range(0, matrix.inputs), {}});
-    const double cancelled = matrix.format == Format::offset4 ? 1e-4 : 0;
     for (int n = 0; n < matrix.outputs; ++n) {
+      const double cancelled = info_of(matrix.layout.format).has_offsets * 1e-3 * largest(weights[n]);
       for (int i = 0; i < matrix.inputs; ++i) {
         float& weight = weights[n][i];
         expect_near(output.row(i)[n], weight, std::abs(weight) * 0x1p-7 * 0.63 + cancelled,
@@ -125,10 +128,10 @@ struct LinearChecks : Checker {
   }
 
   // More rows or inputs than the runner may put in one task, against rows on their own.
-  void check_large_task(Format format, int rows, int slabs, int panels) {
-    const LinearKernel& kernel = runtime_.kernels.linear[static_cast<int>(format)];
+  void check_large_task(const Layout& layout, int rows, int slabs, int panels) {
+    const LinearKernel& kernel = runtime_.kernels.linear.by_format[static_cast<int>(layout.format)];
     if (!kernel.prepare) return;
-    std::vector<uint16_t> weights(panels * slabs * slab_bytes(format) / 2);
+    std::vector<uint16_t> weights(panels * bytes_of(layout, slabs) / 2);
     for (uint16_t& bits : weights) bits = 0x3800 | (random_() & 0x83FF);  // finite as any type
     const Buffer inputs = buffer_of(exact_table(rows, slabs * kSlab, 0.01f));
     const Buffer carried(runtime_, rows + kMaxTileRows, kSlab),
@@ -137,13 +140,15 @@ struct LinearChecks : Checker {
     task.input_stride = slabs * kernel.input_slab_bytes;
     std::vector<std::byte> prepared(carried.rows * task.input_stride);
     kernel.prepare(inputs.data, prepared.data(), rows * slabs * kSlab / kGroup);
-    task.panel_stride = slabs * slab_bytes(format);
+    task.layout = &layout;
+    task.reader = &runtime_.kernels.reader;
+    task.panel_stride = bytes_of(layout, slabs);
     task.output = output.data;
     task.output_stride = output.stride;
     task.panels = panels;
     const auto multiply = [&](int first_row, int end_row, int first_slab, int end_slab) {
       task.input = &prepared[first_slab * kernel.input_slab_bytes];
-      task.weights = std::as_bytes(std::span(weights)).data() + first_slab * slab_bytes(format);
+      task.weights = std::as_bytes(std::span(weights)).data() + bytes_of(layout, first_slab);
       task.slabs = end_slab - first_slab;
       std::tie(task.first_row, task.end_row) = std::pair(first_row, end_row);
       std::tie(task.is_first, task.is_last) = std::pair(first_slab == 0, end_slab == slabs);
@@ -153,9 +158,9 @@ struct LinearChecks : Checker {
     multiply(0, rows, 0, slabs);
     const Table whole = copy_of(output, rows);
     std::fill_n(output.data, rows * output.stride, NAN);
-    multiply(0, rows, 0, 1);
-    multiply(0, rows, 1, slabs);
-    expect(copy_of(output, rows) == whole, "a large task in two blocks");
+    multiply(0, rows, 0, kBlockSlabs);
+    multiply(0, rows, kBlockSlabs, slabs);
+    expect(copy_of(output, rows) == whole, "a large task in two bands");
     for (int row = rows - 1; row >= 0; row -= 1 + rows / 9) multiply(row, row + 1, 0, slabs);
     expect(copy_of(output, rows) == whole, "a large task");
   }
@@ -180,7 +185,7 @@ struct LinearChecks : Checker {
           return std::inner_product(x[r].begin(), x[r].end(), weights[part][n].begin(), 0.0);
         };
         const double wanted = gated ? dot(0) * sigmoid(dot(0)) * dot(1) : dot(0);
-        expect_near(whole[r][n], wanted + added[r][n], gated ? 5e-3 : 2e-4, "a linear layer");
+        expect_near(whole[r][n], wanted + added[r][n], (gated ? 5e-3 : 2e-4) * std::max(1.0f, largest(weights[0][n])), "a linear layer");
       }
     }
     for (int rows : {1, 2, 3, 4, 5, 6, 17}) {

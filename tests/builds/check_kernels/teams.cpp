@@ -8,20 +8,20 @@ constexpr int kWidth = 64, kHead = 32, kInner = 96, kExperts = 3;
 constexpr int kPrompt = 20, kStart = kSpan - 12, kPages = kSpan / kLanes + 2;
 
 struct LayerRun : Checker {
-  Matrix matrix(Format format, int inputs, int outputs, bool gated = false) {
+  Matrix matrix(Encoding format, int inputs, int outputs, bool gated = false) {
     const std::vector<float> values = exact_table(1, 2 * inputs * outputs, 0x1p-9f)[0];
     std::vector<StoredMatrix> parts;
     for (size_t part = 0, size = inputs * outputs; part <= gated; ++part) {
       parts.push_back(
           {std::as_bytes(std::span(values).subspan(part * size, size)), Encoding::f32, outputs});
     }
-    return {runtime_, parts, inputs, format, gated};
+    return {runtime_, parts, inputs, layout_of(format), gated};
   }
 
   Buffer rows(int width) { return {runtime_, kPrompt, width}; }
 
   // A prompt that crosses into a second span, and then a token. The spans' pages differ in owner.
-  Table run(Format format, const std::vector<int>& owners) {
+  Table run(Encoding format, const std::vector<int>& owners) {
     const Buffer x = buffer_of(exact_table(kPrompt, kWidth, 1.0f / 64)), normed = rows(kWidth),
                  qkv = rows(4 * kHead), by_head = rows(4 * kHead), turned = rows(4 * kHead),
                  mixed = rows(kWidth), added = rows(kWidth), scores = rows(kExperts),
@@ -43,7 +43,7 @@ struct LayerRun : Checker {
     program.attention(turned, cache, 0.25f, 0, {}, {}, mixed);
     program.linear(mixed, matrix(format, kWidth, kWidth), {}, &x, added);
     program.norm(added, gains, kWidth, 0.5f, normed);
-    program.linear(normed, matrix(Format::f32, kWidth, kExperts), {}, nullptr, scores);
+    program.linear(normed, matrix(Encoding::f32, kWidth, kExperts), {}, nullptr, scores);
     program.experts(normed, scores, experts, &added, y);
     expect(program.jobs() == 6, "the joining of operations");
 
@@ -59,7 +59,7 @@ struct LayerRun : Checker {
 }  // namespace
 
 void check_teams(const Checker& checker, bool has_threads) {
-  for (Format format : {Format::bf16, Format::int4}) {
+  for (Encoding format : {Encoding::bf16, Encoding::q4_k}) {
     Runtime alone(checker.name_, {{}}), teams(checker.name_, {{}});
     teams.form_teams({{0.5}, {0.25}, {0.25}});
     if (has_threads) teams.pool.reshape({{}, {}, {}, {}, {}}, {0, 0, 0, 2, 2});

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import PROSE, VOCAB_SIZE
 
+from paddock.contract.engine_config import WEIGHT_FORMATS
 from paddock.contract.requests import (
     EngineRequest,
     Pool,
@@ -41,7 +42,7 @@ def crowds(draw):
 
 
 @pytest.mark.parametrize("isa", _kernels.instruction_sets())
-@pytest.mark.parametrize("weights", list(_kernels.Format.__members__))
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 @settings(max_examples=20)
 @given(
     crowd=crowds(),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tiny_families import FAMILIES, HYBRID, save_family
 from tiny_models import VOCAB_SIZE
 
+from paddock.contract.engine_config import WEIGHT_FORMATS
 from paddock.affinity import Placement
 from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend, random_model
 from paddock.models.graph.cache import CacheSpec
@@ -21,7 +22,6 @@ from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.cache.sharding import Sharding
 from paddock.worker.teams import start_runtime
 
-FORMATS = list(_kernels.Format.__members__)
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=600).tolist()
 # Three spans of attention, a shared start, and a short one.
 CROWD = [
@@ -57,7 +57,7 @@ def teams(draw):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 @settings(max_examples=3)
 @example(sizes=[1, 1], is_round=True, kv="f16", budget=512, block_size=16)
 @example(sizes=[3, 1, 2], is_round=False, kv="int8", budget=512, block_size=16)

@@ -11,6 +11,7 @@ from engines import SMALL
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddock.contract.engine_config import WEIGHT_FORMATS
 from paddock.models.files.held import HeldPath
 from paddock.models.files.stored import StoredTensor
 from paddock.models.files.tensors import TensorIndex
@@ -30,7 +31,6 @@ from paddock.worker.cache.kv_store import KvStore
 
 each_instruction_set = pytest.mark.parametrize("isa", _kernels.instruction_sets())
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-FORMATS = list(_kernels.Format.__members__)
 NAMES = itertools.count()
 F32_EPSILON, BF16_EPSILON = 2.0**-24, 2.0**-8
 BF16_ATTENTION = {"amx", "avx512-bf16", "sve-bf16-i8mm"}  # over either cache of 16 bits
@@ -110,7 +110,7 @@ def random(*shape):
     inputs=st.integers(1, 300),
     parts=st.lists(st.integers(1, 90), min_size=1, max_size=3),
     stored_as=st.sampled_from(list(DTYPES)),
-    weights=st.sampled_from(FORMATS),
+    weights=st.sampled_from(WEIGHT_FORMATS),
 )
 def test_linear(isa, rows, inputs, parts, stored_as, weights):
     torch.manual_seed(rows)
@@ -140,7 +140,7 @@ def test_gated_linear_bias_and_residual(isa, width, activation):
 
 
 @each_instruction_set
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa, weights):
     torch.manual_seed(0)
     matrix, x = stored(torch.randn(70, 1500)), torch.randn(130, 1500)
@@ -151,7 +151,7 @@ def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa, weights):
         assert torch.equal(together.native(x[:rows]), expected[:rows])
 
 
-@pytest.mark.parametrize(("weights", "levels"), [("int8", 128), ("int4", 8)])
+@pytest.mark.parametrize(("weights", "levels"), [("int8", 128), ("int6", 32), ("int5", 16), ("int4", 8)])
 def test_quantized_weights_beat_or_match_plain_rounding(weights, levels):
     torch.manual_seed(0)
     original = torch.randn(70, 320) * torch.logspace(-2, 2, 70)[:, None]
@@ -163,11 +163,13 @@ def test_quantized_weights_beat_or_match_plain_rounding(weights, levels):
     steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -levels
     plain = ((groups / steps).round().clamp(-levels, levels - 1) * steps).nan_to_num()
     ours = (layer(torch.eye(320)).T - original).norm(dim=1)
-    assert (ours <= 1.1 * (plain.reshape(70, 320) - original).norm(dim=1)).all()
+    theirs = (plain.reshape(70, 320) - original).norm(dim=1)
+    assert (ours <= 1.1 * theirs).all()
+    assert (ours / theirs).nanmean() < (1.01 if weights == "int8" else 0.88)
 
 
 @each_instruction_set
-@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
 def test_outliers_zeros_and_nan_stay_in_their_own_row_and_group(isa, weights):
     torch.manual_seed(0)
     matrix, x = stored(torch.randn(20, 96)), torch.randn(4, 96)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import compressed_tensors
 import compressed_tensors.quantization as schemes
-import gguf
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from engines import make_engine, prompt_logprobs
+from held_weights import in_memory
 from safetensors.torch import load_file, save_file
 from tiny_families import random_model
 from tiny_models import VOCAB_SIZE, copy_model, oracle_logprobs
@@ -45,24 +45,13 @@ RECORDED = {
 }
 
 
-def in_memory(tensor, form=None, isa="auto"):
-    """A matrix, or several stacked, as the kernels hold it."""
-    parts = dict(enumerate([tensor] if isinstance(tensor, StoredTensor) else tensor))
-    reader = WeightReader(TensorIndex({str(n): one for n, one in parts.items()}), 1, lambda _: None)
-    named = tuple(Weight(str(n), one.shape) for n, one in parts.items())
-    matrix = reader.pack(Runtime(isa, [[]]), Matrix(named, format=form or tensor.own_format), 0)
-    weights = np.empty((matrix.outputs, matrix.inputs), np.float32)
-    matrix.unpack(weights)
-    return weights
-
-
 def assert_same_weights(tensor, expected, is_kept):
-    """Kept integers differ by the f16 rounding of scales and offsets; others by a step too."""
-    expected = np.asarray(expected, np.float32)
+    """The libraries round their products. What is widened differs by a step too."""
+    epsilon = max(torch.finfo(expected.dtype).eps, 1e-6)
+    expected = expected.float().numpy()
     peaks = np.abs(expected).reshape(len(expected), -1, 32).max(-1).repeat(32, -1)
-    least = 128 * 2.0**-25  # f16 has no finer scale
     errors = np.abs(in_memory(tensor) - expected)
-    assert (errors <= least + peaks / (500 if is_kept else 120)).all()
+    assert (errors <= (np.abs(expected) * epsilon + 1e-7 if is_kept else peaks / 120)).all()
 
 
 def save(folder, config, tensors, quantization):
@@ -88,7 +77,7 @@ def assert_follows(folder, dequantized, form, widened=""):
             and checkpoint.tensors[name].is_quantized
             and weights.dim() == 2
         ):
-            assert_same_weights(checkpoint.tensors[name], weights.float(), not widened)
+            assert_same_weights(checkpoint.tensors[name], weights, not widened)
 
     save(folder / "dequantized", AutoConfig.from_pretrained(folder), dequantized, None)
     expected = oracle_logprobs(folder / "dequantized", TOKENS)[range(59), TOKENS[1:]].numpy()
@@ -130,17 +119,30 @@ def test_awq_and_gptq(tmp_path, name):
         ({"strategy": "channel"}, "int", "int8", ""),
         ({"strategy": "tensor"}, "int", "int8", ""),
         ({"strategy": "channel", "symmetric": False}, "int", "int8", "8 bits with zero points"),
+        ({"type": "float", "strategy": "channel"}, "float", "fp8", ""),
+        ({"type": "float", "strategy": "tensor"}, "float", "fp8", ""),
+        ({"type": "float", "strategy": "block", "block_structure": [32, 32]}, "float", "fp8", ""),
+        ("NVFP4A16", "nvfp4-pack", "int4", ""),
+        ("MXFP4A16", "mxfp4-pack", "int4", ""),
     ],
 )
 def test_compressed_tensors(tmp_path, settings, layout, form, widened):
-    weights = schemes.QuantizationArgs(**settings)
+    is_preset = isinstance(settings, str)
+    weights = (
+        schemes.preset_name_to_scheme(settings, ["Linear"]).weights
+        if is_preset
+        else schemes.QuantizationArgs(**settings)
+    )
     scheme = schemes.QuantizationScheme(targets=["Linear"], weights=weights)
     model = random_model("qwen3", **SHAPE).float()
     config = schemes.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     schemes.apply_quantization_config(model, config)
     for layer in (one for one in model.modules() if hasattr(one, "weight_scale")):
         groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
-        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), weights)
+        if hasattr(layer, "weight_global_scale"):
+            layer.weight_global_scale.data = generate_gparam(groups.min(), groups.max())
+        shared = getattr(layer, "weight_global_scale", None)
+        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), weights, shared)
         layer.weight_scale.data = scales
         if hasattr(layer, "weight_zero_point"):
             layer.weight_zero_point.data = zeros
@@ -155,11 +157,8 @@ def test_compressed_tensors(tmp_path, settings, layout, form, widened):
     assert_follows(tmp_path, dequantized, form, widened)
 
 
-@pytest.mark.parametrize(
-    ("turned", "widened"),
-    [("k_proj", ""), ("3.down_proj", ""), ("up_proj", "groups in an irregular order")],
-)
-def test_layers_that_share_an_input_may_differ_in_its_order(tmp_path, turned, widened):
+@pytest.mark.parametrize("turned", ["k_proj", "3.down_proj", "up_proj"])
+def test_layers_that_share_an_input_may_differ_in_its_order(tmp_path, turned):
     folder, plain = save_recorded(
         tmp_path, "gptq4-shuffled", "qwen3-moe", moe_intermediate_size=128
     )
@@ -172,7 +171,7 @@ def test_layers_that_share_an_input_may_differ_in_its_order(tmp_path, turned, wi
         tensors[stem + "qweight"] = tensors[stem + "qweight"].roll(1, 0)
         plain[stem + "weight"] = plain[stem + "weight"].roll(8, 1)
     save_file(tensors, folder / "model.safetensors")
-    assert_follows(folder, plain, "int8" if widened else "int4", widened)
+    assert_follows(folder, plain, "int4")
 
 
 @pytest.mark.parametrize("outputs", [8, 128, 269])
@@ -227,48 +226,27 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert np.array_equal(in_memory(stored.item(3)), expected[3].T)
 
 
-ROUNDED_TYPES = ["Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "NVFP4", "IQ1_M", "IQ2_XS", "IQ2_S"]
-
-
-def random_gguf(folder, name, outputs=21):
-    """The package cannot write most types, so these are random blocks whose scales are sane."""
-    kind = gguf.GGMLQuantizationType[name]
-    weights_in_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    inputs = 768 if weights_in_block == 256 else 704
-    count = outputs * inputs // weights_in_block
-    blocks = np.random.default_rng(0).integers(256, size=(100 * count, block_bytes), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(-1)
-    data = blocks[(peaks > 1) & (peaks < 100)][:count].reshape(outputs, -1)
-    (folder / name).write_bytes(data.tobytes())
-    tensor = StoredTensor(folder / name, 0, data.size, GGUF + name.lower(), (outputs, inputs))
-    return tensor, gguf.dequantize(data, kind)
-
-
-@pytest.mark.parametrize("name", [name.upper() for name in QUANTIZED_TYPES])
-def test_gguf_types(tmp_path, name):
-    tensor, expected = random_gguf(tmp_path, name)
-    assert tensor.own_format == ("int4" if name.startswith("Q4") else "int8")
-    assert_same_weights(tensor, expected, name not in ROUNDED_TYPES)
-    assert np.allclose(in_memory(tensor, "f32"), expected, rtol=0, atol=1e-4)
-    for isa in instruction_sets():
-        assert np.array_equal(in_memory(tensor, isa=isa), in_memory(tensor))
-
-
-@pytest.mark.parametrize(
-    ("names", "form"),
-    [
-        (["Q5_K", "IQ3_S", "Q6_K"], "int8"),
-        (["Q4_1", "Q4_0"], "int4"),
-        (["Q4_K", "Q6_K", "TQ1_0"], "int8"),
-        (["Q8_0", "NVFP4"], "f32"),
-    ],
-)
-def test_matrices_of_several_types_that_meet_inside_a_panel(tmp_path, names, form):
-    sizes = zip(names, (21, 3, 30), strict=False)
-    tensors, expected = zip(*(random_gguf(tmp_path, *size) for size in sizes), strict=True)
-    errors = np.abs(in_memory(tensors, form) - np.concatenate(expected))
-    assert (errors.max(-1) <= np.abs(np.concatenate(expected)).max(-1) / 120).all()
+@pytest.mark.parametrize("square", [None, (32, 64), (128, 128), (24, 48)])
+def test_fp8_as_transformers_stores_it(tmp_path, square):
+    model = random_model("qwen3-moe", **SHAPE | {"moe_intermediate_size": 96}).float()
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    plain = dict(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        shape = tensors[name].shape
+        rows, columns = square or shape
+        scales = (1 + torch.rand(-(-shape[0] // rows), -(-shape[1] // columns))) * 0.002
+        each = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
+        tensors[name] = (tensors[name] / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        plain[name] = tensors[name].float() * each
+        tensors |= {f"{name}_scale_inv": scales} if square else {f"{name}_scale": scales[0, 0]}
+    save(tmp_path, model.config, tensors, {"quant_method": "fp8", "weight_block_size": square})
+    is_odd = square == (24, 48)
+    assert_follows(tmp_path, plain, "int8" if is_odd else "fp8", "groups of 48" * is_odd)
+    if square == (32, 64):
+        wrong = {"quant_method": "fp8", "weight_block_size": [48, 48]}
+        with pytest.raises(PaddockError, match="weight_scale_inv is .* does not fit"):
+            Checkpoint.open(copy_model(tmp_path, tmp_path / "bad", quantization_config=wrong))
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,6 @@ inline RegBits multiply_words(RegBits a, RegBits b) {
 
 namespace paddock {
 
-template <Format kFormat>
-using Dot = WordDot<kFormat, multiply_words>;
-
-constinit const KernelSet kPortable = kKernelSet<Dot<Format::int8>, Dot>;
+constinit const KernelSet kPortable = kKernelSet<WordDot<multiply_words>, WordDot<multiply_words>>;
 
 }  // namespace paddock

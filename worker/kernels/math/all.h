@@ -3,34 +3,32 @@
 
 #include "math/attention/attention.h"
 #include "math/linear/float_linear.h"
+#include "math/linear/fp8_linear.h"
 #include "math/linear/quantized_linear.h"
 #include "math/recurrent.h"
 #include "math/rowwise.h"
-#include "math/weights/packing.h"
+#include "math/weights/quantizing.h"
+#include "math/weights/repacking.h"
 #include "math/weights/unpacking.h"
 
 namespace paddock {
 namespace {
 
-template <class Int8Dot, template <Format> class Dot4, template <class> class Product = Quantized>
+template <class WideDot, class NarrowDot>
 constexpr KernelSet kKernelSet = {
     .normalize = normalize,
     .rotate = rotate,
     .pointwise = pointwise,
     .convolve = convolve,
     .delta_rule = delta_rule,
-    .transpose_group = transpose_group,
-    .quantize_group = quantize_group,
-    .decode_levels = decode_levels,
-    .pack_levels = pack_levels,
-    .widen_levels = widen_levels,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .attention = kAttentionKernels,
-    .linear = {kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,
-               kLinear<Widened<Format::f32>>, kLinear<Product<Int8Dot>>,
-               kLinear<Product<Dot4<Format::int4>>>, kLinear<Product<Dot4<Format::offset4>>>,
-               kLinear<Product<Dot4<Format::fp4>>>}};
+    .packing = {transpose_group, pack_values, quantize, widen},
+    .reader = {read_scales, unpack},
+    .linear = with_integers<WideDot, NarrowDot>(
+        {{kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,
+          kLinear<Widened<Format::f32>>, kLinear<Fp8Linear>}})};
 
 }  // namespace
 }  // namespace paddock

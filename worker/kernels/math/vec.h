@@ -88,7 +88,7 @@ PADDOCK_INLINE Vec keep_bits(Vec a, uint32_t mask) {
 // Sixteen levels above a zero point, repeated to fill the widest register.
 struct alignas(64) LookUpTable {
   uint8_t levels[64];
-  constexpr LookUpTable(const int8_t (&from)[16], int zero_point) : levels() {
+  constexpr LookUpTable(const int8_t* from, int zero_point) : levels() {
     for (int i = 0; i < 64; ++i) levels[i] = from[i % 16] + zero_point;
   }
   PADDOCK_INLINE RegBits operator[](RegBits nibbles) const {

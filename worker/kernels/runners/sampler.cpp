@@ -20,7 +20,7 @@ namespace {
 // Below this, only exact ties have any weight left, and the reciprocal can overflow.
 constexpr float kGreedyBelow = 1e-6f;
 // A thread takes so many tokens at a time. It is part of the arithmetic of log-probabilities.
-constexpr int kBlock = 4096;
+constexpr int kTokensAtOnce = 4096;
 // The largest of each run of so many logits is kept, so that a search can skip most of them.
 constexpr int kRun = 256;
 // Top-p puts tokens in buckets by their distance from the peak. This one is for those that are too
@@ -43,7 +43,7 @@ int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p36f); }
 
 // Of at most a block. In two halves, since vectors of floats convert only to 32 bits.
 int64_t mass_of(const float* weights, int count) {
-  static_assert(kBlock < 1 << (31 - 18));
+  static_assert(kTokensAtOnce < 1 << (31 - 18));
   int32_t high = 0, low = 0;
   for (int i = 0; i < count; ++i) {
     const float scaled = weights[i] * 0x1p18f;
@@ -156,7 +156,7 @@ class RowSampler {
     rules_ = request.known_token < 0 ? request.rules : nullptr;
     raw_.start(logits, vocabulary);
     if (rules_) adjusted_.start(copy_.get(), vocabulary);
-    blocks_.resize(divide_up(vocabulary, kBlock));
+    blocks_.resize(divide_up(vocabulary, kTokensAtOnce));
     const Sampling& sampling = request.sampling;
     if (request.known_token >= 0 || sampling.temperature < kGreedyBelow) {
       draw_ = Draw::none;
@@ -199,7 +199,7 @@ class RowSampler {
   };
 
   void visit(int index) {
-    const int first = index * kBlock, count = std::min(kBlock, raw_.size - first);
+    const int first = index * kTokensAtOnce, count = std::min(kTokensAtOnce, raw_.size - first);
     if (pass_ == Pass::peak) {
       raw_.find_maxima(*kernels_, first, first + count);
       if (rules_) std::copy_n(raw_.logits + first, count, &copy_[first]);
@@ -274,9 +274,9 @@ class RowSampler {
   }
 
   void weigh(Candidates candidates) const {
-    alignas(64) float logits[kBlock], weights[kBlock];
-    for (size_t first = 0; first < candidates.size(); first += kBlock) {
-      const int count = std::min<size_t>(kBlock, candidates.size() - first);
+    alignas(64) float logits[kTokensAtOnce], weights[kTokensAtOnce];
+    for (size_t first = 0; first < candidates.size(); first += kTokensAtOnce) {
+      const int count = std::min<size_t>(kTokensAtOnce, candidates.size() - first);
       for (int i = 0; i < count; ++i) logits[i] = candidates[first + i].logit;
       weigh(logits, count, weights);
       for (int i = 0; i < count; ++i) candidates[first + i].weight = weights[i];
@@ -284,7 +284,7 @@ class RowSampler {
   }
 
   void weigh_block(Block& block, int first, int count) {
-    alignas(64) float weights[kBlock];
+    alignas(64) float weights[kTokensAtOnce];
     block.is_finite = true;
     if (wants_logprobs()) {
       block.raw_sum = kernels_->exponentiate(raw_.logits + first, weights, count, raw_.peak, 1.0f);
@@ -361,11 +361,11 @@ class RowSampler {
     size_t members = 0;
     for (size_t index = 0; index < blocks_.size(); ++index) {
       for (int i = 0; i < blocks_[index].members; ++i) {
-        candidates_[members++] = candidates_[index * kBlock + i];
+        candidates_[members++] = candidates_[index * kTokensAtOnce + i];
       }
     }
     const Candidates kept = find_nucleus({candidates_.get(), members}, wanted_);
-    for (const Candidate& one : kept) blocks_[one.token / kBlock].mass += mass_of(one.weight);
+    for (const Candidate& one : kept) blocks_[one.token / kTokensAtOnce].mass += mass_of(one.weight);
     return kept.back();
   }
 
@@ -389,9 +389,9 @@ class RowSampler {
     int64_t left = drawn_mass(total_mass());
     int index = 0;
     while (left >= blocks_[index].mass) left -= blocks_[index++].mass;
-    const int first = index * kBlock, count = std::min(kBlock, raw_.size - first);
+    const int first = index * kTokensAtOnce, count = std::min(kTokensAtOnce, raw_.size - first);
     const float* logits = row().logits + first;
-    alignas(64) float weights[kBlock];
+    alignas(64) float weights[kTokensAtOnce];
     weigh(logits, count, weights);
     for (int i = 0; i < count; ++i) {
       const bool is_kept =
@@ -436,7 +436,7 @@ std::vector<Sample> sample(Runtime& runtime, const float* logits, size_t stride,
   const auto start = [&](RowSampler& sampler, int row) {
     sampler.start(runtime.kernels, logits + row * stride, vocabulary, requests[row], samples[row]);
   };
-  const int rows = requests.size(), blocks = divide_up(vocabulary, kBlock);
+  const int rows = requests.size(), blocks = divide_up(vocabulary, kTokensAtOnce);
   // On one thread, a row stays in its cache from pass to pass, and needs no barrier between them.
   if (2 * rows > runtime.pool.threads() || blocks == 1) {
     const auto run_row = [&](int row) {

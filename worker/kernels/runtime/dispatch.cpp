@@ -24,13 +24,9 @@ using Sets = std::vector<InstructionSet>;
 // Adds a set that is the last one, with some of its kernels replaced.
 [[maybe_unused]] void upgrade(Sets& sets, const char* name, const Upgrade& better) {
   KernelSet kernels = sets.back().kernels;
-  for (const auto& [format, kernel] : {std::pair{Format::bf16, better.bf16},
-                                       {Format::f16, better.f16},
-                                       {Format::int8, better.int8},
-                                       {Format::int4, better.int4},
-                                       {Format::offset4, better.offset4},
-                                       {Format::fp4, better.fp4}}) {
-    if (kernel.multiply) kernels.linear[static_cast<int>(format)] = kernel;
+  for (int format = 0; format < kFormatCount; ++format) {
+    const LinearKernel& kernel = better.linear.by_format[format];
+    if (kernel.multiply) kernels.linear.by_format[format] = kernel;
   }
   for (int format = 0; format < kKvFormats; ++format) {
     const AttentionKernel& kernel = better.attention.by_format[format];

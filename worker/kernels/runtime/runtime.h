@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "runtime/arena.h"
 #include "runtime/dispatch.h"
@@ -44,6 +45,7 @@ struct Runtime {
   std::deque<TeamMemory> teams;
   Arena cache, scratch;
   Scratch<float> partials;  // of one layer's attention
+  std::set<std::vector<uint16_t>> grids;  // of coded weights, so that all experts share one
 };
 
 }  // namespace paddock

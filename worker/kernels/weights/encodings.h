@@ -1,8 +1,8 @@
-// The ways in which checkpoints store weights, and the form that quantized ones are decoded to.
+// The ways in which checkpoints store weights, and the layout that holds each unchanged.
 // Files of every instruction set include this, so it has plain data and static functions only.
 #pragma once
 
-#include "kernel_set.h"
+#include "weights/layout.h"
 
 namespace paddock {
 
@@ -24,11 +24,11 @@ enum class Encoding {
   q6_k,
   iq4_nl,
   iq4_xs,
-  tq1_0,
-  tq2_0,
   mxfp4,
   nvfp4,
-  // The same, but with indices into a grid of short runs of levels.
+  // Those of GGUF that stay coded: in base three, or as indices into a grid of runs of levels.
+  tq1_0,
+  tq2_0,
   iq1_s,
   iq1_m,
   iq2_xxs,
@@ -36,76 +36,83 @@ enum class Encoding {
   iq2_s,
   iq3_xxs,
   iq3_s,
-  // Integers in 32-bit words, the first in the lowest bits, with their scales apart.
-  nibbles,       // each value plus 8
-  bytes,         // each value plus 128
+  // Values in 32-bit words, the first in the lowest bits, with their scales apart.
+  nibbles,       // each plus 8, or an index into kFp4Levels
+  bytes,         // each plus 128
   signed_bytes,  // in two's complement
-  fp4,           // indices into kFp4Levels
+  fp8,           // E4M3
+  // No file has it: Q6_K with scales of seven bits, which makes its header whole words.
+  int6,
 };
 
+// Places are counted from a block's first whole word, so bytes that lie before it come last.
 struct BlockForm {
   const char* name;
+  Format format;
   int weights, bytes;
-  int lead = 0;  // the bytes before its first whole word
-  int zero = 0;  // the level that stands for zero
-  // If int8 cannot hold a group exactly, the range of its levels less `zero`.
-  int least = 0, most = 0;
-  int grid_words = 0;
+  int lead = 0;                       // the bytes before its first whole word
+  int scales_at = 0, scale_bytes = 0;  // what goes into the header; it may wrap around
+  int grid_entries = 0;
 };
 
 // By Encoding.
 constexpr BlockForm kBlockForms[] = {
-    {"bf16", 1, 2},
-    {"f16", 1, 2},
-    {"f32", 1, 4},
-    {"q4_0", 32, 18, 2, 8},
-    {"q4_1", 32, 20, 0, 8},
-    {"q5_0", 32, 22, 2, 16},
-    {"q5_1", 32, 24, 0, 0, 0, 31},
-    {"q8_0", 32, 34, 2, 128},
-    {"q2_k", 256, 84, 0, 0, 0, 3},
-    {"q3_k", 256, 110, 0, 4, -4, 3},
-    {"q4_k", 256, 144, 0, 8},
-    {"q5_k", 256, 176, 0, 0, 0, 31},
-    {"q6_k", 256, 210, 0, 32, -32, 31},
-    {"iq4_nl", 32, 18, 2, 128},
-    {"iq4_xs", 256, 136, 0, 128},
-    {"tq1_0", 256, 54, 0, 1},
-    {"tq2_0", 256, 66, 0, 1},
-    {"mxfp4", 32, 17, 1, 128},
-    {"nvfp4", 64, 36, 0, 128, -12, 12},
-    {"iq1_s", 256, 50, 2, 128, 0, 0, 2048},
-    {"iq1_m", 256, 56, 0, 128, -9, 9, 2048},
-    {"iq2_xxs", 256, 66, 2, 128, 0, 0, 2 * 256},
-    {"iq2_xs", 256, 74, 2, 128, -43, 43, 2 * 512},
-    {"iq2_s", 256, 82, 2, 128, -43, 43, 2 * 1024},
-    {"iq3_xxs", 256, 98, 2, 128, 0, 0, 256},
-    {"iq3_s", 256, 110, 2, 128, 0, 0, 512},
-    {"nibbles", 32, 16, 0, 8},
-    {"bytes", 32, 32, 0, 128},
-    {"signed_bytes", 32, 32, 0, 128},
-    {"fp4", 32, 16, 0, 128},  // once its indices are looked up
+    {"bf16", Format::bf16, 1, 2},
+    {"f16", Format::f16, 1, 2},
+    {"f32", Format::f32, 1, 4},
+    {"q4_0", Format::int4, 32, 18, 2, 16, 2},
+    {"q4_1", Format::offset4, 32, 20, 0, 0, 4},
+    {"q5_0", Format::int5, 32, 22, 2, 20, 2},
+    {"q5_1", Format::offset5, 32, 24, 0, 0, 4},
+    {"q8_0", Format::int8, 32, 34, 2, 32, 2},
+    {"q2_k", Format::offset2, 256, 84, 0, 80, 20},
+    {"q3_k", Format::int3, 256, 110, 0, 96, 14},
+    {"q4_k", Format::offset4, 256, 144, 0, 0, 16},
+    {"q5_k", Format::offset5, 256, 176, 0, 0, 16},
+    {"q6_k", Format::int6, 256, 210, 0, 192, 18},
+    {"iq4_nl", Format::iq4, 32, 18, 2, 16, 2},
+    {"iq4_xs", Format::iq4, 256, 136, 0, 0, 8},
+    {"mxfp4", Format::fp4, 32, 17, 1, 16, 1},
+    {"nvfp4", Format::nvfp4, 64, 36, 0, 0, 4},
+    {"tq1_0", Format::coded, 256, 54, 0, 0, 54},
+    {"tq2_0", Format::coded, 256, 66, 0, 0, 66},
+    {"iq1_s", Format::coded, 256, 50, 2, 0, 50, 2048},
+    {"iq1_m", Format::coded_halves, 256, 56, 0, 0, 56, 2048},
+    {"iq2_xxs", Format::coded, 256, 66, 2, 0, 66, 256},
+    {"iq2_xs", Format::coded_halves, 256, 74, 2, 0, 74, 512},
+    {"iq2_s", Format::coded_halves, 256, 82, 2, 0, 82, 1024},
+    {"iq3_xxs", Format::coded, 256, 98, 2, 0, 98, 256},
+    {"iq3_s", Format::coded, 256, 110, 2, 0, 110, 512},
+    {"nibbles", Format::int4, 32, 16},
+    {"bytes", Format::int8, 32, 32},
+    {"signed_bytes", Format::int8, 32, 32},
+    {"fp8", Format::fp8, 32, 32},
+    {"int6", Format::int6, 256, 208, 0, 0, 16},
 };
 
 static constexpr const BlockForm& form_of(Encoding encoding) {
   return kBlockForms[static_cast<int>(encoding)];
 }
-// A block's whole words, and then one more for any bytes that lie before or after them.
-static constexpr int words_of(const BlockForm& form) { return (form.bytes + 3) / 4; }
+static constexpr bool has_scales_apart(Encoding encoding) {
+  return encoding >= Encoding::nibbles && encoding <= Encoding::fp8;
+}
+static constexpr int words_of(int bytes) { return (bytes + 3) / 4; }
 
-// Quantized rows are decoded this many groups at a time: whole blocks of every encoding.
-constexpr int kGroupsAtOnce = 8;
+// NVFP4's header ends with an f32 factor, which the whole tensor shares.
+static constexpr Layout layout_of(Encoding encoding, ScaleList scales = {}) {
+  const BlockForm& form = form_of(encoding);
+  if (!has_scales_apart(encoding)) {
+    const int lines = words_of(kBlock / form.weights * form.scale_bytes);
+    return {encoding, form.format, lines + (encoding == Encoding::nvfp4)};
+  }
+  const int lines = words_of(scales.count * info_of(scales.format).bits / 8);
+  if (!scales.has_zero_points) return {encoding, form.format, lines, scales};
+  return {encoding, Format::offset4, lines + words_of(scales.count), scales};
+}
 
-// The blocks of a panel's rows, turned so that each row has a lane.
+// What a panel's rows store of one block, turned so that each row has a lane.
 struct alignas(64) PanelWords {
-  uint32_t words[kGroupsAtOnce * words_of(form_of(Encoding::q8_0))][kLanes];
-};
-
-// One group of a panel. A weight is (level - zero) * step + offset, and each half of the group has
-// a step and an offset of its own.
-struct alignas(64) LevelGroup {
-  uint32_t quads[kGroup / 4][kLanes];  // four levels in each, a byte apiece
-  float steps[2][kLanes], offsets[2][kLanes];
+  uint32_t words[kBlockGroups * words_of(form_of(Encoding::q8_0).bytes)][kLanes];
 };
 
 }  // namespace paddock

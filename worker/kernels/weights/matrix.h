@@ -11,8 +11,8 @@ namespace paddock {
 struct MatrixSource {
   std::vector<StoredMatrix> parts;
   int inputs;
-  // For int4, it takes whichever format of four bits holds all the parts' integers unchanged.
-  Format format;
+  // Parts that it does not fit are converted, which only floats, Q8_0, Q4_K, Q5_K and int6 allow.
+  Layout layout;
   bool gated;
   std::span<const float> biases = {};   // the parts', one after the other, or none
   std::span<const int32_t> order = {};  // if any, the parts' weights are those of these inputs
@@ -20,7 +20,7 @@ struct MatrixSource {
 
 class Matrix {
  public:
-  Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Format format,
+  Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inputs, Layout layout,
          bool gated, std::span<const float> biases = {}, std::span<const int32_t> order = {});
   // In one job, since a small matrix cannot keep many threads busy. Each team packs its own shards.
   static std::vector<Matrix> pack(Runtime& runtime, std::span<const MatrixSource> sources);
@@ -28,7 +28,7 @@ class Matrix {
   // Writes one output's weights as f32: an embedding shares the output layer's copy this way.
   void copy_row(int output, float* to) const;
 
-  const Format format;
+  const Layout layout;
   const bool gated;
   const int inputs, outputs;
   const int slabs, panels;  // padded with zeros
@@ -40,12 +40,11 @@ class Matrix {
   Matrix(Runtime& runtime, const MatrixSource& source);
   void allocate_shards(Runtime& runtime);
   void keep_order(Runtime& runtime, std::span<const int32_t> order);
-  void fill(const KernelSet& kernels, const MatrixSource& source, int index, std::byte* panel);
-  void copy(std::byte* panel, PanelReader& reader);
-  void convert(const KernelSet& kernels, std::byte* panel, std::span<PanelReader> readers);
-  std::byte* slab_of(std::byte* panel, int input) const;
-  uint16_t* scales_of(std::byte* panel, int group) const;
-  std::byte* values_of(std::byte* panel, int group) const;
+  void fill(const MatrixSource& source, int index, std::byte* panel) const;
+  void convert(std::span<const PanelReader> readers, std::byte* panel) const;
+  std::byte* block_of(std::byte* panel, int input) const;
+
+  const PackingKernels* const kernels_;
 };
 
 }  // namespace paddock

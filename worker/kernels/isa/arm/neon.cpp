@@ -43,6 +43,6 @@ inline RegBits dot_lane(RegBits sum, RegBits weights, RegBits inputs) {
 
 namespace paddock {
 
-constinit const KernelSet kNeon = kKernelSet<LaneDot<Format::int8>, LaneDot, LaneProduct>;
+constinit const KernelSet kNeon = kKernelSet<LaneDot<true>, LaneDot<false>>;
 
 }  // namespace paddock

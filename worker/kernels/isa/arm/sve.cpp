@@ -23,6 +23,6 @@ inline RegBits dot_lane(RegBits sum, RegBits weights, const int8_t* inputs) {
 namespace paddock {
 
 constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
-    kKernelSet<LaneDot<Format::int8>, LaneDot, LaneProduct>;
+    kKernelSet<LaneDot<true>, LaneDot<false>>;
 
 }  // namespace paddock

@@ -53,7 +53,6 @@ PADDOCK_INLINE svuint64_t spread_eight(const std::byte* from) {
 template <bool kInterleaved, int kCount, int kWide, class Sum, class Line, class Matrix, class Dot>
 PADDOCK_INLINE void add_lines(Sum sum, const std::byte* input, size_t stride, Line line,
                               Matrix matrix, Dot dot) {
-  static_assert(!kInterleaved || kCount % 2 == 0);
   RegBits rows[kCount / 2 + 1];
   PADDOCK_UNROLL for (int pair = 0; pair < kCount / 2; ++pair, input += 2 * stride) {
     rows[pair] = svreinterpret_u32(svtrn1(spread_eight(input), spread_eight(input + stride)));
@@ -65,7 +64,7 @@ PADDOCK_INLINE void add_lines(Sum sum, const std::byte* input, size_t stride, Li
              rows[r / 2]);
     }
     PADDOCK_UNROLL for (int i = 0; i < kCount % 2 * 2; ++i) {
-      dot(sum(kCount - 1, reg), lines[i], broadcast_bits(input + 4 * i));
+      dot(sum(kCount - 1, reg), kInterleaved ? interleave(i, lines[0], lines[1]) : lines[i], broadcast_bits(input + 4 * i));
     }
   }
 }
@@ -97,27 +96,27 @@ struct Bf16Matrix {
   }
 };
 
-template <Format kWeights>
-struct ByteMatrix {
-  using Value = int8_t;
+struct ByteMatrix : PlainDot {
   using Layout = RowPairs;
-  static constexpr Format kFormat = kWeights;
-  static constexpr int kZeroPoint = zero_point(kFormat);
   static constexpr Correction kCorrection = Correction::as_float;
+  static constexpr bool kArranges = true;
 
-  static PADDOCK_INLINE RegBits weights(const Operands<kFormat, Value>& at, int quad, int reg) {
-    return interleave(quad % 2, at.quad(quad & ~1, reg), at.quad(quad | 1, reg));
+  static PADDOCK_INLINE void arrange(RegBits& first, RegBits& second) {
+    const RegBits evens = interleave(false, first, second);
+    second = interleave(true, first, second);
+    first = evens;
   }
 
-  template <bool kUnpacked = false, int kCount, int kWide>
-  static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], auto at) {
+  template <int kQuads, int kCount, int kWide, class At>
+  static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], At& at, int first) {
     const auto bytes = [](RegBits weights) { return svreinterpret_u8(lanes(weights)); };
     assign(
         dots, PADDOCK_LAMBDA(int r, int) {
-          return Layout::by_row(r, kCount, PADDOCK_LAMBDA(int row) { return at.correction(row); });
+          return Layout::by_row(r, kCount, PADDOCK_LAMBDA(int row) { return at.correction(row, first); });
         });
-    PADDOCK_UNROLL for (int quad = 0; quad < kGroup / 4; quad += 2) {
-      add_lines<kUnpacked, kCount, kWide>(
+    PADDOCK_UNROLL for (int pair = 0; pair < kQuads / 2; ++pair) {
+      const int quad = first + 2 * pair;
+      add_lines<At::kArranged, kCount, kWide>(
           PADDOCK_LAMBDA(int r, int reg)->RegBits & { return dots[r][reg]; }, at.input + 4 * quad,
           at.input_stride, PADDOCK_LAMBDA(int i, int reg) { return at.quad(quad + i, reg); },
           PADDOCK_LAMBDA(RegBits & sum, RegBits weights, RegBits inputs) {
@@ -134,11 +133,7 @@ struct ByteMatrix {
 }  // namespace
 
 constinit const Upgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
-    .bf16 = kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>,
-    .int8 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::int8>>>>,
-    .int4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::int4>>>>,
-    .offset4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::offset4>>>>,
-    .fp4 = kLinear<UnpackedOnce<Quantized<ByteMatrix<Format::fp4>>>>,
+    .linear = with_integers<ByteMatrix, ByteMatrix>({{kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>}}),
     .attention = kBf16Attention<RegisterMultiplier<Bf16Matrix>>};
 
 }  // namespace paddock

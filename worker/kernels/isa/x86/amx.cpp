@@ -15,26 +15,34 @@ class OnTiles {
   static constexpr int kLead = 2;
 
  public:
-  static constexpr Format kFormat = kWeights;
   static constexpr int kRows = TileRegisters::kMostRows;
   static constexpr int kPanels = TileRegisters::kPanels;
   static constexpr int kChunkSlabs = kChunkBytes / kPanels / slab_bytes(Format::bf16);
   static constexpr int kInputSlabBytes = kSlab * sizeof(uint16_t);
   static constexpr auto kPrepare = round_to_bf16;
-  static constexpr int look_ahead(int) { return kLookAhead + kLead * group_bytes(kFormat); }
+  static constexpr int look_ahead(int) { return kLookAhead + kLead * group_bytes(kWeights); }
 
   static void multiply(const LinearTask& task) { multiply_in_chunks<OnTiles>(task); }
 
-  explicit OnTiles(int rows) : registers_(rows) {}
+  OnTiles(const LinearTask& task, int rows) : layout_(*task.layout), reader_(*task.reader), registers_(rows) {}
 
   void multiply_rows(int, int panels, Tile tile) {
     const int groups = 2 * tile.slabs;
+    const std::byte* next = tile.panels;
     const auto unpack = PADDOCK_LAMBDA(int group) {
       if constexpr (!kInPlace) {
         if (is_unpacked || group >= groups) return;
-        PADDOCK_KEEP_LOOP for (int v = 0; v < panels; ++v) {
-          unpack_group<kFormat>(tile.panels + v * tile.panel_stride, group, unpacked_[group][v]);
+        if (has_headers(kWeights) && group % kBlockGroups == 0) {
+          kWeights >= Format::coded
+              ? reader_.unpack(layout_, next, tile.panel_stride, panels, kBlockGroups, read_)
+              : reader_.read_scales(layout_, next, tile.panel_stride, panels, read_);
+          next += layout_.header_lines * kLineBytes;
         }
+        PADDOCK_KEEP_LOOP for (int v = 0; v < panels; ++v) {
+          unpack_group<kWeights>(next + v * tile.panel_stride, read_[v], group % kBlockGroups,
+                                 unpacked_[group][v]);
+        }
+        next += group_bytes(kWeights);
       }
     };
     const auto weights = PADDOCK_LAMBDA(int group, int v)->const void* {
@@ -46,8 +54,10 @@ class OnTiles {
     PADDOCK_KEEP_LOOP for (int group = -kLead; group < groups; ++group) {
       unpack(group + kLead);
       if (group < 0) continue;
-      if (group % 2 == 0) tile.prefetch<kPanels, header_bytes(kFormat)>();
-      tile.prefetch<kPanels, group_bytes(kFormat)>();
+      if (group % kBlockGroups == 0) {
+        for (int line = 0; line < layout_.header_lines; ++line) tile.prefetch<kPanels, kLineBytes>();
+      }
+      tile.prefetch<kPanels, group_bytes(kWeights)>();
       registers_.add<true>(tile.input + group * TileRegisters::kRowBytes, tile.input_stride,
                            weights(group, 0), panels > 1 ? weights(group, 1) : nullptr);
     }
@@ -58,9 +68,24 @@ class OnTiles {
   bool is_unpacked = false;
 
  private:
+  const Layout& layout_;
+  const BlockReader& reader_;
   TileRegisters registers_;
+  UnpackedBlock read_[kPanels];
   RegBits unpacked_[kInPlace ? 1 : 2 * kChunkSlabs][kPanels][kGroup / 2];
 };
+
+// f32 weights are asked for to be exact, and keep their vector kernel.
+template <int kIndex = 0>
+constexpr LinearKernels on_tiles(LinearKernels kernels = {}) {
+  if constexpr (kIndex == kFormatCount) {
+    return kernels;
+  } else {
+    constexpr auto kFormat = static_cast<Format>(kIndex);
+    if constexpr (kFormat != Format::f32) kernels.by_format[kIndex] = kLinear<OnTiles<kFormat>>;
+    return on_tiles<kIndex + 1>(kernels);
+  }
+}
 
 class TileMultiplier {
  public:
@@ -91,13 +116,6 @@ class TileMultiplier {
 
 }  // namespace
 
-// f32 weights are asked for to be exact, and keep their vector kernel.
-constinit const Upgrade kAmx = {.bf16 = kLinear<OnTiles<Format::bf16>>,
-                                .f16 = kLinear<OnTiles<Format::f16>>,
-                                .int8 = kLinear<OnTiles<Format::int8>>,
-                                .int4 = kLinear<OnTiles<Format::int4>>,
-                                .offset4 = kLinear<OnTiles<Format::offset4>>,
-                                .fp4 = kLinear<OnTiles<Format::fp4>>,
-                                .attention = kBf16Attention<TileMultiplier>};
+constinit const Upgrade kAmx = {.linear = on_tiles(), .attention = kBf16Attention<TileMultiplier>};
 
 }  // namespace paddock

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "isa/x86/avx512_registers.h"
-#include "math/linear/quantized_linear.h"
+#include "math/weights/levels.h"
 
 namespace paddock {
 namespace {
@@ -30,17 +30,16 @@ PADDOCK_INLINE RegBits cut_to_pairs(Reg even, Reg odd) {
 // where it counts in ones, and one multiply-add takes that power out and puts the scale in.
 template <Format kFormat>
 class LevelScaler {
-  static constexpr int kPlace = kFormat == Format::int8 ? 1 : 2;  // of the byte, in its float
+  static constexpr FormatInfo kInfo = info_of(kFormat);
+  static constexpr int kPlace = kInfo.zero == 128 ? 1 : 2;  // of the byte, in its float
   static constexpr float kPower = 1 << (23 - 8 * kPlace);
 
  public:
-  PADDOCK_INLINE explicit LevelScaler(const uint16_t* scales) {
+  PADDOCK_INLINE LevelScaler(const UnpackedBlock& block, int part) {
     // With fifteen bits the next product is exact, so a level of zero stays zero.
-    scale_ = (Reg)((RegBits)(widen_f16(scales) * kNudge) & 0xFFFFFE00);
-    start_ = scale_ * -(kPower + zero_point(kFormat));
-    if constexpr (kFormat == Format::offset4) {
-      add_product(start_, widen_f16(scales + kScaleBytes / 2), kNudge - Reg{});
-    }
+    scale_ = (Reg)((RegBits)(load_reg(block.steps[part]) * kNudge) & 0xFFFFFE00);
+    start_ = scale_ * -(kPower + kInfo.zero);
+    if constexpr (kInfo.has_offsets) add_product(start_, load_reg(block.offsets[part]), kNudge - Reg{});
   }
 
   PADDOCK_INLINE void write_pairs(RegBits quad, RegBits* lines) const {
@@ -64,20 +63,31 @@ class LevelScaler {
   Reg scale_, start_;
 };
 
+// The group is counted within its block, of which `read` has the scales, or if it is coded, all.
 template <Format kFormat>
-PADDOCK_INLINE void unpack_group(const std::byte* panel, unsigned group, RegBits* lines) {
-  const std::byte* slab = panel + size_t{group / 2} * slab_bytes(kFormat);
-  const std::byte* values = slab + header_bytes(kFormat) + group % 2 * group_bytes(kFormat);
-  if constexpr (kFormat == Format::f16) {
-    const auto* halves = reinterpret_cast<const uint16_t*>(values);
-    PADDOCK_UNROLL for (int pair = 0; pair < kGroup / 2; ++pair, halves += 2 * kLanes) {
-      lines[pair] = cut_to_pairs(widen_f16(halves) * kNudge, widen_f16(halves + kLanes) * kNudge);
+PADDOCK_INLINE void unpack_group(const std::byte* values, const UnpackedBlock& read, int group,
+                                 RegBits* lines) {
+  if constexpr (kFormat == Format::f16 || kFormat == Format::fp8) {
+    const Reg factor =
+        kFormat == Format::f16 ? kNudge - Reg{} : load_reg(read.steps[group]) * (kFp8Factor * kNudge);
+    const auto weights = PADDOCK_LAMBDA(int input) {
+      if (kFormat == Format::fp8) return read_fp8(values, input, 0) * factor;
+      return widen_f16(reinterpret_cast<const uint16_t*>(values) + input * kLanes) * factor;
+    };
+    PADDOCK_UNROLL for (int pair = 0; pair < kGroup / 2; ++pair) {
+      lines[pair] = cut_to_pairs(weights(2 * pair), weights(2 * pair + 1));
     }
   } else {
-    const LevelScaler<kFormat> scaler(reinterpret_cast<const uint16_t*>(slab) + group % 2 * kLanes);
-    const Operands<kFormat, int8_t> at{nullptr, 0, values, 0};
-    PADDOCK_UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
-      scaler.write_pairs(at.quad(quad, 0), lines + 2 * quad);
+    constexpr bool kIsCoded = kFormat >= Format::coded;
+    constexpr int kParts = info_of(kFormat).parts, kQuads = kGroupQuads / kParts;
+    const Levels<kIsCoded ? Format::int8 : kFormat> levels{
+        kIsCoded ? reinterpret_cast<const std::byte*>(read.quads[group * kGroupQuads]) : values};
+    PADDOCK_UNROLL for (int part = 0; part < kParts; ++part) {
+      const LevelScaler<kFormat> scaler(read, group * kParts + part);
+      PADDOCK_UNROLL for (int i = 0; i < kQuads; ++i) {
+        const int quad = part * kQuads + i;
+        scaler.write_pairs(levels.quad(quad, 0), lines + 2 * quad);
+      }
     }
   }
 }

@@ -11,11 +11,8 @@ inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
   return (RegBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
 
-template <Format kFormat>
-using Dot4 = NibbleDot<kFormat, multiply_bytes, multiply_words>;
-
 }  // namespace
 
-constinit const KernelSet kAvx2 = kKernelSet<WordDot<Format::int8, multiply_words>, Dot4>;
+constinit const KernelSet kAvx2 = kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>;
 
 }  // namespace paddock

@@ -12,11 +12,8 @@ inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
   return (RegBits)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
 }
 
-template <Format kFormat>
-using Dot4 = NibbleDot<kFormat, multiply_bytes, multiply_words>;
-
 }  // namespace
 
-constinit const KernelSet kAvx512 = kKernelSet<WordDot<Format::int8, multiply_words>, Dot4>;
+constinit const KernelSet kAvx512 = kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>;
 
 }  // namespace paddock

@@ -12,7 +12,7 @@ inline Reg dot_bf16(Reg sum, RegBits inputs, RegBits weights) {
 }  // namespace
 
 constinit const Upgrade kAvx512Bf16 = {
-    .bf16 = kLinear<Bf16Linear<PairDot<dot_bf16>>>,
+    .linear = {{kLinear<Bf16Linear<PairDot<dot_bf16>>>}},
     .attention = kBf16Attention<RegisterMultiplier<PairDot<dot_bf16>>>};
 
 }  // namespace paddock

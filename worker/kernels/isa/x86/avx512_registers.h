@@ -28,6 +28,20 @@ inline RegInts widen_i8(const int8_t* from) {
 inline RegBits look_up(RegBits table, RegBits indices) {
   return (RegBits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
+// Takes each 16-bit index's low bits to one of kEntries, a power of two from 64 on.
+template <int kEntries>
+inline RegWords permute_words(const uint16_t* table, RegWords indices) {
+  if constexpr (kEntries == 64) {
+    return (RegWords)_mm512_permutex2var_epi16(_mm512_loadu_si512(table), (__m512i)indices,
+                                               _mm512_loadu_si512(table + 32));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    return (RegWords)_mm512_mask_blend_epi16(
+        _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(kHalf)),
+        (__m512i)permute_words<kHalf>(table, indices),
+        (__m512i)permute_words<kHalf>(table + kHalf, indices));
+  }
+}
 inline Reg widen_f16(const uint16_t* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kChunkBytes = 32 << 10;
 
-// Cuts a task into one for each chunk. Such a Product is made for its tiles' number of rows, and
+// Cuts a task into one for each chunk. Such a Product is made for the task and its tiles' rows, and
 // also has kPanels, kChunkSlabs, kInputSlabBytes, and is_unpacked.
 template <class Product>
 void multiply_in_chunks(const LinearTask& task) {
@@ -21,15 +21,14 @@ void multiply_in_chunks(const LinearTask& task) {
     chunk.first_row = task.first_row + done;
     chunk.end_row = chunk.first_row + rows;
     chunk.tiles_before = task.tiles_before + done / kRows;
-    Product product(divide_up(rows, divide_up(rows, kRows)));
+    Product product(task, divide_up(rows, divide_up(rows, kRows)));
     for (int slab = 0; slab < task.slabs; slab += chunk.slabs) {
       chunk.slabs = lesser(Product::kChunkSlabs, task.slabs - slab);
       chunk.input = task.input + slab * Product::kInputSlabBytes;
       chunk.is_first = task.is_first && slab == 0;
       chunk.is_last = task.is_last && slab + chunk.slabs == task.slabs;
       for (int panel = 0; panel < task.panels; panel += kPanels) {
-        const size_t offset =
-            panel * task.panel_stride + size_t{1} * slab * slab_bytes(Product::kFormat);
+        const size_t offset = panel * task.panel_stride + bytes_of(*task.layout, slab);
         chunk.weights = task.weights + offset;
         chunk.next = task.next ? task.next + offset : nullptr;
         chunk.first_panel = task.first_panel + panel;
@@ -54,7 +53,7 @@ struct UnpackedOnce : Direct {
   // Unpacking costs what two tiles save, and up to five tiles are short.
   static constexpr int kLeastRows = 8 * kTileRows;
 
-  explicit UnpackedOnce(int) {}
+  UnpackedOnce(const LinearTask&, int) {}
 
   static void multiply(const LinearTask& task) {
     const bool pays = task.end_row - task.first_row >= kLeastRows;

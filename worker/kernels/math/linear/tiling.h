@@ -68,16 +68,17 @@ inline void finish_row(const LinearTask& task, const float* sums, int row) {
   };
   for (int i = 0; i < output_count(task); i += kLanes) {
     Vec value = task.gated ? activate(task.activation, biased(2 * i), biased(2 * i + kLanes))
+                : task.is_up ? activate(task.activation, load(task.output + start + i), biased(i))
                            : activate(task.activation, biased(i));
     if (task.residual) value = value + load(task.residual + start + i);
     store(task.output + start + i, value);
   }
 }
 
-// A Product has kFormat, kRows, look_ahead() and multiply_rows().
+// A Product has kRows, look_ahead() and multiply_rows().
 template <class Product>
 PADDOCK_INLINE void multiply_tiles(const LinearTask& task, Product& product) {
-  const size_t block_bytes = static_cast<size_t>(task.slabs) * slab_bytes(Product::kFormat);
+  const size_t band_bytes = bytes_of(*task.layout, task.slabs);
   const int tiles = divide_up(task.end_row - task.first_row, Product::kRows);
   alignas(kCacheLine) float own_sums[Product::kRows * kSlab];
 
@@ -89,7 +90,7 @@ PADDOCK_INLINE void multiply_tiles(const LinearTask& task, Product& product) {
     for (int r = 0; task.is_last && r < rows; ++r) prefetch_row(task, row + r);
     const uintptr_t ahead =
         task.next ? reinterpret_cast<uintptr_t>(task.next) +
-                        block_bytes * (task.tiles_before + tile) / task.tiles_in_all
+                        band_bytes * (task.tiles_before + tile) / task.tiles_in_all
                   : reinterpret_cast<uintptr_t>(task.weights) + Product::look_ahead(rows);
     product.multiply_rows(rows, task.panels,
                           {.input = task.input + row * task.input_stride,

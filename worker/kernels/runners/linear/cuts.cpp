@@ -9,8 +9,9 @@ namespace {
 
 // On a busy server, reading a panel takes about as long as multiplying so many rows by it. A
 // kernel's tiles are as tall as it is fast.
-int rows_for_a_read(const LinearKernel& kernel, Format format) {
-  return kernel.tile_rows * value_bits(format) / 4;
+int rows_for_a_read(const LinearKernel& kernel, const Layout& layout) {
+  const int bits = bytes_of(layout, kBlockSlabs) / (kBlockGroups * kLineBytes);
+  return kernel.tile_rows * bits / 4;
 }
 
 }  // namespace
@@ -30,7 +31,7 @@ void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares
     const int panels = share.weights->shards[team].panels, rows = share.end - share.first;
     if (!panels) continue;
     const int narrowest = share.weights->shards[team].unit;
-    const int read = rows_for_a_read(kernel, share.weights->format);
+    const int read = rows_for_a_read(kernel, share.weights->layout);
     // With few rows, a second read of a column would cost more than an uneven share does.
     const bool cuts_rows = rows > 2 * read || all_panels < narrowest * threads;
     const bool is_wide = cuts_rows && all_tiles >= 8 * kStreams * threads;

@@ -12,6 +12,12 @@ void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
           "the number of active experts is out of range");
   require(experts.scales.empty() || std::ssize(experts.scales) == count,
           "there must be one scale for each expert");
+  require(experts.up.empty() || std::ssize(experts.up) == count, "an expert lacks a matrix");
+  for (const std::vector<Matrix>* all : {&experts.gate_up, &experts.up, &experts.down}) {
+    for (const Matrix& one : *all) {
+      require(one.layout.format == all->front().layout.format, "the experts' formats differ");
+    }
+  }
   const int places = max_rows * experts.active;
   if (!grouped_) {
     grouped_.emplace(runtime_, places, experts.down[0].outputs);
@@ -23,12 +29,12 @@ void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
   require(places == grouped_->rows && count == likelihoods_->width, "the layers' experts differ");
   for (int expert = 0; expert < count; ++expert) {
     const Matrix &gate_up = experts.gate_up[expert], &down = experts.down[expert];
-    require(gate_up.gated && gate_up.inputs == grouped_->width &&
-                gate_up.outputs == inner_->width && !down.gated && down.inputs == inner_->width &&
+    const Matrix& up = experts.up.empty() ? gate_up : experts.up[expert];
+    require(gate_up.gated == experts.up.empty() && gate_up.inputs == grouped_->width &&
+                gate_up.outputs == inner_->width && up.gated == gate_up.gated &&
+                up.inputs == gate_up.inputs && up.outputs == gate_up.outputs && !down.gated && down.inputs == inner_->width &&
                 down.outputs == grouped_->width,
             "the experts' shapes differ");
-    require(gate_up.format == experts.gate_up[0].format && down.format == experts.down[0].format,
-            "the experts' formats differ");
   }
 }
 
@@ -36,12 +42,14 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
                                          LayerInputs& inputs, int max_rows) {
   reserve(experts, max_rows);
   require(input.width == grouped_->width, "the input does not fit the experts");
-  const bool orders_input = std::ranges::any_of(experts.gate_up, &Matrix::input_order);
-  const bool orders_inner = std::ranges::any_of(experts.down, &Matrix::input_order);
+  const bool is_apart = !experts.up.empty();
+  const bool orders_input = is_apart || std::ranges::any_of(experts.gate_up, &Matrix::input_order);
+  const bool orders_inner = is_apart || std::ranges::any_of(experts.down, &Matrix::input_order);
   const int places = grouped_->rows;
   const LayerInput& outer = inputs.add(input, experts.gate_up[0], orders_input ? places : max_rows);
+  const LayerInput* up = is_apart ? &inputs.add(input, experts.up[0], places) : nullptr;
   const LayerInput& inner = inputs.add(*inner_, experts.down[0], places);
-  Layer& layer = layers_.emplace_back(Layer{experts, &outer, &inner, orders_input, orders_inner});
+  Layer& layer = layers_.emplace_back(Layer{experts, &outer, up, &inner, orders_input, orders_inner});
   layer.after_gate_up.open(input, *inner_, kGroup);
   if (inner.is_prepared() && !layer.orders_inner) {
     layer.after_gate_up.try_to_add(inner.step(experts.down[0]));
@@ -52,8 +60,13 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
 void ExpertsRunner::run(Layer& layer, int rows) {
   const Experts& experts = layer.experts;
   group(rows, experts.active, experts.down.size());
-  multiply(experts.gate_up, {layer.input, experts.activation, nullptr, *inner_, rows_.data()},
+  const Activation first = layer.up ? Activation{} : experts.activation;
+  multiply(experts.gate_up, {layer.input, first, nullptr, *inner_, rows_.data()},
            layer.orders_input, layer.after_gate_up);
+  if (layer.up) {
+    multiply(experts.up, {layer.up, experts.activation, nullptr, *inner_, rows_.data(), true}, true,
+             no_epilogue_);
+  }
   multiply(experts.down, {layer.inner, {}, nullptr, *grouped_}, layer.orders_inner, no_epilogue_);
 }
 
@@ -115,7 +128,7 @@ void ExpertsRunner::multiply(const std::vector<Matrix>& weights, LinearOperands 
   for (int expert = 0, first = 0; expert < std::ssize(ends_); first = ends_[expert++]) {
     if (ends_[expert] > first) shares_.push_back({&weights[expert], first, ends_[expert]});
   }
-  if (has_orders) {
+  if (has_orders && operands.input->is_prepared()) {
     const int* rows = std::exchange(operands.input_rows, nullptr);
     const auto prepare = [&](int place) {
       const Matrix& own =

@@ -14,6 +14,7 @@ struct Experts {
   int active;                 // how many experts a row goes through
   bool renormalize;           // whether their shares add up to one, or those of all experts do
   std::vector<float> scales;  // one more factor for each expert's share, or none
+  std::vector<Matrix> up = {};  // if it differs from the gate in layout; gate_up is then the gate
 };
 
 // A mixture runs as route() on each row, then run(), then combine() on each row.
@@ -21,7 +22,7 @@ class ExpertsRunner {
  public:
   struct Layer {
     Experts experts;
-    const LayerInput *input, *inner;
+    const LayerInput *input, *up, *inner;
     // If experts take their inputs in orders of their own, each needs its own prepared rows.
     bool orders_input, orders_inner;
     Epilogue after_gate_up = {};

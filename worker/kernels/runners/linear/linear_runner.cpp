@@ -5,21 +5,21 @@
 namespace paddock {
 namespace {
 
-// A block of weights and a block of the input share the L2 cache.
-const size_t kBlockBytes = kL2Bytes / 2;
+// A band of weights and a band of the input share the L2 cache.
+const size_t kBandBytes = kL2Bytes / 2;
 // So many panels share each read of the input.
-constexpr int kBlockPanels = 2 * kStreams;
+constexpr int kBandPanels = 2 * kStreams;
 // This bounds the sums that a thread carries, to 1 MB.
 constexpr int kMostTiledRows = 2048;
 // In a small layer, handing activations from core to core costs more than reading the weights
-// again. So a few threads each take a band of the rows.
-constexpr int kMostBands = 4, kFewestBandRows = 48;
+// again. So a few threads each take a share of the rows.
+constexpr int kMostRowShares = 4, kFewestSharedRows = 48;
 
-// Work is cut over rows and outputs, and the sums of a block of inputs go on in the next, so no cut
+// Work is cut over rows and outputs, and the sums of a band of inputs go on in the next, so no cut
 // changes a bit.
 class PieceRunner {
  public:
-  PieceRunner(const LinearOperands& operands, const Matrix& weights, int team, Epilogue& after)
+  PieceRunner(const LinearOperands& operands, const BlockReader& reader, const Matrix& weights, int team, Epilogue& after)
       : operands_(operands),
         kernel_(operands.input->kernel),
         weights_(weights),
@@ -27,9 +27,12 @@ class PieceRunner {
         team_(team),
         input_(operands.input->rows(team)),
         after_(after) {
+    task_.layout = &weights.layout;
+    task_.reader = &reader;
     task_.panel_stride = shard_.panel_stride();
     task_.gated = weights.gated;
     task_.activation = operands.activation;
+    task_.is_up = operands.is_up;
     task_.bias = weights.bias;
     task_.output_stride = operands.output.stride;
   }
@@ -39,18 +42,18 @@ class PieceRunner {
     const bool is_one_tile = end_row - first_row <= kernel_.tile_rows;
     const bool is_cached = is_one_tile || size_t{1} * (end_row - first_row) * weights_.slabs *
                                                   kernel_.input_slab_bytes <=
-                                              kBlockBytes;
+                                              kBandBytes;
     // An expert's rows lie apart.
-    gathers_blocks_ = operands_.input_rows && !is_cached;
+    gathers_bands_ = operands_.input_rows && !is_cached;
     if (operands_.input_rows && is_cached) gather(first_row, end_row, 0, weights_.slabs);
     if (is_one_tile) return stream(piece);
     const int most = round_up(kMostTiledRows, kernel_.tile_rows);
-    // An input that stays in the cache needs no wide block, whose first read nothing would hide.
-    const int width = is_cached ? kStreams : kBlockPanels;
+    // An input that stays in the cache needs no wide band, whose first read nothing would hide.
+    const int width = is_cached ? kStreams : kBandPanels;
     for (int panel = piece.first_panel, end; panel < piece.end_panel; panel = end) {
       end = std::min(piece.end_panel, panel / kStreams * kStreams + width);
       for (int row = first_row; row < end_row; row += most) {
-        run_blocks(panel, end, row, std::min(end_row, row + most));
+        run_bands(panel, end, row, std::min(end_row, row + most));
       }
     }
   }
@@ -72,35 +75,37 @@ class PieceRunner {
     finish(piece.rows.first, piece.rows.end, piece.first_panel, piece.end_panel);
   }
 
-  // Each block of the weights stays in the L2 cache while all the rows go by.
-  void run_blocks(int first_panel, int end_panel, int first_row, int end_row) {
+  // Each band of the weights stays in the L2 cache while all the rows go by.
+  void run_bands(int first_panel, int end_panel, int first_row, int end_row) {
     thread_local Scratch<float> carried;
     const int slabs = weights_.slabs, tile_rows = kernel_.tile_rows;
     const int tiles = divide_up(end_row - first_row, tile_rows);
-    const int blocks = std::min<size_t>(
-        slabs, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kBlockBytes + 1);
+    const int blocks = divide_up(slabs, kBlockSlabs);
+    const int bands = std::min<size_t>(
+        blocks, (shard_.panel_bytes * (end_panel - first_panel) - 1) / kBandBytes + 1);
     const size_t tile_bytes =
-        size_t{1} * divide_up(slabs, blocks) * kernel_.input_slab_bytes * tile_rows;
-    const int row_blocks = divide_up(tiles, std::max<int>(1, kBlockBytes / tile_bytes));
+        size_t{1} * divide_up(slabs, bands) * kernel_.input_slab_bytes * tile_rows;
+    const int row_lots = divide_up(tiles, std::max<int>(1, kBandBytes / tile_bytes));
     const size_t column_sums = size_t{1} * tiles * tile_rows * kSlab;
-    float* sums = blocks > 1 ? carried.take(kBlockPanels / kStreams * column_sums) : nullptr;
+    float* sums = bands > 1 ? carried.take(kBandPanels / kStreams * column_sums) : nullptr;
     task_.tiles_in_all = tiles;
 
-    for (int block = 0; block < blocks; ++block) {
-      const int slab = slabs * block / blocks, end_slab = slabs * (block + 1) / blocks;
-      task_.is_first = block == 0;
-      task_.is_last = block == blocks - 1;
-      for (int row_block = 0; row_block < row_blocks; ++row_block) {
-        const int tile = task_.tiles_before = tiles * row_block / row_blocks;
+    for (int band = 0; band < bands; ++band) {
+      const int slab = blocks * band / bands * kBlockSlabs;
+      const int end_slab = std::min(slabs, blocks * (band + 1) / bands * kBlockSlabs);
+      task_.is_first = band == 0;
+      task_.is_last = band == bands - 1;
+      for (int row_lot = 0; row_lot < row_lots; ++row_lot) {
+        const int tile = task_.tiles_before = tiles * row_lot / row_lots;
         const int row = first_row + tile * tile_rows;
         const int end =
-            std::min(end_row, first_row + tiles * (row_block + 1) / row_blocks * tile_rows);
+            std::min(end_row, first_row + tiles * (row_lot + 1) / row_lots * tile_rows);
         take_rows(row, end, slab, end_slab);
         for_each_column(first_panel, end_panel, [&](int panel, int count) {
           const int column = panel / kStreams - first_panel / kStreams;
           if (sums) task_.carried = sums + column * column_sums + tile * tile_rows * kSlab;
           const int later = panel + round_up(end_panel - first_panel, kStreams);
-          task_.next = !task_.is_last ? shard_.panel(panel) + end_slab * slab_bytes(weights_.format)
+          task_.next = !task_.is_last ? shard_.panel(panel) + bytes_of(weights_.layout, end_slab)
                                       : shard_.panel(later < shard_.panels ? later : panel);
           multiply(panel, count, slab);
         });
@@ -115,7 +120,7 @@ class PieceRunner {
     task_.end_row = end - first;
     task_.output = operands_.output.row(first);
     if (operands_.residual) task_.residual = operands_.residual + first * task_.output_stride;
-    if (gathers_blocks_) gather(first, end, slab, end_slab);
+    if (gathers_bands_) gather(first, end, slab, end_slab);
     task_.input_stride = input_.stride;
     task_.input = input_.data + (first - first_row_) * input_.stride +
                   (slab - first_slab_) * kernel_.input_slab_bytes;
@@ -141,15 +146,14 @@ class PieceRunner {
   }
 
   void multiply(int panel, int count, int slab) {
-    const size_t each = slab_bytes(weights_.format);
     task_.first_panel = shard_.first_panel + panel;
     task_.panels = count;
-    task_.weights = shard_.panel(panel) + slab * each;
+    task_.weights = shard_.panel(panel) + bytes_of(weights_.layout, slab);
     kernel_.multiply(task_);
     if (traced_) {
       traced_->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
       for (int i = 0; i < count; ++i) {
-        traced_->read(false, task_.weights + i * task_.panel_stride, task_.slabs * each);
+        traced_->read(false, task_.weights + i * task_.panel_stride, bytes_of(weights_.layout, task_.slabs));
       }
     }
   }
@@ -167,7 +171,7 @@ class PieceRunner {
   const int team_;
   InputRows input_;
   int first_row_ = 0, first_slab_ = 0;  // that it has
-  bool gathers_blocks_ = false;
+  bool gathers_bands_ = false;
   Epilogue& after_;
   TracedWork* const traced_ = Trace::current();
   LinearTask task_{};
@@ -179,17 +183,17 @@ void LinearRunner::run(const LinearOperands& operands, const Matrix& weights, in
                        Prologue& before, Epilogue& after) {
   const int threads = runtime_.pool.threads(), tile_rows = operands.input->kernel.tile_rows;
   const size_t activations = sizeof(float) * rows * (weights.inputs + weights.outputs);
-  const bool keeps_rows = runtime_.pool.teams() == 1 && threads <= kMostBands &&
-                          rows >= threads * kFewestBandRows &&
+  const bool keeps_rows = runtime_.pool.teams() == 1 && threads <= kMostRowShares &&
+                          rows >= threads * kFewestSharedRows &&
                           2 * activations >= weights.panels * weights.shards[0].panel_bytes;
-  const int bands = keeps_rows ? threads : 1, tiles = divide_up(rows, tile_rows);
-  WeightedRows shares[kMostBands];
-  for (int band = 0; band < bands; ++band) {
-    shares[band] = {&weights, tiles * band / bands * tile_rows,
-                    std::min(rows, tiles * (band + 1) / bands * tile_rows)};
+  const int sharing = keeps_rows ? threads : 1, tiles = divide_up(rows, tile_rows);
+  WeightedRows shares[kMostRowShares];
+  for (int share = 0; share < sharing; ++share) {
+    shares[share] = {&weights, tiles * share / sharing * tile_rows,
+                    std::min(rows, tiles * (share + 1) / sharing * tile_rows)};
   }
   before.start(runtime_.pool, rows);
-  run("linear", operands, std::span(shares, bands), before, after);
+  run("linear", operands, std::span(shares, sharing), before, after);
 }
 
 void LinearRunner::run(const char* name, const LinearOperands& operands,
@@ -205,7 +209,7 @@ void LinearRunner::run(const char* name, const LinearOperands& operands,
     cuts_[team].for_each_piece(chunk, [&](const Piece& piece) {
       before.need(piece.rows.first, piece.rows.end, team,
                   (team + 1.0 * chunk / chunks_[team]) / pool.teams());
-      PieceRunner(operands, *piece.rows.weights, team, after).run(piece);
+      PieceRunner(operands, runtime_.kernels.reader, *piece.rows.weights, team, after).run(piece);
     });
   });
 }
