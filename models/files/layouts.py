@@ -63,7 +63,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, weights: str) -> "Layout":
         """What `--weights` packs into. Nothing becomes FP8, so that is the usual checkpoint's."""
-        return cls("fp8", "f32", 2) if weights == "fp8" else cls(_MADE_AT_LOAD.get(weights, weights))
+        return (
+            cls("fp8", "f32", 2) if weights == "fp8" else cls(_MADE_AT_LOAD.get(weights, weights))
+        )
 
     @property
     def format(self) -> str:

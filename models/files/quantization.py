@@ -56,7 +56,9 @@ class _Fp8(Schema):
 class _Values(Schema):
     type: Annotated[Literal["int", "float"], _Lower] = "int"
     num_bits: Literal[8, 4] = 8
-    strategy: Annotated[Literal["group", "channel", "tensor", "tensor_group", "block"], _Lower] = "group"
+    strategy: Annotated[Literal["group", "channel", "tensor", "tensor_group", "block"], _Lower] = (
+        "group"
+    )
     block_structure: tuple[Count, Count] | None = None
 
 
@@ -69,7 +71,15 @@ class _Sparsity(Schema):
 
 
 class _Compressed(Schema):
-    format: Literal["pack-quantized", "int-quantized", "naive-quantized", "float-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"] = "pack-quantized"
+    format: Literal[
+        "pack-quantized",
+        "int-quantized",
+        "naive-quantized",
+        "float-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+        "mixed-precision",
+    ] = "pack-quantized"
     transform_config: _Nothing
     sparsity_config: _Sparsity | None = None
     config_groups: dict[str, _Group]
@@ -260,7 +270,9 @@ def _fp8(parts: _Parts, scheme: Quantization) -> StoredTensor:
     for rows, columns in sizes:
         if grid == (-(-outputs // rows), -(-inputs // columns)) and len(scales.shape) <= 2:
             scales = replace(scales, shape=grid)
-            return replace(values, format="fp8", scales=scales, group_size=columns, rows_a_scale=rows)
+            return replace(
+                values, format="fp8", scales=scales, group_size=columns, rows_a_scale=rows
+            )
     raise parts.error(scales, f"{suffix} is {list(scales.shape)}")
 
 

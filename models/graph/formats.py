@@ -96,7 +96,9 @@ class _Chooser:
 
 def _joined(op: ops.Linear, runs: list[Matrix], rows: Node) -> Node:
     """What `op` gives, from a product with each run of its parts."""
-    activations = [op.activation, ops.NO_ACTIVATION] if op.matrix.is_gated else [op.activation] * len(runs)
+    activations = (
+        [op.activation, ops.NO_ACTIVATION] if op.matrix.is_gated else [op.activation] * len(runs)
+    )
     results = tuple(
         Node(ops.Linear(run, activation), run.outputs, (rows,))
         for run, activation in zip(runs, activations, strict=True)

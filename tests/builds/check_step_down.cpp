@@ -59,7 +59,8 @@ int main() {
   add("wild").attention.by_format[kKvF16].finish = [](const AttentionTask&) {
     touch_forbidden_page();
   };
-  add("confused").linear.by_format[kFp4] = kPortable.linear.by_format[static_cast<int>(Format::int4)];
+  add("confused").linear.by_format[kFp4] =
+      kPortable.linear.by_format[static_cast<int>(Format::int4)];
   add("forgetful").linear.by_format[kF16].multiply = [](const LinearTask& task) {
     LinearTask afresh = task;
     afresh.is_first = true;

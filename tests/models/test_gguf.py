@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import re
-import re
 import resource
 from unittest.mock import patch
 

@@ -163,10 +163,14 @@ class TorchBackend:
         biases = self._constant(np.concatenate(list(map(reader.biases, parts))))
         return torch.cat(rounded).to(self.device, dtype), biases.to(dtype)
 
-    def _linear(self, matrix: Matrix, activation: ops.Activation, expert: int = 0, up: Matrix | None = None) -> Layer:
+    def _linear(
+        self, matrix: Matrix, activation: ops.Activation, expert: int = 0, up: Matrix | None = None
+    ) -> Layer:
         weights, biases = self._matrix(matrix, expert)
         if up:
-            weights, biases = map(torch.cat, zip((weights, biases), self._load(up, expert), strict=True))
+            weights, biases = map(
+                torch.cat, zip((weights, biases), self._load(up, expert), strict=True)
+            )
         kind, slope, limit = activation
 
         def activate(rows: Tensor) -> Tensor:

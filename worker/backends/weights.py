@@ -124,7 +124,9 @@ class WeightReader:
         biases = np.concatenate(list(map(self.biases, parts))) if has_biases else NO_FLOATS
         order = self._order(parts, matrix.layout)
         stored = [self._part(part, matrix.layout, order, runtime) for part in parts]
-        return Source(stored, matrix.inputs, native_layout(matrix.layout), matrix.is_gated, biases, order)
+        return Source(
+            stored, matrix.inputs, native_layout(matrix.layout), matrix.is_gated, biases, order
+        )
 
     def _order(self, parts: Sequence[StoredTensor], layout: Layout) -> Order:
         """The inputs, sorted by their group, if that lets all the parts keep their integers."""
@@ -144,7 +146,9 @@ class WeightReader:
         if matrix.factor_divides:
             factor = 1 / factor if factor else math.inf
         rows, grid = np.array(matrix.rows, np.int32), integers.gguf_grid(name)
-        part = Part(raw, Encoding.nibbles, matrix.outputs, rows, grid, factor, native_layout(layout))
+        part = Part(
+            raw, Encoding.nibbles, matrix.outputs, rows, grid, factor, native_layout(layout)
+        )
         if matrix.scales and matrix.format in FOUR_BIT_FLOATS:
             scales = self.raw(matrix.scales)
             return part._replace(headers=headers.of_four_bit_floats(matrix, scales, factor))
@@ -165,7 +169,9 @@ class WeightReader:
             groups = self.raw(matrix.groups).view("<i4") if matrix.groups else None
             steps = integers.by_output(matrix, self.floats(scales))
             weights = _as_bytes(integers.dequantize(matrix, part.data, steps, zeros, groups))
-            return part._replace(data=weights, encoding=Encoding.f32, layout=native_layout(Layout("f32")))
+            return part._replace(
+                data=weights, encoding=Encoding.f32, layout=native_layout(Layout("f32"))
+            )
         if integers.has_outputs_last(matrix) or len(order):
             words = WordLayout.__members__.get(matrix.format.rstrip("48"), WordLayout.by_output)
             (outputs, inputs), bits = matrix.shape, VALUE_BITS[matrix.format]
@@ -193,7 +199,10 @@ def _fits(matrix: StoredTensor, layout: Layout) -> bool:
 
 def native_layout(layout: Layout) -> _kernels.Layout:
     return _kernels.Layout(
-        Encoding[layout.encoding], Encoding[layout.scale_encoding], layout.scales, layout.has_zero_points
+        Encoding[layout.encoding],
+        Encoding[layout.scale_encoding],
+        layout.scales,
+        layout.has_zero_points,
     )
 
 

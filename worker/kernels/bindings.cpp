@@ -58,7 +58,8 @@ std::vector<Matrix> pack(Runtime& runtime, const std::vector<SourceFields>& fiel
   std::vector<MatrixSource> sources;
   for (const auto& [parts, inputs, layout, gated, biases, order] : fields) {
     std::vector<StoredMatrix> stored;
-    for (const auto& [bytes, encoding, outputs, rows, grid, factor, own, words, in_panels] : parts) {
+    for (const auto& [bytes, encoding, outputs, rows, grid, factor, own, words, in_panels] :
+         parts) {
       const WordTable headers{words.data(), words.shape(0), words.shape(1), words.stride(0),
                               words.stride(1)};
       stored.push_back({std::as_bytes(span_of(bytes)), encoding, outputs, span_of(rows),
@@ -299,9 +300,10 @@ NB_MODULE(_kernels, module) {
           },
           "runtime"_a, "source"_a, keeps_runtime)
       .def("unpack", unpack, "into"_a.noconvert())
-      .def_prop_ro(
-          "bits",
-          [](const Matrix& self) { return 8.0 * bytes_of(self.layout, self.slabs) / (self.slabs * kSlab * kLanes); })
+      .def_prop_ro("bits",
+                   [](const Matrix& self) {
+                     return 8.0 * bytes_of(self.layout, self.slabs) / (self.slabs * kSlab * kLanes);
+                   })
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 

@@ -1,4 +1,5 @@
-// What the runtime asks of an instruction set's linear layers. Plain data only, as kernel_set.h says.
+// What the runtime asks of an instruction set's linear layers. Plain data only, as kernel_set.h
+// says.
 #pragma once
 
 #include "weights/encodings.h"

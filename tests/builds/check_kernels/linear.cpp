@@ -40,7 +40,8 @@ struct LinearChecks : Checker {
       for (int n = 0; n < outputs; ++n) packed.copy_row(n, weights[part][n].data());
       for (int i = 0; i < outputs * inputs; ++i) {
         const double error = std::abs(weights[part][i / inputs][i % inputs] - stored[part][i]);
-        expect(error < std::max(0.01, 4.0 / (1 << std::min(16, info_of(format.format).bits)) / 1.5), "packing");
+        expect(error < std::max(0.01, 4.0 / (1 << std::min(16, info_of(format.format).bits)) / 1.5),
+               "packing");
       }
     }
     for (int part = 0; part <= gated; ++part) {
@@ -70,7 +71,8 @@ struct LinearChecks : Checker {
     for (size_t i = 0; layout.scales.has_zero_points && i < headers.size(); ++i) {
       headers[i] = i % 2 ? headers[i] & 0x0707 : (headers[i] & 0x807F807F) | 0x3C003C00;
     }
-    StoredMatrix stored{std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, 0x1p-9f, layout};
+    StoredMatrix stored{
+        std::as_bytes(std::span(bytes)), encoding, outputs, {}, grid, 0x1p-9f, layout};
     stored.headers = {headers.data(), outputs, words, static_cast<ptrdiff_t>(words), 1};
 
     Table weights[2] = {Table(outputs, std::vector<float>(inputs)), {}};
@@ -85,7 +87,8 @@ struct LinearChecks : Checker {
       }
     }
     const Matrix ours(runtime_, {stored}, inputs, layout, false);
-    for (int output = 0; output < outputs; ++output) ours.copy_row(output, weights[0][output].data());
+    for (int output = 0; output < outputs; ++output)
+      ours.copy_row(output, weights[0][output].data());
     take_rounding(ours, weights[0]);
     check_product(ours, weights);
   }
@@ -117,7 +120,8 @@ struct LinearChecks : Checker {
     program.linear(identity, matrix, {}, nullptr, output);
     program.run({range(0, matrix.inputs), {}});
     for (int n = 0; n < matrix.outputs; ++n) {
-      const double cancelled = info_of(matrix.layout.format).has_offsets * 1e-3 * largest(weights[n]);
+      const double cancelled =
+          info_of(matrix.layout.format).has_offsets * 1e-3 * largest(weights[n]);
       for (int i = 0; i < matrix.inputs; ++i) {
         float& weight = weights[n][i];
         expect_near(output.row(i)[n], weight, std::abs(weight) * 0x1p-7 * 0.63 + cancelled,
@@ -185,7 +189,9 @@ struct LinearChecks : Checker {
           return std::inner_product(x[r].begin(), x[r].end(), weights[part][n].begin(), 0.0);
         };
         const double wanted = gated ? dot(0) * sigmoid(dot(0)) * dot(1) : dot(0);
-        expect_near(whole[r][n], wanted + added[r][n], (gated ? 5e-3 : 2e-4) * std::max(1.0f, largest(weights[0][n])), "a linear layer");
+        expect_near(whole[r][n], wanted + added[r][n],
+                    (gated ? 5e-3 : 2e-4) * std::max(1.0f, largest(weights[0][n])),
+                    "a linear layer");
       }
     }
     for (int rows : {1, 2, 3, 4, 5, 6, 17}) {

@@ -62,7 +62,8 @@ struct RowChecks : Checker {
       std::vector<float> diagonal(kWidth * kWidth);
       for (int i = 0; i < kWidth; ++i) diagonal[i * (kWidth + 1)] = expert + 1;
       const StoredMatrix stored{std::as_bytes(std::span(diagonal)), Encoding::f32, kWidth};
-      experts.gate_up.push_back({runtime_, {stored, stored}, kWidth, layout_of(Encoding::f32), true});
+      experts.gate_up.push_back(
+          {runtime_, {stored, stored}, kWidth, layout_of(Encoding::f32), true});
       experts.down.push_back({runtime_, {stored}, kWidth, layout_of(Encoding::f32), false});
     }
     const Table x = exact_table(kRows, kWidth, 1.0f / 128);

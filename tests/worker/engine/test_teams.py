@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tiny_families import FAMILIES, HYBRID, save_family
 from tiny_models import VOCAB_SIZE
 
-from paddock.contract.engine_config import WEIGHT_FORMATS
 from paddock.affinity import Placement
+from paddock.contract.engine_config import WEIGHT_FORMATS
 from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B, random_backend, random_model
 from paddock.models.graph.cache import CacheSpec
 from paddock.worker import _kernels

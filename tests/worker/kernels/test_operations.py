@@ -151,7 +151,9 @@ def test_a_row_of_a_linear_layer_has_the_same_bits_in_any_batch(isa, weights):
         assert torch.equal(together.native(x[:rows]), expected[:rows])
 
 
-@pytest.mark.parametrize(("weights", "levels"), [("int8", 128), ("int6", 32), ("int5", 16), ("int4", 8)])
+@pytest.mark.parametrize(
+    ("weights", "levels"), [("int8", 128), ("int6", 32), ("int5", 16), ("int4", 8)]
+)
 def test_quantized_weights_beat_or_match_plain_rounding(weights, levels):
     torch.manual_seed(0)
     original = torch.randn(70, 320) * torch.logspace(-2, 2, 70)[:, None]

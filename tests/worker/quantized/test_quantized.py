@@ -19,12 +19,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paddock.contract.errors import PaddockError
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.files.gguf.layout import QUANTIZED_TYPES
-from paddock.models.files.stored import GGUF, StoredTensor
-from paddock.models.files.tensors import TensorIndex
-from paddock.models.graph.weights import Matrix, Weight
-from paddock.worker._kernels import Runtime, WordLayout, arrange_words, instruction_sets
-from paddock.worker.backends.weights import WeightReader
+from paddock.worker._kernels import Runtime, WordLayout, arrange_words
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=60).tolist()
 # Every layer is then 128 by 64, or 64 by 128.
@@ -236,7 +231,9 @@ def test_fp8_as_transformers_stores_it(tmp_path, square):
         shape = tensors[name].shape
         rows, columns = square or shape
         scales = (1 + torch.rand(-(-shape[0] // rows), -(-shape[1] // columns))) * 0.002
-        each = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
+        each = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[
+            : shape[0], : shape[1]
+        ]
         tensors[name] = (tensors[name] / each).clamp(-448, 448).to(torch.float8_e4m3fn)
         plain[name] = tensors[name].float() * each
         tensors |= {f"{name}_scale_inv": scales} if square else {f"{name}_scale": scales[0, 0]}

@@ -365,7 +365,8 @@ class RowSampler {
       }
     }
     const Candidates kept = find_nucleus({candidates_.get(), members}, wanted_);
-    for (const Candidate& one : kept) blocks_[one.token / kTokensAtOnce].mass += mass_of(one.weight);
+    for (const Candidate& one : kept)
+      blocks_[one.token / kTokensAtOnce].mass += mass_of(one.weight);
     return kept.back();
   }
 

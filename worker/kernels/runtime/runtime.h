@@ -44,7 +44,7 @@ struct Runtime {
   ThreadPool pool;
   std::deque<TeamMemory> teams;
   Arena cache, scratch;
-  Scratch<float> partials;  // of one layer's attention
+  Scratch<float> partials;                // of one layer's attention
   std::set<std::vector<uint16_t>> grids;  // of coded weights, so that all experts share one
 };
 

@@ -50,7 +50,7 @@ struct BlockForm {
   const char* name;
   Format format;
   int weights, bytes;
-  int lead = 0;                       // the bytes before its first whole word
+  int lead = 0;                        // the bytes before its first whole word
   int scales_at = 0, scale_bytes = 0;  // what goes into the header; it may wrap around
   int grid_entries = 0;
 };

@@ -120,8 +120,7 @@ std::vector<Matrix> Matrix::pack(Runtime& runtime, std::span<const MatrixSource>
     const int index = std::ranges::upper_bound(ends[team], chunk) - ends[team].begin();
     const Shard& shard = matrices[index].shards[team];
     const int own = chunk - (ends[team][index] - shard.panels);
-    matrices[index].fill(sources[index], shard.first_panel + own,
-                         shard.panel(own));
+    matrices[index].fill(sources[index], shard.first_panel + own, shard.panel(own));
   });
   return matrices;
 }
@@ -146,7 +145,8 @@ void Matrix::fill(const MatrixSource& source, int index, std::byte* panel) const
 }
 
 void Matrix::keep_order(Runtime& runtime, std::span<const int32_t> order) {
-  require(layout.format >= Format::int8 && inputs % kGroup == 0, "only whole groups of integers have an order");
+  require(layout.format >= Format::int8 && inputs % kGroup == 0,
+          "only whole groups of integers have an order");
   check_order(order, inputs);
   int32_t* kept = runtime.teams[0].weights.allocate<int32_t>(inputs);
   std::ranges::copy(order, kept);

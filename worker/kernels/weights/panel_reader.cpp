@@ -60,7 +60,8 @@ void PanelReader::widen(int first, FloatBlock& to) const {
   FloatBlock& floats = lanes_ == kLanes ? to : all;
   const int groups = groups_from(first);
   if (matrix_.holds_floats()) {
-    for (int at = 0; at < groups * kGroup; at += kGroup) widen_floats(first + at, floats.weights[at]);
+    for (int at = 0; at < groups * kGroup; at += kGroup)
+      widen_floats(first + at, floats.weights[at]);
   } else {
     alignas(64) std::byte block[kMostBlockBytes];
     pack(first, block);
@@ -156,7 +157,8 @@ void PanelReader::gather_header(const PanelWords& from, int groups, uint32_t* he
   std::fill_n(header, lines * kLanes, 0);
   for (int block = 0; block < groups * kGroup / form.weights; ++block) {
     for (int word = 0; word < words_of(form.scale_bytes); ++word) {
-      const uint32_t* __restrict scales = from.words[block * each + (form.scales_at / 4 + word) % each];
+      const uint32_t* __restrict scales =
+          from.words[block * each + (form.scales_at / 4 + word) % each];
       const int at = block * form.scale_bytes + 4 * word;
       uint32_t* __restrict line = header + at / 4 * kLanes;
       for (int lane = 0; lane < kLanes; ++lane) line[lane] |= (scales[lane] & mask) << at % 4 * 8;

@@ -22,7 +22,6 @@ inline RegBits dot_lane(RegBits sum, RegBits weights, const int8_t* inputs) {
 
 namespace paddock {
 
-constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
-    kKernelSet<LaneDot<true>, LaneDot<false>>;
+constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) = kKernelSet<LaneDot<true>, LaneDot<false>>;
 
 }  // namespace paddock

@@ -64,7 +64,8 @@ PADDOCK_INLINE void add_lines(Sum sum, const std::byte* input, size_t stride, Li
              rows[r / 2]);
     }
     PADDOCK_UNROLL for (int i = 0; i < kCount % 2 * 2; ++i) {
-      dot(sum(kCount - 1, reg), kInterleaved ? interleave(i, lines[0], lines[1]) : lines[i], broadcast_bits(input + 4 * i));
+      dot(sum(kCount - 1, reg), kInterleaved ? interleave(i, lines[0], lines[1]) : lines[i],
+          broadcast_bits(input + 4 * i));
     }
   }
 }
@@ -112,7 +113,8 @@ struct ByteMatrix : PlainDot {
     const auto bytes = [](RegBits weights) { return svreinterpret_u8(lanes(weights)); };
     assign(
         dots, PADDOCK_LAMBDA(int r, int) {
-          return Layout::by_row(r, kCount, PADDOCK_LAMBDA(int row) { return at.correction(row, first); });
+          return Layout::by_row(
+              r, kCount, PADDOCK_LAMBDA(int row) { return at.correction(row, first); });
         });
     PADDOCK_UNROLL for (int pair = 0; pair < kQuads / 2; ++pair) {
       const int quad = first + 2 * pair;
@@ -133,7 +135,8 @@ struct ByteMatrix : PlainDot {
 }  // namespace
 
 constinit const Upgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
-    .linear = with_integers<ByteMatrix, ByteMatrix>({{kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>}}),
+    .linear =
+        with_integers<ByteMatrix, ByteMatrix>({{kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>}}),
     .attention = kBf16Attention<RegisterMultiplier<Bf16Matrix>>};
 
 }  // namespace paddock

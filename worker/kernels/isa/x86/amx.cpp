@@ -24,7 +24,8 @@ class OnTiles {
 
   static void multiply(const LinearTask& task) { multiply_in_chunks<OnTiles>(task); }
 
-  OnTiles(const LinearTask& task, int rows) : layout_(*task.layout), reader_(*task.reader), registers_(rows) {}
+  OnTiles(const LinearTask& task, int rows)
+      : layout_(*task.layout), reader_(*task.reader), registers_(rows) {}
 
   void multiply_rows(int, int panels, Tile tile) {
     const int groups = 2 * tile.slabs;
@@ -55,7 +56,8 @@ class OnTiles {
       unpack(group + kLead);
       if (group < 0) continue;
       if (group % kBlockGroups == 0) {
-        for (int line = 0; line < layout_.header_lines; ++line) tile.prefetch<kPanels, kLineBytes>();
+        for (int line = 0; line < layout_.header_lines; ++line)
+          tile.prefetch<kPanels, kLineBytes>();
       }
       tile.prefetch<kPanels, group_bytes(kWeights)>();
       registers_.add<true>(tile.input + group * TileRegisters::kRowBytes, tile.input_stride,

@@ -39,7 +39,8 @@ class LevelScaler {
     // With fifteen bits the next product is exact, so a level of zero stays zero.
     scale_ = (Reg)((RegBits)(load_reg(block.steps[part]) * kNudge) & 0xFFFFFE00);
     start_ = scale_ * -(kPower + kInfo.zero);
-    if constexpr (kInfo.has_offsets) add_product(start_, load_reg(block.offsets[part]), kNudge - Reg{});
+    if constexpr (kInfo.has_offsets)
+      add_product(start_, load_reg(block.offsets[part]), kNudge - Reg{});
   }
 
   PADDOCK_INLINE void write_pairs(RegBits quad, RegBits* lines) const {
@@ -68,8 +69,8 @@ template <Format kFormat>
 PADDOCK_INLINE void unpack_group(const std::byte* values, const UnpackedBlock& read, int group,
                                  RegBits* lines) {
   if constexpr (kFormat == Format::f16 || kFormat == Format::fp8) {
-    const Reg factor =
-        kFormat == Format::f16 ? kNudge - Reg{} : load_reg(read.steps[group]) * (kFp8Factor * kNudge);
+    const Reg factor = kFormat == Format::f16 ? kNudge - Reg{}
+                                              : load_reg(read.steps[group]) * (kFp8Factor * kNudge);
     const auto weights = PADDOCK_LAMBDA(int input) {
       if (kFormat == Format::fp8) return read_fp8(values, input, 0) * factor;
       return widen_f16(reinterpret_cast<const uint16_t*>(values) + input * kLanes) * factor;

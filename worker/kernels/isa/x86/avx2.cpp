@@ -13,6 +13,7 @@ inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
 
 }  // namespace
 
-constinit const KernelSet kAvx2 = kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>;
+constinit const KernelSet kAvx2 =
+    kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>;
 
 }  // namespace paddock

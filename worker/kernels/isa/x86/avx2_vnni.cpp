@@ -11,6 +11,7 @@ inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
 
 }  // namespace
 
-constinit const Upgrade kAvx2Vnni = {.linear = with_integers<ByteDot<dot_bytes>, ByteDot<dot_bytes>>()};
+constinit const Upgrade kAvx2Vnni = {.linear =
+                                         with_integers<ByteDot<dot_bytes>, ByteDot<dot_bytes>>()};
 
 }  // namespace paddock

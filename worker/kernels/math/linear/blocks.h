@@ -1,5 +1,5 @@
 // Linear layers on weights that have headers. Each block's scales are read once, into the L1 cache,
-// and then all the rows go by. Their f32 sums stay in memory from group to group.
+// and then all the rows go by.
 #pragma once
 
 #include "math/linear/tiling.h"
@@ -39,10 +39,10 @@ struct BlockTile {
 };
 
 // Calls multiply<rows, width>(tile) across the panels: at full width, and any that are left alone.
-template <bool kHasRest, class Multiply>
+template <int (*kWidthFor)(int rows), bool kHasRest, class Multiply>
 PADDOCK_INLINE void across_panels(int rows, int panels, BlockTile tile, Multiply multiply) {
   with_rows(rows, [&]<int kCount>() {
-    constexpr int kWidth = tile_width(kCount);
+    constexpr int kWidth = kWidthFor(kCount);
     for (; panels >= kWidth; panels -= kWidth, tile.skip_panels(kWidth)) {
       multiply.template operator()<kCount, kWidth>(tile);
     }
@@ -66,6 +66,7 @@ PADDOCK_INLINE void put_in_rows(float* sums, int rows, int panels) {
 }
 
 // A Product has kInputSlabBytes, Layout, and these:
+//   width(rows)                                       of a tile, in panels
 //   unpacks(rows, rows of the shortest tile, panels)  or else it reads the values where they lie
 //   arrange(block, groups)                            once it is unpacked
 //   multiply_tile(rows, panels, is unpacked, tile)
@@ -104,7 +105,7 @@ void multiply_blocks(const LinearTask& task) {
         tile.values = block + layout.header_lines * kLineBytes;
       }
       // A lone tile that reads the values in place fetches just ahead of itself.
-      const size_t distance = tiles == 1 && !unpacks ? kLookAhead / tile_width(rows)
+      const size_t distance = tiles == 1 && !unpacks ? kLookAhead / Product::width(rows)
                                                      : bytes_of(layout, tile.groups / 2);
       tile.ahead = is_last && task.next ? reinterpret_cast<uintptr_t>(task.next)
                                         : reinterpret_cast<uintptr_t>(block) + distance;

@@ -110,8 +110,8 @@ struct WordDot : PlainDot {
 };
 
 // For an instruction that multiplies bytes and adds neighbours to 16 bits. A part's products of
-// narrow levels fit there once they are corrected, so the sums start from their corrections, and may
-// wrap on the way.
+// narrow levels fit there once they are corrected, so the sums start from their corrections, and
+// may wrap on the way.
 template <RegBits (*kMultiplyBytes)(RegBits, RegBits), RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct NarrowDot : PlainDot {
   static constexpr Correction kCorrection = Correction::in_halves;

@@ -13,13 +13,14 @@ struct Fp8Linear {
   static constexpr auto kPrepare = nullptr;
   static constexpr auto multiply = multiply_blocks<Fp8Linear>;
 
+  static constexpr auto width = tile_width;
   static bool unpacks(int, int, int) { return false; }
   static void arrange(UnpackedBlock&, int) {}
 
   static void multiply_tile(int rows, int panels, bool, const BlockTile& tile) {
-    across_panels<true>(rows, panels, tile, []<int kCount, int kWidth>(const BlockTile& own) {
-      multiply_block<kCount, kWidth>(own);
-    });
+    across_panels<tile_width, true>(
+        rows, panels, tile,
+        []<int kCount, int kWidth>(const BlockTile& own) { multiply_block<kCount, kWidth>(own); });
   }
 
   template <int kCount, int kWidth>
@@ -33,7 +34,8 @@ struct Fp8Linear {
         PADDOCK_UNROLL for (int which = 0; which < 2; ++which) {
           accumulate(
               dots, input++, tile.input_stride / sizeof(float), PADDOCK_LAMBDA(int v) {
-                PADDOCK_EACH_REG(read_fp8(tile.values + v * tile.value_stride, which, i * kRegLanes));
+                PADDOCK_EACH_REG(
+                    read_fp8(tile.values + v * tile.value_stride, which, i * kRegLanes));
               });
           forget(tile.values);
         }

@@ -20,7 +20,13 @@ PADDOCK_INLINE Reg add_part(Reg sum, RegBits dots, Reg steps, Reg input_scales) 
   }
 }
 
-// The registers hold one part's integers. kLines is any format that has such lines.
+// With 512 bits, a tile of half the width that keeps its f32 sums in registers too is 15% faster.
+constexpr int integer_tile_width(int rows) {
+  return tile_width(kAccumulators >= 24 ? 2 * rows : rows);
+}
+
+// The registers hold one part's integers, and the sums if there is room. kLines is any format that
+// has such lines.
 template <class Dot, int kParts, bool kHasOffsets, Format kLines, bool kArranged, int kCount,
           int kWidth>
 __attribute__((noinline)) void multiply_block(const BlockTile& given) {
@@ -28,10 +34,13 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
   using SumLayout = typename Dot::Layout;
   constexpr int kQuads = kGroupQuads / kParts, kWide = kWidth * kRegs;
   constexpr bool kIsFull = kFewRegisters || kCount * kWide > 8;
+  constexpr bool kHoldsSums = 2 * kCount * kWidth <= kAccumulators;
   BlockTile tile = given;
   Operands<Group, Levels<kLines, kIsFull>, kArranged> at{
       {tile.values, tile.value_stride}, tile.input, tile.input_stride};
   const float* steps = tile.scales->steps[0];
+  Vec held[kCount][kWidth];
+  if constexpr (kHoldsSums) load_tile(held, tile.sums, kSlab);
   PADDOCK_KEEP_LOOP for (int group = 0; group < tile.groups; ++group) {
     tile.prefetch<kWidth>();
     PADDOCK_UNROLL for (int part = 0; part < kParts; ++part, steps += kLanes) {
@@ -44,23 +53,27 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
         const Reg offset = kHasOffsets ? load_reg(own + 2 * kBlockGroups * kLanes) : Reg{};
         PADDOCK_UNROLL for (int r = 0; r < kCount; ++r) {
           float* place = tile.sums + r * kSlab + reg * kRegLanes;
-          Reg sum = add_part<Dot::kCorrection>(
-              load_reg(place), dots[r][reg], SumLayout::by_output(r, kCount, step),
-              SumLayout::by_row(r, kCount, PADDOCK_LAMBDA(int i) { return at.row(i).scale - Reg{}; }));
+          Reg& sum = held[r][reg / kRegs].reg[reg % kRegs];
+          sum = add_part<Dot::kCorrection>(
+              kHoldsSums ? sum : load_reg(place), dots[r][reg],
+              SumLayout::by_output(r, kCount, step),
+              SumLayout::by_row(
+                  r, kCount, PADDOCK_LAMBDA(int i) { return at.row(i).scale - Reg{}; }));
           if constexpr (kHasOffsets) {
             const auto total = PADDOCK_LAMBDA(int i) { return at.row(i).totals[part] - Reg{}; };
             add_product(sum, SumLayout::by_output(r, kCount, offset),
                         SumLayout::by_row(r, kCount, total));
           }
-          store_reg(place, sum);
+          if constexpr (!kHoldsSums) store_reg(place, sum);
         }
       }
       // Or the compiler would try to keep the sums.
-      if (kIsFull || part == kParts - 1) asm volatile("" : : "r"(tile.sums) : "memory");
+      if constexpr (!kHoldsSums) asm volatile("" : : "r"(tile.sums) : "memory");
     }
     at.input += sizeof(Group);
     at.lines += group_bytes(kLines);
   }
+  if constexpr (kHoldsSums) store_tile(tile.sums, kSlab, held);
 }
 
 template <class Dot, Format kFormat>
@@ -72,14 +85,16 @@ struct Quantized {
   static constexpr int kRows = kTileRows;
   static constexpr int kInputSlabBytes =
       kSlab / kGroup * sizeof(InputGroup<Value, kInfo.parts, kInfo.has_offsets>);
-  static constexpr auto kPrepare = quantize_inputs<Value, kInfo.parts, kInfo.has_offsets,
-                                                   Dot::kIsSigned ? 0 : kInfo.zero, Dot::kCorrection>;
+  static constexpr auto kPrepare = quantize_inputs < Value, kInfo.parts, kInfo.has_offsets,
+                        Dot::kIsSigned ? 0 : kInfo.zero, Dot::kCorrection > ;
   static constexpr auto multiply = multiply_blocks<Quantized>;
+
+  static constexpr auto width = integer_tile_width;
 
   // Each format has kernels for whole tiles only, which keeps their number down.
   static bool unpacks(int rows, int shortest, int panels) {
     if (kFormat == Format::int8 && !Dot::kArranges) return false;
-    return kIsCoded || rows >= Dot::kRowsToUnpack || (rows > 1 && panels % tile_width(shortest));
+    return kIsCoded || rows >= Dot::kRowsToUnpack || (rows > 1 && panels % width(shortest));
   }
 
   static void arrange(UnpackedBlock& block, int groups) {
@@ -106,9 +121,11 @@ struct Quantized {
   template <Format kLines, bool kArranged>
   static PADDOCK_INLINE void read(int rows, int panels, const BlockTile& tile) {
     constexpr bool kHasRest = kLines == Format::int8 && kArranged == Dot::kArranges;
-    across_panels<kHasRest>(rows, panels, tile, []<int kCount, int kWidth>(const BlockTile& own) {
-      multiply_block<Dot, kInfo.parts, kInfo.has_offsets, kLines, kArranged, kCount, kWidth>(own);
-    });
+    across_panels<integer_tile_width, kHasRest>(
+        rows, panels, tile, []<int kCount, int kWidth>(const BlockTile& own) {
+          multiply_block<Dot, kInfo.parts, kInfo.has_offsets, kLines, kArranged, kCount, kWidth>(
+              own);
+        });
   }
 };
 

@@ -67,9 +67,9 @@ inline void finish_row(const LinearTask& task, const float* sums, int row) {
                      : load(sums + i);
   };
   for (int i = 0; i < output_count(task); i += kLanes) {
-    Vec value = task.gated ? activate(task.activation, biased(2 * i), biased(2 * i + kLanes))
+    Vec value = task.gated   ? activate(task.activation, biased(2 * i), biased(2 * i + kLanes))
                 : task.is_up ? activate(task.activation, load(task.output + start + i), biased(i))
-                           : activate(task.activation, biased(i));
+                             : activate(task.activation, biased(i));
     if (task.residual) value = value + load(task.residual + start + i);
     store(task.output + start + i, value);
   }

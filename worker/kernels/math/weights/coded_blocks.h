@@ -57,8 +57,8 @@ PADDOCK_INLINE void look_up_entries(const uint16_t* __restrict grid, RegWords (&
 }
 
 // The other types index a grid. An entry has a nibble for each input of a quad, in the order 0, 2,
-// 1, 3. It holds three bits for one quad, or two for each of two. With the weight's sign above them,
-// those are an index into the type's kLevels.
+// 1, 3. It holds three bits for one quad, or two for each of two. With the weight's sign above
+// them, those are an index into the type's kLevels.
 //
 // A Code also has kEncoding, kQuads for an entry, and these functions:
 // index(block, group, entry), signs(block, group, eighth), unit(block), scale(block, part).

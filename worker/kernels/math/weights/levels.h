@@ -1,8 +1,8 @@
 // Where a group's values lie in its lines, at any width.
 //
-// Byte i of a lane has input i of some quads. As many levels as fit lie whole, from the low bits up,
-// and go through the lines in turn. The top bits that are left make up the last quads. That takes
-// fewer operations to read than planes of high bits do.
+// Byte i of a lane has input i of some quads. As many levels as fit lie whole, from the low bits
+// up, and go through the lines in turn. The top bits that are left make up the last quads. That
+// takes fewer operations to read than planes of high bits do.
 #pragma once
 
 #include "math/weights/block_reading.h"
@@ -80,9 +80,9 @@ struct Levels {
       const BitRun run = kBitRuns<kBits>.of_quad[quad][i];
       const int mask = ((1 << run.width) - 1) << run.to;
       if (!mask) continue;
-      levels |= fields.word(run.line) >> (run.from - run.to) &
-                (kSparesRegisters ? broadcast_bits(masks + 4 * mask)
-                                  : RegBits{} + mask * kOneInEachByte);
+      levels |=
+          fields.word(run.line) >> (run.from - run.to) &
+          (kSparesRegisters ? broadcast_bits(masks + 4 * mask) : RegBits{} + mask * kOneInEachByte);
     }
     if constexpr (kLooksUp) return (*reinterpret_cast<const LookUpTable*>(table))[levels];
     return levels;

@@ -173,9 +173,9 @@ struct Best {
 };
 
 // How many levels past the lowest and the highest a group's ends are put, to be cut off there.
-constexpr float kOverhangs[][2] = {{0, 0},        {0.3f, 0.3f},  {-0.3f, -0.3f}, {0.35f, -0.2f},
-                                   {-0.2f, 0.35f}, {0.6f, 0.05f}, {0.05f, 0.6f},  {-0.55f, 0},
-                                   {0, -0.55f}};
+constexpr float kOverhangs[][2] = {{0, 0},         {0.3f, 0.3f},   {-0.3f, -0.3f},
+                                   {0.35f, -0.2f}, {-0.2f, 0.35f}, {0.6f, 0.05f},
+                                   {0.05f, 0.6f},  {-0.55f, 0},    {0, -0.55f}};
 
 // Q4_K and Q5_K.
 template <int kBits>

@@ -54,8 +54,9 @@ void widen(const Layout& layout, const std::byte* block, int groups, FloatBlock&
       const Reg offset = info.has_offsets ? load_reg(from.offsets[part] + lane) : Reg{};
       PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
         const Reg level =
-            is_fp8 ? read_fp8(block + (layout.header_lines + quad) * kLineBytes, i, lane) * kFp8Factor
-                   : to_floats((load_bits(from.quads[quad] + lane) >> 8 * i & 255) - info.zero);
+            is_fp8
+                ? read_fp8(block + (layout.header_lines + quad) * kLineBytes, i, lane) * kFp8Factor
+                : to_floats((load_bits(from.quads[quad] + lane) >> 8 * i & 255) - info.zero);
         store_reg(to.weights[4 * quad + i] + lane, level * step + offset);
       }
     }

@@ -32,8 +32,8 @@ void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
     const Matrix& up = experts.up.empty() ? gate_up : experts.up[expert];
     require(gate_up.gated == experts.up.empty() && gate_up.inputs == grouped_->width &&
                 gate_up.outputs == inner_->width && up.gated == gate_up.gated &&
-                up.inputs == gate_up.inputs && up.outputs == gate_up.outputs && !down.gated && down.inputs == inner_->width &&
-                down.outputs == grouped_->width,
+                up.inputs == gate_up.inputs && up.outputs == gate_up.outputs && !down.gated &&
+                down.inputs == inner_->width && down.outputs == grouped_->width,
             "the experts' shapes differ");
   }
 }
@@ -49,7 +49,8 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
   const LayerInput& outer = inputs.add(input, experts.gate_up[0], orders_input ? places : max_rows);
   const LayerInput* up = is_apart ? &inputs.add(input, experts.up[0], places) : nullptr;
   const LayerInput& inner = inputs.add(*inner_, experts.down[0], places);
-  Layer& layer = layers_.emplace_back(Layer{experts, &outer, up, &inner, orders_input, orders_inner});
+  Layer& layer =
+      layers_.emplace_back(Layer{experts, &outer, up, &inner, orders_input, orders_inner});
   layer.after_gate_up.open(input, *inner_, kGroup);
   if (inner.is_prepared() && !layer.orders_inner) {
     layer.after_gate_up.try_to_add(inner.step(experts.down[0]));

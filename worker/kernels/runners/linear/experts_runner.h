@@ -11,9 +11,9 @@ namespace paddock {
 struct Experts {
   std::vector<Matrix> gate_up, down;
   Activation activation;
-  int active;                 // how many experts a row goes through
-  bool renormalize;           // whether their shares add up to one, or those of all experts do
-  std::vector<float> scales;  // one more factor for each expert's share, or none
+  int active;                   // how many experts a row goes through
+  bool renormalize;             // whether their shares add up to one, or those of all experts do
+  std::vector<float> scales;    // one more factor for each expert's share, or none
   std::vector<Matrix> up = {};  // if it differs from the gate in layout; gate_up is then the gate
 };
 

@@ -61,7 +61,8 @@ InputRows LayerInput::rows(int team) const {
 
 const LayerInput& LayerInputs::add(const Buffer& source, const Matrix& weights, int max_rows) {
   is_allocated_ = false;
-  const LinearKernel& kernel = runtime_.kernels.linear.by_format[static_cast<int>(weights.layout.format)];
+  const LinearKernel& kernel =
+      runtime_.kernels.linear.by_format[static_cast<int>(weights.layout.format)];
   return inputs_.emplace_back(kernel, source, weights, max_rows);
 }
 

@@ -19,7 +19,8 @@ constexpr int kMostRowShares = 4, kFewestSharedRows = 48;
 // changes a bit.
 class PieceRunner {
  public:
-  PieceRunner(const LinearOperands& operands, const BlockReader& reader, const Matrix& weights, int team, Epilogue& after)
+  PieceRunner(const LinearOperands& operands, const BlockReader& reader, const Matrix& weights,
+              int team, Epilogue& after)
       : operands_(operands),
         kernel_(operands.input->kernel),
         weights_(weights),
@@ -40,9 +41,9 @@ class PieceRunner {
   void run(const Piece& piece) {
     const auto [_, first_row, end_row] = piece.rows;
     const bool is_one_tile = end_row - first_row <= kernel_.tile_rows;
-    const bool is_cached = is_one_tile || size_t{1} * (end_row - first_row) * weights_.slabs *
-                                                  kernel_.input_slab_bytes <=
-                                              kBandBytes;
+    const bool is_cached =
+        is_one_tile ||
+        size_t{1} * (end_row - first_row) * weights_.slabs * kernel_.input_slab_bytes <= kBandBytes;
     // An expert's rows lie apart.
     gathers_bands_ = operands_.input_rows && !is_cached;
     if (operands_.input_rows && is_cached) gather(first_row, end_row, 0, weights_.slabs);
@@ -98,8 +99,7 @@ class PieceRunner {
       for (int row_lot = 0; row_lot < row_lots; ++row_lot) {
         const int tile = task_.tiles_before = tiles * row_lot / row_lots;
         const int row = first_row + tile * tile_rows;
-        const int end =
-            std::min(end_row, first_row + tiles * (row_lot + 1) / row_lots * tile_rows);
+        const int end = std::min(end_row, first_row + tiles * (row_lot + 1) / row_lots * tile_rows);
         take_rows(row, end, slab, end_slab);
         for_each_column(first_panel, end_panel, [&](int panel, int count) {
           const int column = panel / kStreams - first_panel / kStreams;
@@ -153,7 +153,8 @@ class PieceRunner {
     if (traced_) {
       traced_->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
       for (int i = 0; i < count; ++i) {
-        traced_->read(false, task_.weights + i * task_.panel_stride, bytes_of(weights_.layout, task_.slabs));
+        traced_->read(false, task_.weights + i * task_.panel_stride,
+                      bytes_of(weights_.layout, task_.slabs));
       }
     }
   }
@@ -190,7 +191,7 @@ void LinearRunner::run(const LinearOperands& operands, const Matrix& weights, in
   WeightedRows shares[kMostRowShares];
   for (int share = 0; share < sharing; ++share) {
     shares[share] = {&weights, tiles * share / sharing * tile_rows,
-                    std::min(rows, tiles * (share + 1) / sharing * tile_rows)};
+                     std::min(rows, tiles * (share + 1) / sharing * tile_rows)};
   }
   before.start(runtime_.pool, rows);
   run("linear", operands, std::span(shares, sharing), before, after);

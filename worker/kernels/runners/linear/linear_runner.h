@@ -12,7 +12,7 @@ struct LinearOperands {
   const float* residual;
   Buffer output;
   const int* input_rows = nullptr;  // for each row of the output, if it is not the same row
-  bool is_up = false;  // as in LinearTask
+  bool is_up = false;               // as in LinearTask
 };
 
 class LinearRunner {
