@@ -48,6 +48,7 @@ class Weight:
 # An exact matrix is small and decides much, like a router, so it is never quantized. Embedding and
 # output layers suffer most from rounding, so they keep at least 6 bits.
 Role = Literal["layer", "vocabulary", "exact"]
+_UNCHOSEN = Layout("f32")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Matrix:
     role: Role = "layer"
     is_gated: bool = False
     # In memory. `choose_formats` sets these.
-    layout: Layout = Layout("f32")
+    layout: Layout = _UNCHOSEN
     has_order: bool = False  # of its inputs, as GPTQ may have
 
     @property

@@ -173,16 +173,16 @@ def test_a_steps_work_comes_from_the_graph(models):
     ("config", "wishes", "hint"),
     [
         ({}, {"memory": 12 * GIB}, "--weights int8"),
-        ({}, {"memory": 8 * GIB}, "--weights int4"),
+        ({}, {"memory": 8 * GIB}, "--weights int5"),
         (
             {"max_model_len": 131072},
             {"memory": 25 * GIB},
-            "--weights int4, or with --max-model-len (32768|65536)",
+            "--weights int6, or with --max-model-len (32768|65536)",
         ),
         (
             {"max_model_len": 131072},
             {"memory": 10 * GIB},
-            "--weights int4 and --max-model-len 16384",
+            "--weights int6 and --max-model-len 8192",
         ),
         ({"weights": "int4"}, {"memory": 22 * GIB, "workers": 4}, "--workers 3"),
         ({"weights": "int4"}, {"memory": 20 * GIB, "kv_bytes": 20 * GIB}, "no --kv-cache-size"),

@@ -142,7 +142,7 @@ def test_nvfp4_is_multiplied_by_its_factors(converted, tmp_path, family):
     expected = scores(write_gguf(tmp_path / "plain.gguf", values, plain))
     assert np.abs(scores(file) - expected).max() < 1e-3
     assert np.abs(scores(file, "int4") - expected).mean() < 0.03
-    packed[f"{stem}scale"] = np.ones(7, np.float32)
+    packed[f"{stem}scale"] = np.ones(99, np.float32)
     with pytest.raises(PaddockError, match="is not one f32 for each matrix"):
         opened(write_gguf(tmp_path / "wrong.gguf", values, packed))
 

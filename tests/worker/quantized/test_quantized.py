@@ -242,7 +242,7 @@ def test_fp8_as_transformers_stores_it(tmp_path, square):
     assert_follows(tmp_path, plain, "int8" if is_odd else "fp8", "groups of 48" * is_odd)
     if square == (32, 64):
         wrong = {"quant_method": "fp8", "weight_block_size": [48, 48]}
-        with pytest.raises(PaddockError, match="weight_scale_inv is .* does not fit"):
+        with pytest.raises(PaddockError, match=r"weight_scale_inv is .* does not fit"):
             Checkpoint.open(copy_model(tmp_path, tmp_path / "bad", quantization_config=wrong))
 
 
