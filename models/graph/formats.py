@@ -104,5 +104,5 @@ def _joined(op: ops.Linear, runs: list[Matrix], rows: Node) -> Node:
         for run, activation in zip(runs, activations, strict=True)
     )
     if op.matrix.is_gated:
-        return pointwise("multiply", *results)
+        return pointwise("multiply", results[0], results[1])
     return Node(ops.Columns(tuple((0, one.width) for one in results)), op.matrix.outputs, results)

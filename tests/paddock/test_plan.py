@@ -59,7 +59,7 @@ def test_a_config_is_enough_to_plan_for_a_model(machine, tiny_model, tmp_path):
     ]
     result = run_paddock("plan", tmp_path, "--sysroot", machine, "--memory-nodes", "hbm")
     assert_one_line_error(
-        result, "not enough memory", "63.3 GiB of weights", "node 2-3", "fit with --weights int5"
+        result, "not enough memory", "63.3 GiB of weights", "node 2-3", "fit with --weights int6"
     )
 
 

@@ -31,7 +31,9 @@ def assert_planned(path, weights, kv_cache_dtype="auto", budget=2048):
     weights = model.stored_format if weights == "auto" else weights
     changes = {"weights": weights, "kv_cache_dtype": kv_cache_dtype, "max_model_len": 512}
     changes |= {"max_num_batched_tokens": budget, "blocks": 2048}
-    if weights.startswith("int"):  # a worker may step down, so the plan is for the widest rounded inputs
+    if weights.startswith(
+        "int"
+    ):  # a worker may step down, so the plan is for the widest rounded inputs
         changes["instruction_set"] = "portable"
     footprint, engine = Footprint([model], replace(SMALL, **changes)), make_engine(path, **changes)
     run(engine, [make_request(1, TOKENS[:9])])
