@@ -1,13 +1,14 @@
 """What a GGUF file weighs by its own header, and what it takes in a worker."""
 
+import gc
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gguf
 import psutil
-from steps import make_engine
+from loading import time_loading
+from steps import make_engine, unpin
 
 from paddock.contract.requests import EngineRequest, Generate
 from paddock.models.checkpoint import Checkpoint
@@ -40,12 +41,18 @@ def memory_and_load(file: Path) -> tuple[float, float]:
 
 
 def _load(file: Path) -> tuple[int, float]:
-    """All that a fresh process gains by an engine with next to no cache, after one step."""
+    """What a second engine adds, after one step and with next to no KV cache; and a later load.
+
+    The first pays for what a process needs once, which would weigh on a file of a few layers.
+    """
     path = locate(str(file))
-    weights = Checkpoint.open(path).stored_format
-    before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    engine = make_engine(path, weights, 16)
-    seconds = time.perf_counter() - started
-    engine.add(EngineRequest(0, [0], Generate(1)))
-    engine.step()
-    return psutil.Process().memory_info().rss - before, seconds
+    weights, engines, resident = Checkpoint.open(path).stored_format, [], []
+    for _ in range(2):
+        engines.append(make_engine(path, weights, 16))
+        engines[-1].add(EngineRequest(0, [0], Generate(1)))
+        engines[-1].step()
+        resident.append(psutil.Process().memory_info().rss)
+        unpin()
+    engines.clear()
+    gc.collect()
+    return resident[1] - resident[0], time_loading(path, weights)

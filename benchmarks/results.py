@@ -118,7 +118,8 @@ def draw(cells: list[Cell], path: Path) -> None:
         axes.set_title(title)
         axes.set_xticks(range(len(kinds)), kinds, fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("Paddock's speed over the better of\nik_llama.cpp and llama.cpp")
+    peers = {name.removesuffix("-rtr") for cell in cells for name in cell.rounds} - {PADDOCK}
+    panels[0].set_ylabel(f"Paddock's speed over the best of\n{' and '.join(sorted(peers))}")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
