@@ -12,7 +12,7 @@ WEIGHT_FORMATS = "bf16", "f16", "f32", "int8", "int6", "int5", "int4"
 _WEIGHTS = "auto", *WEIGHT_FORMATS
 BlockSize = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
 _Weights = Annotated[str, one_of(_WEIGHTS), _DTYPES, Metavar("|".join(_WEIGHTS))]
-_KvFormat = Annotated[Literal["auto", "f16", "bf16", "f32", "int8"], _DTYPES]
+_KvFormat = Annotated[Literal["auto", "f16", "bf16", "f32", "int8", "int4"], _DTYPES]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from paddock.models.graph.ops import Convolution, DeltaRule, KvLayer, Recurrent
 # A recurrent model has room for this many states, and one more for so many tokens of its cache.
 LEAST_STATES = 8
 TOKENS_PER_STATE = 1024
-_VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
+_VALUE_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8, "int4": 4}
 # Each group costs every step a table for each sequence.
 _MOST_GROUPS = 16
 
@@ -114,8 +114,9 @@ def padded(size: int, multiple: int) -> int:
 
 
 def _bytes_per_token(layer: KvLayer, kv_format: str) -> int:
-    """Each head is padded to whole vectors of 16, and in int8 has an f32 scale."""
-    head = padded(layer.head_size, 16) * _VALUE_BYTES[kv_format] + 4 * (kv_format == "int8")
+    """Each head is padded to whole vectors of 16, and in integers has an f32 scale."""
+    bits = _VALUE_BITS[kv_format]
+    head = padded(layer.head_size, 16) * bits // 8 + 4 * (bits < 16)
     return 2 * layer.heads * head
 
 

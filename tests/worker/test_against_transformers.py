@@ -51,6 +51,7 @@ def test_real_model(real_model, real_prose, backend):
         ({"weights": "int4"}, 0.6),
         ({"kv_cache_dtype": "bf16"}, 0.04),
         ({"kv_cache_dtype": "int8"}, 0.1),
+        ({"kv_cache_dtype": "int4"}, 0.6),
     ],
 )
 def test_real_model_in_smaller_formats(real_model, real_prose, formats, most):

@@ -33,7 +33,7 @@ class OneDevice(TorchFunctionMode):
 def test_every_tensor_is_on_the_device(tmp_path, family):
     folder = save_family(tmp_path, family)
     engine = make_engine(
-        folder, backend="torch", device="meta", kv_cache_dtype="int8", max_model_len=64
+        folder, backend="torch", device="meta", kv_cache_dtype="int4", max_model_len=64
     )
     groups = len(engine.backend.store.spec.windows)
     segments = [

@@ -49,7 +49,7 @@ def assert_planned(path, weights, kv_cache_dtype="auto", budget=2048):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("weights", "kv", "budget"),
-    [("bf16", "f16", 256), ("f32", "f32", 2048), ("int8", "int8", 2048), ("int4", "bf16", 2048)],
+    [("bf16", "f16", 256), ("f32", "f32", 2048), ("int8", "int8", 2048), ("int4", "int4", 2048)],
 )
 def test_every_family_in_every_format(saved, family, weights, kv, budget):
     assert_planned(saved(family), weights, kv, budget)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from paddock.models.graph.cache import CacheSpec
 from paddock.models.graph.ops import Attention
 from paddock.worker.backends.interface import Given, Segment
+from paddock.worker.backends.torch_levels import LevelCache, Slots
 from paddock.worker.cache.kv_store import KvStore
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -99,8 +100,29 @@ def _padded(lines: list[NDArray[np.int64]]) -> NDArray[np.int64]:
     return table
 
 
+class _FloatCache:
+    def __init__(
+        self, pages: Tensor, kv_format: str, block_size: int, heads: int, head_size: int
+    ) -> None:
+        values = pages.view(DTYPES[kv_format])[:, : block_size * heads * head_size]
+        self._values = torch.unflatten(values, 1, (block_size, heads, -1))
+
+    def turn(self, heads: Tensor) -> Tensor:
+        return heads
+
+    turn_back = turn
+
+    def write(self, slots: Slots, heads: Tensor) -> None:
+        if self._values.dtype == torch.float16:
+            heads = heads.clamp(-_F16_MAX, _F16_MAX)
+        self._values[slots] = heads.to(self._values.dtype)
+
+    def read(self, slots: Slots) -> Tensor:
+        return self._values[slots]
+
+
 class PagedAttention:
-    """One layer's keys and values, by slot and head. In int8, each head of a token has a scale."""
+    """One layer's keys and values, by slot and head."""
 
     def __init__(
         self, op: Attention, sinks: Sequence[float], store: KvStore, dtype: torch.dtype
@@ -109,12 +131,8 @@ class PagedAttention:
         spec, layer, [pages] = store.spec, op.cache, store.layer(op.cache).arrays
         self._kv_heads, self._head_size, self._window = layer.heads, layer.head_size, layer.window
         self._group, self._block_size = spec.places[layer].group, spec.block_size
-        shape, self._scales = (spec.block_size, 2 * layer.heads), None
-        values = pages.view(DTYPES.get(spec.format, torch.int8))
-        self._values = values[:, : shape[0] * shape[1] * layer.head_size].unflatten(1, (*shape, -1))
-        if spec.format == "int8":
-            scales = pages.view(torch.float32)[:, -shape[0] * shape[1] :]
-            self._scales = scales.unflatten(1, (*shape, 1))
+        kind = _FloatCache if spec.format in DTYPES else LevelCache
+        self._cache = kind(pages, spec.format, spec.block_size, 2 * layer.heads, layer.head_size)
         self._dtype, self._scale = dtype, op.scale
         self._slopes, self._sinks = (
             torch.tensor(given).to(pages.device).view(layer.heads, -1, 1, 1) if given else None
@@ -125,30 +143,20 @@ class PagedAttention:
         """Beyond `width`, a row has keys and values to store."""
         heads, count = rows.reshape(len(rows), -1, self._head_size), width // self._head_size
         if width < rows.shape[1]:
-            self._write(self._place(batch.new_slots[self._group]), heads[:, count:])
-        mixed = rows.new_empty(len(rows), width)
+            self._cache.write(self._place(batch.new_slots[self._group]), heads[:, count:])
+        queries = self._cache.turn(heads[:, :count])
+        mixed = queries.new_empty(queries.shape)
         for bucket in batch.buckets:
-            mixed[bucket.rows] = self._attend(heads[:, :count][bucket.rows], bucket)
-        return mixed
+            mixed[bucket.rows] = self._attend(queries[bucket.rows], bucket)
+        return self._cache.turn_back(mixed).flatten(1)
 
-    def _place(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def _place(self, slots: Tensor) -> Slots:
         return slots // self._block_size, slots % self._block_size
-
-    def _write(self, slots: tuple[Tensor, Tensor], fresh: Tensor) -> None:
-        if self._scales is not None:
-            peaks = fresh.abs().amax(-1, keepdim=True)
-            self._scales[slots] = peaks / 127
-            fresh = (fresh * (torch.full_like(peaks, 127) / peaks.clamp(min=1e-30))).round()
-        elif self._values.dtype == torch.float16:
-            fresh = fresh.clamp(-_F16_MAX, _F16_MAX)
-        self._values[slots] = fresh.to(self._values.dtype)
 
     def _attend(self, queries: Tensor, bucket: Bucket) -> Tensor:
         """The query heads of one KV head are laid end to end, so that it is not repeated."""
         runs, tokens, heads, size = queries.shape
-        stored = self._values[slots := self._place(bucket.slots[..., self._group])]
-        if self._scales is not None:
-            stored = stored * self._scales[slots]
+        stored = self._cache.read(self._place(bucket.slots[..., self._group]))
         stored = stored.to(self._dtype).transpose(1, 2)
 
         ages = bucket.ages[:, None, None]  # then by KV head, and query head within it
@@ -165,4 +173,4 @@ class PagedAttention:
         mixed = functional.scaled_dot_product_attention(
             queries, keys, values, bias, scale=self._scale
         )
-        return mixed.reshape(runs, heads, tokens, size).transpose(1, 2).flatten(2).float()
+        return mixed.reshape(runs, heads, tokens, size).transpose(1, 2).float()

@@ -14,17 +14,24 @@ constexpr int kMaxAttentionRows = 48;
 // another length changes the last bits of every long answer.
 constexpr int kSpan = 256;
 
-enum class KvFormat { bf16, f16, f32, int8 };
-constexpr const char* kKvFormatNames[] = {"bf16", "f16", "f32", "int8"};
+enum class KvFormat { bf16, f16, f32, int8, int4 };
+constexpr const char* kKvFormatNames[] = {"bf16", "f16", "f32", "int8", "int4"};
 constexpr int kKvFormats = sizeof kKvFormatNames / sizeof *kKvFormatNames;
 
-// One head's share of the KV cache. A tile holds kLanes positions: keys as [padded_head][lane], so
-// that positions fill the lanes, then values as [position][padded_head]. In int8 there follow an
-// f32 scale for each key and then one for each value. An Upgrade lays the same bytes out its own
-// way.
+static constexpr int kv_bits(KvFormat format) {
+  constexpr int kBits[] = {16, 16, 32, 8, 4};
+  return kBits[static_cast<int>(format)];
+}
+
+// One head's share of the KV cache is in tiles of kLanes positions. In int8 and int4 a tile starts
+// with an f32 scale for each key and then for each value. Its keys, and then its values, have a
+// square for every kLanes dimensions. A key has a lane of each square, and a value a row of lanes.
+// The order within a square is that in which the instruction set's products read it.
+static constexpr size_t kv_scale_bytes(KvFormat format) {
+  return kv_bits(format) < 16 ? 2 * kLanes * sizeof(float) : 0;
+}
 static constexpr size_t kv_tile_bytes(KvFormat format, int padded_head) {
-  const int bytes = format == KvFormat::f32 ? 4 : format == KvFormat::int8 ? 1 : 2;
-  return 2 * kLanes * (padded_head * bytes + (format == KvFormat::int8 ? 4 : 0));
+  return 2 * kLanes * padded_head * kv_bits(format) / 8 + kv_scale_bytes(format);
 }
 
 struct HeadCache {
@@ -51,7 +58,7 @@ struct AttentionTask {
   const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
   int first_span, end_span;
   // If not null, the result is left here for AttentionKernel::finish, as
-  // [row][span][padded_head + kLanes], and a task for `attend` has one span.
+  // [row][span - first_span][padded_head + kLanes].
   float* partials;
   size_t partial_stride;  // from row to row
   int horizon = 0;        // if not 0, every row sees the positions before it, later ones too

@@ -59,7 +59,7 @@ struct KernelSet {
   float (*maximum)(const float* values, int count);
   // Writes exp((value - shift) * scale), padded to whole vectors, and returns the sum.
   float (*exponentiate)(const float* values, float* output, int count, float shift, float scale);
-  AttentionKernels attention;
+  AttentionKernels attention{};
   PackingKernels packing;
   BlockReader reader;
   LinearKernels linear;

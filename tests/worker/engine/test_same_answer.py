@@ -52,7 +52,7 @@ def crowds(draw):
     max_num_batched_tokens=st.sampled_from([3, 37, 512]),
     cache_tokens=st.sampled_from([384, 4096]),
     enable_prefix_caching=st.booleans(),
-    kv_cache_dtype=st.sampled_from(["f16", "bf16", "f32", "int8"]),
+    kv_cache_dtype=st.sampled_from(list(_kernels.KvFormat.__members__)),
 )
 def test_any_crowd_on_any_engine(
     tiny_model,

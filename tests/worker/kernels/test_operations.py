@@ -264,9 +264,25 @@ def test_attention(isa, kv, kv_heads, group, head_size, block_size, lengths, chu
         most = 1e-4
         if isa in BF16_ATTENTION and kv in ("bf16", "f16"):
             x, most = x.bfloat16().float(), 0.02  # the softmax is still rounded
+        if kv in ("int8", "int4"):
+            # Their rotation is then exact, so both back ends choose the same levels. The kernels
+            # still round queries, and softmax weights.
+            x, most = (x * 32).round() / 64, 0.04
         torch.testing.assert_close(
             twins.native(x, segments), twins.reference(x, segments), rtol=most, atol=most
         )
+
+
+@each_instruction_set
+@pytest.mark.parametrize(("kv", "most"), [("int8", 0.015), ("int4", 0.25)])
+def test_one_large_dimension_does_not_drown_the_others(isa, kv, most):
+    torch.manual_seed(0)
+    x = torch.randn(200, 3, 128)
+    x[:, 2, 5] = 20
+    # A token that sees only itself gets its own value back.
+    twins = attention_twins(isa, 1, 1, 128, kv=kv, window=1)
+    seen = twins.native(x.flatten(1), [Segment(0, 200, [list(range(13))])])
+    assert (seen - x[:, 2]).square().mean().sqrt() < most
 
 
 @each_instruction_set

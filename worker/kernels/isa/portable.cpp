@@ -60,6 +60,7 @@ inline RegBits multiply_words(RegBits a, RegBits b) {
 
 namespace paddock {
 
-constinit const KernelSet kPortable = kKernelSet<WordDot<multiply_words>, WordDot<multiply_words>>;
+constinit const KernelSet kPortable = with_attention<WordLevels<multiply_words>>(
+    kKernelSet<WordDot<multiply_words>, WordDot<multiply_words>>);
 
 }  // namespace paddock

@@ -1,7 +1,7 @@
 // Gathers the arithmetic into the KernelSet of the instruction set that includes this file.
 #pragma once
 
-#include "math/attention/attention.h"
+#include "math/attention/kernels.h"
 #include "math/linear/float_linear.h"
 #include "math/linear/fp8_linear.h"
 #include "math/linear/quantized_linear.h"
@@ -23,7 +23,6 @@ constexpr KernelSet kKernelSet = {
     .delta_rule = delta_rule,
     .maximum = maximum,
     .exponentiate = exponentiate,
-    .attention = kAttentionKernels,
     .packing = {transpose_group, pack_values, quantize, widen},
     .reader = {read_scales, unpack},
     .linear = with_integers<WideDot, NarrowDot>(

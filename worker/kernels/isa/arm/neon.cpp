@@ -29,6 +29,9 @@ inline RegInts widen_i8(const int8_t* from) {
 inline RegBits look_up(RegBits table, RegBits indices) {
   return (RegBits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
+inline RegBits dot_signed_bytes(RegBits sum, RegBits a, RegBits b) {
+  return (RegBits)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+}
 inline RegBits load_sixteen(const int8_t* from) { return (RegBits)vld1q_s8(from); }
 template <int kLane>
 inline RegBits dot_lane(RegBits sum, RegBits weights, RegBits inputs) {
@@ -43,6 +46,7 @@ inline RegBits dot_lane(RegBits sum, RegBits weights, RegBits inputs) {
 
 namespace paddock {
 
-constinit const KernelSet kNeon = kKernelSet<LaneDot<true>, LaneDot<false>>;
+constinit const KernelSet kNeon =
+    with_attention<ByteLevels<dot_signed_bytes, true>>(kKernelSet<LaneDot<true>, LaneDot<false>>);
 
 }  // namespace paddock

@@ -22,6 +22,7 @@ inline RegBits dot_lane(RegBits sum, RegBits weights, const int8_t* inputs) {
 
 namespace paddock {
 
-constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) = kKernelSet<LaneDot<true>, LaneDot<false>>;
+constinit const KernelSet PADDOCK_WITH_SVE_BITS(kSve) =
+    with_attention<ByteLevels<dot_signed_bytes, true>>(kKernelSet<LaneDot<true>, LaneDot<false>>);
 
 }  // namespace paddock

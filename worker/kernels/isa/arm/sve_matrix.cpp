@@ -137,6 +137,6 @@ struct ByteMatrix : PlainDot {
 constinit const Upgrade PADDOCK_WITH_SVE_BITS(kSveMatrix) = {
     .linear =
         with_integers<ByteMatrix, ByteMatrix>({{kLinear<UnpackedOnce<Bf16Linear<Bf16Matrix>>>}}),
-    .attention = kBf16Attention<RegisterMultiplier<Bf16Matrix>>};
+    .attention = kBf16Attention<Bf16Multiplier<Bf16Matrix>>};
 
 }  // namespace paddock

@@ -33,6 +33,15 @@ inline Reg scale_and_shift(Reg x, Reg scale, Reg shift) {
 }
 inline RegBits widen_u16(const uint16_t* from) { return svld1uh_u32(svptrue_b32(), from); }
 inline RegInts widen_i8(const int8_t* from) { return svld1sb_s32(svptrue_b32(), from); }
+inline RegBits dot_signed_bytes(RegBits sum, RegBits a, RegBits b) {
+  return bits(svdot(signed_lanes(sum), signed_bytes(a), signed_bytes(b)));
+}
+#if PADDOCK_REG_BYTES == 64
+inline RegBits load_twice(const void* half) {
+  const svuint32_t low = svld1(svptrue_pat_b32(SV_VL8), static_cast<const uint32_t*>(half));
+  return svsplice(svptrue_pat_b32(SV_VL8), low, low);
+}
+#endif
 inline RegBits look_up(RegBits table, RegBits indices) {
   return svreinterpret_u32(svtbl(signed_bytes(table), svreinterpret_u8(lanes(indices))));
 }

@@ -1,8 +1,9 @@
 // Linear layers and attention on AMX. Every product is of bf16, on tiles of full depth, for one row
 // as for many: no vector instruction is sure to give a tile's bits.
+#include "isa/x86/amx_attention.h"
 #include "isa/x86/amx_tiles.h"
 #include "isa/x86/amx_weights.h"
-#include "math/attention/bf16_attention.h"
+#include "math/linear/bf16_linear.h"
 
 namespace paddock {
 namespace {
@@ -88,33 +89,6 @@ constexpr LinearKernels on_tiles(LinearKernels kernels = {}) {
     return on_tiles<kIndex + 1>(kernels);
   }
 }
-
-class TileMultiplier {
- public:
-  static constexpr int kRows = TileRegisters::kMostRows, kPanels = TileRegisters::kPanels;
-  explicit TileMultiplier(int rows) : registers_(rows) {}
-
-  void multiply(int, int panels, const PairProduct& product) {
-    registers_.clear_sums();
-    for (int i = 0; i < 2 * product.pairs; i += kGroup) {
-      alignas(64) std::byte padded[kPanels][TileRegisters::kPanelBytes];
-      const void* weights[kPanels] = {};
-      for (int v = 0; v < panels; ++v) {
-        weights[v] = product.panels[v] + i * kLanes;
-        if (i + kGroup <= 2 * product.pairs) continue;
-        // What follows half a group may be NaN.
-        __builtin_memset(padded[v], 0, sizeof padded[v]);
-        weights[v] = __builtin_memcpy(padded[v], weights[v], sizeof padded[v] / 2);
-      }
-      registers_.add<false>(product.rows + i, product.row_stride * sizeof(uint16_t), weights[0],
-                            weights[1]);
-    }
-    registers_.store_sums(product.sums, product.sum_stride, panels);
-  }
-
- private:
-  TileRegisters registers_;
-};
 
 }  // namespace
 

@@ -15,6 +15,7 @@ inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
 }  // namespace
 
 constinit const KernelSet kAvx512 =
-    kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>;
+    with_attention<WordLevels<multiply_words>, NibbleLevels<multiply_bytes, multiply_words>>(
+        kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>);
 
 }  // namespace paddock

@@ -13,6 +13,6 @@ inline Reg dot_bf16(Reg sum, RegBits inputs, RegBits weights) {
 
 constinit const Upgrade kAvx512Bf16 = {
     .linear = {{kLinear<Bf16Linear<PairDot<dot_bf16>>>}},
-    .attention = kBf16Attention<RegisterMultiplier<PairDot<dot_bf16>>>};
+    .attention = kBf16Attention<Bf16Multiplier<PairDot<dot_bf16>>>};
 
 }  // namespace paddock

@@ -25,6 +25,9 @@ inline RegBits widen_u16(const uint16_t* from) {
 inline RegInts widen_i8(const int8_t* from) {
   return (RegInts)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
+inline RegBits load_twice(const void* half) {
+  return (RegBits)_mm512_broadcast_i64x4(_mm256_loadu_si256(static_cast<const __m256i*>(half)));
+}
 inline RegBits look_up(RegBits table, RegBits indices) {
   return (RegBits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }

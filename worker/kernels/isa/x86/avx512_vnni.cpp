@@ -1,5 +1,6 @@
 // AVX-512 with its byte dot product.
 #include "isa/x86/avx512_registers.h"
+#include "math/attention/kernels.h"
 #include "math/linear/quantized_linear.h"
 
 namespace paddock {
@@ -11,7 +12,7 @@ inline RegBits dot_bytes(RegBits sum, RegBits weights, RegBits inputs) {
 
 }  // namespace
 
-constinit const Upgrade kAvx512Vnni = {.linear =
-                                           with_integers<ByteDot<dot_bytes>, ByteDot<dot_bytes>>()};
+constinit const Upgrade kAvx512Vnni = with_attention<ByteLevels<dot_bytes>>(
+    Upgrade{.linear = with_integers<ByteDot<dot_bytes>, ByteDot<dot_bytes>>()});
 
 }  // namespace paddock

@@ -1,120 +1,132 @@
-// What all attention kernels share.
-//
 // A query's context is cut into spans at fixed positions. Each span gets a softmax of its own, and
 // the spans are merged in order. So a row's bits depend on neither the block size nor the rows
 // beside it, and prefill and decode are the same arithmetic.
 #pragma once
 
-#include "math/softmax.h"
+#include "math/attention/butterflies.h"
+#include "math/number_formats.h"
 
 namespace paddock {
 namespace {
 
-// The slots [begin, end) of a span that one row sees. Both grow from row to row.
-struct Visible {
-  int begin, end;
-};
-
-// How many positions a task's row has before its end, its own included.
-PADDOCK_INLINE int context_of(const AttentionTask& task, int r) {
-  return task.horizon ? task.horizon : task.first_position + (task.first_row + r) / task.group + 1;
+PADDOCK_INLINE Vec affine(Vec x, Vec scale, Vec shift) {
+  PADDOCK_EACH_REG(scale_and_shift(x.reg[i], scale.reg[i], shift.reg[i]));
+}
+PADDOCK_INLINE Vec unless_zero(Vec test, Vec value, Vec otherwise) {
+  PADDOCK_EACH_REG(test.reg[i] != 0 ? value.reg[i] : otherwise.reg[i]);
 }
 
-// `end` is a row's context, counted from the span's start.
-PADDOCK_INLINE Visible visible_from(const AttentionTask& task, int end) {
-  return {end > task.window ? end - task.window : 0, lesser(end, kSpan)};
-}
-
-struct RowRun {
-  int first, end;
-};
-
-PADDOCK_INLINE RowRun rows_that_see(const AttentionTask& task, const int* context, int span_start) {
-  int row = 0, end = task.rows;
-  while (row < end && context[row] <= span_start) ++row;
-  while (end > row && context[end - 1] - task.window >= span_start + kSpan) --end;
-  return {row, end};
-}
-
-// Adds ALiBi, and masks the slots of the first vector that lie before the window.
-PADDOCK_INLINE void bias_and_mask(const AttentionTask& task, int r, int end, Visible visible,
-                                  float* scores) {
-  const int first = visible.begin / kLanes * kLanes;
-  if (task.slopes) {
-    const float slope = task.slopes[(task.first_row + r) % task.group];
-    for (int slot = first; slot < visible.end; ++slot) scores[slot] += slope * (slot + 1 - end);
+// For x up to 0. It is exactly 1 there, and exactly 0 from -88 down. It is within 2e-7 of its value
+// where that matters, or 1e-4 if kRough, in about half the operations of exp().
+template <bool kRough = false>
+PADDOCK_INLINE Vec decay(Vec x) {
+  // Fitted to (2^f - 1) / f, for f within a half of 0.
+  constexpr float kCubic[] = {0.693282928f, 0.242210969f, 0.0550089309f};
+  constexpr float kQuintic[] = {0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151281f,
+                                0.00132647272f};
+  const float* terms = kRough ? kCubic : kQuintic;
+  constexpr int kLast = kRough ? 2 : 4;
+  // The magic number rounds x / ln 2 to an integer n, and leaves n + 127 in the low bits.
+  const Vec log2_e = broadcast(1.44269504f), magic = broadcast(kRoundingMagic + 127.0f);
+  // Against a constant that it knows, GCC compares and blends, where one instruction would do.
+  RegBits least = RegBits{} + bits_of(-88.0f);
+  settle(least);
+  PADDOCK_UNROLL for (Reg& reg : x.reg) reg = (Reg)least > reg ? (Reg)least : reg;
+  const Vec biased = affine(x, log2_e, magic), rest = affine(x, log2_e, magic - biased);
+  Vec series = broadcast(terms[kLast]);
+  PADDOCK_UNROLL for (int i = kLast - 1; i >= 0; --i) {
+    series = affine(series, rest, broadcast(terms[i]));
   }
-  for (int slot = first; slot < visible.begin; ++slot) scores[slot] = -kInfinity;
+  return affine(series, rest, broadcast(1.0f)) * shift_bits_left(biased, 23);
 }
 
-// A softmax over some positions: the largest score, and the sum of exp(score - peak).
-struct Mass {
-  float peak, sum;
+// For each row, a softmax over some positions: the largest score, and the sum of exp(score - peak).
+// A sum of 0 means that the row sees none of them.
+struct Masses {
+  alignas(64) float peaks[kMaxAttentionRows] = {}, sums[kMaxAttentionRows] = {};
 };
+
+PADDOCK_INLINE size_t row_offset(const AttentionTask& task, int r, size_t stride) {
+  const int row = task.first_row + r;
+  return row / task.group * stride + row % task.group * task.cache.head_size;
+}
+
+// A row's mix of values, followed by its peak and its sum.
+PADDOCK_INLINE float* partial_of(const AttentionTask& task, int span, int r) {
+  return task.partials + r * task.partial_stride +
+         static_cast<size_t>(span - task.first_span) * (task.cache.padded_head + kLanes);
+}
 
 // A task's rows, over the spans so far.
-struct Totals {
-  // A sink counts once, so partial results leave it out.
-  Totals(const AttentionTask& task, bool is_partial) : task(task), head(task.cache.padded_head) {
+class Totals {
+ public:
+  explicit Totals(const AttentionTask& task) : task_(task), head_(task.cache.padded_head) {
     for (int r = 0; r < task.rows; ++r) {
-      masses[r] = task.sinks && !is_partial
-                      ? Mass{task.sinks[(task.first_row + r) % task.group], 1.0f}
-                      : Mass{-kInfinity, 0.0f};
+      masses_.peaks[r] = task.sinks ? task.sinks[(task.first_row + r) % task.group] : -kInfinity;
+      masses_.sums[r] = task.sinks != nullptr;
     }
-    __builtin_memset(mixes, 0, task.rows * head * sizeof(float));
+    __builtin_memset(mixes_, 0, task.rows * head_ * sizeof(float));
   }
 
-  void merge(int r, Mass span, const float* span_mix) {
-    const float peak = masses[r].peak > span.peak ? masses[r].peak : span.peak;
-    const Vec old_share = exp(broadcast(masses[r].peak - peak));
-    const Vec new_share = exp(broadcast(span.peak - peak));
-    float* mix = mixes + r * head;
-    for (int d = 0; d < head; d += kLanes) {
-      store(mix + d, multiply_add(load(span_mix + d), new_share, load(mix + d) * old_share));
-    }
-    masses[r] = {peak, masses[r].sum * old_share.reg[0][0] + span.sum * new_share.reg[0][0]};
-  }
-
-  size_t offset(int r, size_t stride) const {
-    const int row = task.first_row + r;
-    return row / task.group * stride + row % task.group * task.cache.head_size;
-  }
-
-  void write_output() const {
-    for (int r = 0; r < task.rows; ++r) {
-      float* __restrict output = task.output + offset(r, task.output_stride);
-      const float share = 1.0f / masses[r].sum;
-      for (int d = 0; d < task.cache.head_size; ++d) output[d] = mixes[r * head + d] * share;
+  // Starts on another span. Each row that sees it must then add its mix.
+  void enter(const Masses& span) {
+    for (int r = 0; r < task_.rows; r += kLanes) {
+      const Vec old_peak = load(masses_.peaks + r), old_sum = load(masses_.sums + r);
+      const Vec new_peak = load(span.peaks + r), new_sum = load(span.sums + r);
+      const Vec peak = max(old_peak, new_peak);
+      const Vec old_share = decay(old_peak - peak), new_share = decay(new_peak - peak);
+      store(old_shares_ + r, old_share);
+      store(new_shares_ + r, new_share);
+      store(masses_.peaks + r, unless_zero(new_sum, peak, old_peak));
+      store(masses_.sums + r,
+            unless_zero(new_sum, old_sum * old_share + new_sum * new_share, old_sum));
     }
   }
 
-  float* partial(int span, int r) const {
-    return task.partials + r * task.partial_stride + static_cast<size_t>(span) * (head + kLanes);
-  }
-
-  void write_partials() const {
-    for (int r = 0; r < task.rows; ++r) {
-      __builtin_memcpy(partial(0, r), mixes + r * head, head * sizeof(float));
-      __builtin_memcpy(partial(0, r) + head, &masses[r], sizeof(Mass));
+  template <class MixAt>
+  PADDOCK_INLINE void add(int r, MixAt mix_at) {
+    const Vec old_share = broadcast(old_shares_[r]), new_share = broadcast(new_shares_[r]);
+    float* mix = mixes_ + r * head_;
+    for (int d = 0, head = head_; d < head; d += kLanes) {
+      store(mix + d, affine(mix_at(d), new_share, load(mix + d) * old_share));
     }
   }
 
-  const AttentionTask& task;
-  const int head;
-  Mass masses[kMaxAttentionRows];
-  alignas(64) float mixes[kMaxAttentionRows * kMaxHeadSize];
+  void write_output(bool is_rotated) {
+    for (int r = 0; r < task_.rows; ++r) {
+      float* __restrict output = task_.output + row_offset(task_, r, task_.output_stride);
+      float* mix = mixes_ + r * head_;
+      if (is_rotated) hadamard(mix, head_);
+      const float share = 1.0f / masses_.sums[r] / (is_rotated ? hadamard_block(head_) : 1);
+      for (int d = 0; d < task_.cache.head_size; ++d) output[d] = mix[d] * share;
+    }
+  }
+
+ private:
+  const AttentionTask& task_;
+  const int head_;
+  Masses masses_;
+  alignas(64) float old_shares_[kMaxAttentionRows], new_shares_[kMaxAttentionRows];
+  alignas(64) float mixes_[kMaxAttentionRows * kMaxHeadSize];
 };
 
+template <bool kRotated>
 void finish_attention(const AttentionTask& task) {
-  Totals totals(task, false);
-  for (int span = 0; span < task.end_span - task.first_span; ++span) {
+  Totals totals(task);
+  Masses masses;
+  for (int span = task.first_span; span < task.end_span; ++span) {
     for (int r = 0; r < task.rows; ++r) {
-      const float* mix = totals.partial(span, r);
-      const Mass mass{mix[totals.head], mix[totals.head + 1]};
-      if (mass.sum != 0) totals.merge(r, mass, mix);  // else the row sees none of this span
+      const float* mass = partial_of(task, span, r) + task.cache.padded_head;
+      masses.peaks[r] = mass[0];
+      masses.sums[r] = mass[1];
+    }
+    totals.enter(masses);
+    for (int r = 0; r < task.rows; ++r) {
+      const float* mix = partial_of(task, span, r);
+      if (masses.sums[r] != 0) totals.add(r, PADDOCK_LAMBDA(int d) { return load(mix + d); });
     }
   }
-  totals.write_output();
+  totals.write_output(kRotated);
 }
 
 }  // namespace

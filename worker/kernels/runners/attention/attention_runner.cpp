@@ -54,12 +54,11 @@ struct Layer {
       kernel.attend(task);
       return finish(strip, part.head, 0, strip.rows);
     }
-    for (task.first_span = part.first_span; task.first_span < part.end_span; ++task.first_span) {
-      task.end_span = task.first_span + 1;
-      task.partials = partials + plan.splits[part.split].partials +
-                      (task.first_span - strip.first_span()) * plan.partial_floats();
-      kernel.attend(task);
-    }
+    task.first_span = part.first_span;
+    task.end_span = part.end_span;
+    task.partials = partials + plan.splits[part.split].partials +
+                    (part.first_span - strip.first_span()) * plan.partial_floats();
+    kernel.attend(task);
   }
 
   void merge(const AttentionPlan::Split& split, int first_row, int end_row) const {
