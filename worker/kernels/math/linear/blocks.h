@@ -66,7 +66,6 @@ PADDOCK_INLINE void put_in_rows(float* sums, int rows, int panels) {
 }
 
 // A Product has kInputSlabBytes, Layout, and these:
-//   width(rows)                                       of a tile, in panels
 //   unpacks(rows, rows of the shortest tile, panels)  or else it reads the values where they lie
 //   arrange(block, groups)                            once it is unpacked
 //   multiply_tile(rows, panels, is unpacked, tile)
@@ -104,11 +103,8 @@ void multiply_blocks(const LinearTask& task) {
         task.reader->read_scales(layout, block, task.panel_stride, task.panels, unpacked);
         tile.values = block + layout.header_lines * kLineBytes;
       }
-      // A lone tile that reads the values in place fetches just ahead of itself.
-      const size_t distance = tiles == 1 && !unpacks ? kLookAhead / Product::width(rows)
-                                                     : bytes_of(layout, tile.groups / 2);
       tile.ahead = is_last && task.next ? reinterpret_cast<uintptr_t>(task.next)
-                                        : reinterpret_cast<uintptr_t>(block) + distance;
+                                        : reinterpret_cast<uintptr_t>(block) + bytes_of(layout, tile.groups / 2);
       for (int i = 0, row = first; i < tiles; ++i) {
         const int count = shortest + (i < taller);
         tile.input = task.input + row * task.input_stride + slab * Product::kInputSlabBytes;

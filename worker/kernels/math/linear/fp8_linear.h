@@ -13,7 +13,6 @@ struct Fp8Linear {
   static constexpr auto kPrepare = nullptr;
   static constexpr auto multiply = multiply_blocks<Fp8Linear>;
 
-  static constexpr auto width = tile_width;
   static bool unpacks(int, int, int) { return false; }
   static void arrange(UnpackedBlock&, int) {}
 

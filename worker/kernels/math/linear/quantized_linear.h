@@ -89,12 +89,10 @@ struct Quantized {
                         Dot::kIsSigned ? 0 : kInfo.zero, Dot::kCorrection > ;
   static constexpr auto multiply = multiply_blocks<Quantized>;
 
-  static constexpr auto width = integer_tile_width;
-
   // Each format has kernels for whole tiles only, which keeps their number down.
   static bool unpacks(int rows, int shortest, int panels) {
     if (kFormat == Format::int8 && !Dot::kArranges) return false;
-    return kIsCoded || rows >= Dot::kRowsToUnpack || (rows > 1 && panels % width(shortest));
+    return kIsCoded || rows >= Dot::kRowsToUnpack || (rows > 1 && panels % integer_tile_width(shortest));
   }
 
   static void arrange(UnpackedBlock& block, int groups) {

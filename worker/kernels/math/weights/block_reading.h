@@ -27,9 +27,17 @@ PADDOCK_INLINE Reg from_halves(RegBits bits) {
 }
 
 // Each of four bits becomes bit `at` of a byte.
-PADDOCK_INLINE RegBits spread_bits(RegBits four, int at) {
-  return four * (0x204081u << at) & kOneInEachByte << at;
-}
+struct BitSpreader {
+  // Given the constant, the compiler would multiply with five shifts and additions.
+  PADDOCK_INLINE explicit BitSpreader(int at) : at(at), factor(RegBits{} + (0x204081u << at)) {
+    settle(factor);
+  }
+  PADDOCK_INLINE RegBits operator()(RegBits four) const {
+    return four * factor & kOneInEachByte << at;
+  }
+  const int at;
+  RegBits factor;
+};
 
 struct Fields {
   const std::byte* lines;  // at the register's first lane

@@ -61,7 +61,7 @@ PADDOCK_INLINE void look_up_entries(const uint16_t* __restrict grid, RegWords (&
 // them, those are an index into the type's kLevels.
 //
 // A Code also has kEncoding, kQuads for an entry, and these functions:
-// index(block, group, entry), signs(block, group, eighth), unit(block), scale(block, part).
+// indices(block, group, pair of entries), signs(block, group), unit(block), scale(block, part).
 template <class Code>
 PADDOCK_INLINE void decode_grid(const Layout& layout, Fields block, Unpacking to) {
   static constexpr LookUpTable kTable(Code::kLevels, 128);
@@ -72,7 +72,7 @@ PADDOCK_INLINE void decode_grid(const Layout& layout, Fields block, Unpacking to
   PADDOCK_KEEP_LOOP for (unsigned group = 0; group < kBlockGroups; ++group) {
     PADDOCK_UNROLL for (int i = 0; i < kPairs; ++i) {
       entries[group * kPairs + i] =
-          (RegWords)(Code::index(block, group, 2 * i) | Code::index(block, group, 2 * i + 1) << 16);
+          (RegWords)Code::indices(block, group, i);
     }
     PADDOCK_UNROLL for (int i = 0; i < kParts; ++i) {
       const int part = group * kParts + i;
@@ -80,24 +80,39 @@ PADDOCK_INLINE void decode_grid(const Layout& layout, Fields block, Unpacking to
     }
   }
   look_up_entries<form_of(Code::kEncoding).grid_entries>(layout.grid, entries);
+  const BitSpreader spread(3);
   PADDOCK_KEEP_LOOP for (unsigned group = 0; group < kBlockGroups; ++group) {
-    PADDOCK_UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
-      const int at = quad / Code::kQuads;
+    const RegBits signs = Code::signs(block, group);
+    PADDOCK_UNROLL for (int at = 0; at < 2 * kPairs; ++at) {
       const auto pair = (RegBits)entries[group * kPairs + at / 2];
       const RegBits entry = at % 2 ? pair >> 16 : pair & 0xFFFF, nibbles = entry | entry << 12;
-      const RegBits sizes = Code::kQuads == 1 ? nibbles & 7 * kOneInEachByte
-                                              : nibbles >> quad % 2 * 2 & 3 * kOneInEachByte;
-      const RegBits signs = Code::signs(block, group, quad / 2) >> quad % 2 * 4 & 15;
-      to.set_quad(group * kGroupQuads + quad, kTable[sizes | spread_bits(signs, 3)]);
+      PADDOCK_UNROLL for (int i = 0; i < Code::kQuads; ++i) {
+        const int quad = at * Code::kQuads + i;
+        const RegBits sizes = nibbles >> 2 * i & (Code::kQuads == 1 ? 7 : 3) * kOneInEachByte;
+        to.set_quad(group * kGroupQuads + quad, kTable[sizes | spread(signs >> 4 * quad & 15)]);
+      }
     }
   }
 }
 
-// Of eight signs, an even number is negative, so the last is not stored.
-PADDOCK_INLINE RegBits eight_signs(RegBits seven) {
+// The first two bytes of a word or the second two, each in 16 bits, under its share of `tops`.
+PADDOCK_INLINE RegBits two_indices(RegBits bytes, int which, RegBits tops = RegBits{}, int width = 0) {
+  const RegBits two = which ? bytes >> 16 : bytes & 0xFFFF;
+  return ((two | two << 8) & 0x00FF00FF) |
+         ((tops << 8 | tops << (24 - width)) & ((1 << width) - 1) * 0x01000100);
+}
+
+// Of eight signs, an even number is negative, so a byte's last is not stored.
+PADDOCK_INLINE RegBits with_last_signs(RegBits sevens) {
   static constexpr int8_t kParities[16] = {0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0};
   static constexpr LookUpTable kTable(kParities, 0);
-  return seven | kTable[(seven ^ seven >> 4) & 15] << 7;
+  return sevens | kTable[(sevens ^ sevens >> 4) & 15 * kOneInEachByte] << 7;
+}
+
+// From four runs of seven that lie side by side.
+PADDOCK_INLINE RegBits unpack_signs(RegBits word) {
+  const RegBits pairs = (word & 0x3FFF) | (word << 2 & 0x3FFF0000);
+  return with_last_signs((pairs & 0x007F007F) | (pairs << 1 & 0x7F007F00));
 }
 
 // IQ1's weights lie an eighth above or below -1, 0 and 1, so we count eighths. Eight share a side.
@@ -109,11 +124,11 @@ struct Iq1 {
 // 32 bytes of indices. A group's two more have three bits for each index, its scale and its side.
 struct Iq1S : Iq1 {
   static constexpr Encoding kEncoding = Encoding::iq1_s;
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(4 * group + i) | block.bits(32 + 2 * group, 3 * i, 3) << 8;
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(group), i, block.bits(32 + 2 * group, 6 * i, 6), 3);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int) {
-    return block.signed_bits(32 + 2 * group, 15, 1);
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+return block.signed_bits(32 + 2 * group, 15, 1);
   }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(48) * 0.125f; }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(32 + 2 * i, 12, 3); }
@@ -123,11 +138,13 @@ struct Iq1S : Iq1 {
 // four pairs of bytes has four scales of three bits, and a nibble of the unit.
 struct Iq1M : Iq1 {
   static constexpr Encoding kEncoding = Encoding::iq1_m;
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(4 * group + i) | block.bits(32 + 2 * group, 4 * i, 3) << 8;
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(group), i, block.byte(32 + 2 * group + i), 4) & 0x07FF07FF;
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return block.signed_bits(32 + 2 * group, 4 * i + 3, 1);
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+const RegBits four = block.bits(32 + 2 * group, 0, 16), pairs = (four | four << 8) & 0x00880088;
+const RegBits ones = (pairs >> 3 | pairs << 1) & kOneInEachByte;
+return (ones << 8) - ones;
   }
   static PADDOCK_INLINE Reg unit(Fields block) {
     RegBits nibbles = {};
@@ -151,33 +168,34 @@ struct Iq2 {
 
 // A group has a word of four indices, and a word of their signs and its scale.
 struct Iq2Xxs : Iq2<Encoding::iq2_xxs> {
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(8 * group + i);
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(2 * group), i);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return eight_signs(block.bits(8 * group + 4, 7 * i, 7));
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+return unpack_signs(block.word(2 * group + 1));
   }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(8 * i + 7, 4, 4); }
 };
 
 // An index of nine bits shares two bytes with its signs. Then comes a scale for each half.
 struct Iq2Xs : Iq2<Encoding::iq2_xs> {
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.bits(8 * group + 2 * i, 0, 9);
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return block.word(2 * group + i) & 0x01FF01FF;
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return eight_signs(block.bits(8 * group + 2 * i, 9, 7));
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+const auto two = PADDOCK_LAMBDA(RegBits word) { return (word >> 9 & 0x7F) | (word >> 17 & 0x7F00); };
+return with_last_signs(two(block.word(2 * group)) | two(block.word(2 * group + 1)) << 16);
   }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(64, 4 * i, 4); }
 };
 
 // 32 bytes of indices, 32 of signs, two more bits for each index, and a scale for each half.
 struct Iq2S : Iq2<Encoding::iq2_s> {
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(4 * group + i) | block.bits(64 + group, 2 * i, 2) << 8;
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(group), i, block.bits(64 + group, 4 * i, 4), 2);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return block.byte(32 + 4 * group + i);
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+return block.word(8 + group);
   }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(72, 4 * i, 4); }
 };
@@ -188,11 +206,11 @@ struct Iq3Xxs {
   static constexpr int kQuads = 1;
   static constexpr int8_t kLevels[16] = {4,  12,  20,  28,  36,  44,  52,  62,
                                          -4, -12, -20, -28, -36, -44, -52, -62};
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(8 * group + i);
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(2 * group + i / 2), i % 2);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return eight_signs(block.bits(64 + 4 * group, 7 * i, 7));
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+return unpack_signs(block.word(16 + group));
   }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(96) * 0.25f; }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(67 + 4 * i, 4, 4); }
@@ -204,11 +222,11 @@ struct Iq3S {
   static constexpr int kQuads = 1;
   static constexpr int8_t kLevels[16] = {1,  3,  5,  7,  9,  11,  13,  15,
                                          -1, -3, -5, -7, -9, -11, -13, -15};
-  static PADDOCK_INLINE RegBits index(Fields block, int group, int i) {
-    return block.byte(8 * group + i) | block.bits(64 + group, i, 1) << 8;
+  static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
+return two_indices(block.word(2 * group + i / 2), i % 2, block.bits(64 + group, 2 * i, 2), 1);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group, int i) {
-    return block.byte(72 + 4 * group + i);
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
+return block.word(18 + group);
   }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(108); }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(104, 4 * i, 4); }

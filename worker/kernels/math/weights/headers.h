@@ -9,6 +9,18 @@ namespace {
 // The kernels' product of a step and kRoundingMagic must be exact.
 PADDOCK_INLINE Reg to_22_bits(Reg value) { return (Reg)((RegBits)value & ~3u); }
 
+// A unit, to multiply a field of any byte by. Scaling the unit saves shifting the field.
+struct Unit {
+  PADDOCK_INLINE explicit Unit(Reg unit) {
+    PADDOCK_UNROLL for (int i = 0; i < 4; ++i) by_byte[i] = unit * (1.0f / (1 << 8 * i));
+  }
+  // The field must leave the byte's top bit out.
+  PADDOCK_INLINE Reg times(RegBits word, int byte, uint32_t mask) const {
+    return to_floats(word & mask << 8 * byte) * by_byte[byte];
+  }
+  Reg by_byte[4];
+};
+
 PADDOCK_INLINE void read_f16_scales(const Layout&, Fields header, Unpacking to) {
   PADDOCK_UNROLL for (int i = 0; i < kBlockGroups; ++i) to.set_step(i, header.f16(2 * i));
 }
@@ -39,26 +51,24 @@ PADDOCK_INLINE void read_floors(const Layout&, Fields header, Unpacking to) {
 
 // Two f16 units, and then for each sixteen weights a step and a floor of four bits.
 PADDOCK_INLINE void read_q2_k(const Layout&, Fields header, Unpacking to) {
-  const Reg step = header.f16(0), floor = -header.f16(2);
+  const Unit step(header.f16(0)), floor(-header.f16(2));
   PADDOCK_UNROLL for (int word = 0; word < 4; ++word) {
-    const RegBits both = header.word(1 + word);
+    const RegBits steps = header.word(1 + word), floors = steps >> 4;
     PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
-      to.set_step(4 * word + i, step * to_floats(both >> 8 * i & 15));
-      to.set_offset(4 * word + i, floor * to_floats(both >> (8 * i + 4) & 15));
+      to.set_step(4 * word + i, step.times(steps, i, 15));
+      to.set_offset(4 * word + i, floor.times(floors, i, 15));
     }
   }
 }
 
-// Four scales, a byte apiece.
-PADDOCK_INLINE Reg byte_of(RegBits four, int i) { return to_floats(four >> 8 * i & 255); }
-
 // Sixteen scales of six bits, plus 32: their low nibbles, their top bits, and then an f16 unit.
 PADDOCK_INLINE void read_q3_k(const Layout&, Fields header, Unpacking to) {
-  const Reg unit = header.f16(12), start = -32 * unit;
+  const Unit unit(header.f16(12));
+  const Reg start = -32 * unit.by_byte[0];
   PADDOCK_UNROLL for (int word = 0; word < 4; ++word) {
     const RegBits four = header.quad(word % 2, word / 2 * 4, 4) | header.quad(2, 2 * word, 2) << 4;
     PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
-      to.set_step(4 * word + i, scale_and_shift(byte_of(four, i), unit, start));
+      to.set_step(4 * word + i, scale_and_shift(to_floats(four & 63 << 8 * i), unit.by_byte[i], start));
     }
   }
 }
@@ -67,18 +77,18 @@ PADDOCK_INLINE void read_q3_k(const Layout&, Fields header, Unpacking to) {
 // groups, in six bits each; the last four groups keep their top two in the bytes of the first four.
 template <int kZero>
 PADDOCK_INLINE void read_rungs(const Layout&, Fields header, Unpacking to) {
-  const Reg step_unit = header.f16(0), floor_unit = -header.f16(2);
+  const Unit step_unit(header.f16(0)), floor_unit(-header.f16(2));
   PADDOCK_UNROLL for (int half = 0; half < 2; ++half) {
     const auto rungs = PADDOCK_LAMBDA(int which) {
       return half ? header.quad(3, 4 * which, 4) | header.quad(1 + which, 6, 2) << 4
-                  : header.quad(1 + which, 0, 6);
+                  : header.word(1 + which);
     };
     const RegBits steps = rungs(0), floors = rungs(1);
     PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
-      const Reg step = step_unit * byte_of(steps, i);
+      const Reg step = step_unit.times(steps, i, 63);
       to.set_step(4 * half + i, step);
       to.set_offset(4 * half + i,
-                    scale_and_shift(step, float{kZero} - Reg{}, floor_unit * byte_of(floors, i)));
+                    scale_and_shift(step, float{kZero} - Reg{}, floor_unit.times(floors, i, 63)));
     }
   }
 }

@@ -17,7 +17,7 @@ PADDOCK_INLINE RegBits four_bits(Fields block, int group, int quad) {
 template <int kFirstWord>
 PADDOCK_INLINE RegBits five_bits(Fields block, int, int quad) {
   return block.nibbles(kFirstWord + 1, quad) |
-         spread_bits(block.bits(4 * kFirstWord, 4 * quad, 4), 4);
+         BitSpreader(4)(block.bits(4 * kFirstWord, 4 * quad, 4));
 }
 
 template <uint32_t kFlip>
