@@ -1,4 +1,4 @@
-"""One linear layer in each GGUF type: its speed for one row and for many, and its size."""
+"""One linear layer in each stored type: its speed for one row and for many, and its size."""
 
 import argparse
 import os
@@ -23,12 +23,15 @@ PRODUCTS = 1 << 35  # or it stops after so many multiply-adds
 def random_matrices(
     runtime: Runtime, name: str, outputs: int, inputs: int
 ) -> tuple[list[_kernels.Matrix], float]:
-    """And the bytes that a file has for each. Below 64, any two bytes are a finite f16."""
-    weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    """And the bytes that a file has for each. Without their second bit, any two are a finite f16."""
+    kind = gguf.GGMLQuantizationType["I8" if name == "fp8" else name.upper()]
+    weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     size = outputs * inputs // weights * block_bytes
     data = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8) & np.uint8(0xBF)
-    layout = native_layout(Layout(name))
+    layout = native_layout(Layout.of(name))
     part = Part(data, Encoding[name], outputs, NO_ORDER, integers.gguf_grid(name), 1, layout)
+    if name == "fp8":
+        part = part._replace(headers=np.ones((outputs, inputs // 128), np.float32).view(np.uint32))
     source = Source([part], inputs, layout, False, NO_FLOATS, NO_ORDER)
     return runtime.pack([source] * -(-BYTES // size)), size
 
@@ -50,7 +53,7 @@ def seconds_each(runtime: Runtime, matrices: list[_kernels.Matrix], rows: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--types", nargs="+", default=QUANTIZED_TYPES)
+    parser.add_argument("--types", nargs="+", default=[*QUANTIZED_TYPES, "fp8"])
     parser.add_argument("--rows", nargs="+", type=int, default=[16, 384])
     parser.add_argument("--shape", nargs=2, type=int, default=[14336, 4096], metavar=("OUT", "IN"))
     parser.add_argument("--instruction-set", default="auto")
