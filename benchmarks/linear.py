@@ -23,7 +23,7 @@ PRODUCTS = 1 << 35  # or it stops after so many multiply-adds
 def random_matrices(
     runtime: Runtime, name: str, outputs: int, inputs: int
 ) -> tuple[list[_kernels.Matrix], float]:
-    """And the bytes that a file has for each. Without their second bit, any two are a finite f16."""
+    """And the bytes that a file has for each. Without bit 6, any two are a finite f16."""
     kind = gguf.GGMLQuantizationType["I8" if name == "fp8" else name.upper()]
     weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     size = outputs * inputs // weights * block_bytes

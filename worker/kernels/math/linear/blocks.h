@@ -103,8 +103,9 @@ void multiply_blocks(const LinearTask& task) {
         task.reader->read_scales(layout, block, task.panel_stride, task.panels, unpacked);
         tile.values = block + layout.header_lines * kLineBytes;
       }
-      tile.ahead = is_last && task.next ? reinterpret_cast<uintptr_t>(task.next)
-                                        : reinterpret_cast<uintptr_t>(block) + bytes_of(layout, tile.groups / 2);
+      tile.ahead = is_last && task.next
+                       ? reinterpret_cast<uintptr_t>(task.next)
+                       : reinterpret_cast<uintptr_t>(block) + bytes_of(layout, tile.groups / 2);
       for (int i = 0, row = first; i < tiles; ++i) {
         const int count = shortest + (i < taller);
         tile.input = task.input + row * task.input_stride + slab * Product::kInputSlabBytes;

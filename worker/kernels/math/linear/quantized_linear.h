@@ -92,7 +92,8 @@ struct Quantized {
   // Each format has kernels for whole tiles only, which keeps their number down.
   static bool unpacks(int rows, int shortest, int panels) {
     if (kFormat == Format::int8 && !Dot::kArranges) return false;
-    return kIsCoded || rows >= Dot::kRowsToUnpack || (rows > 1 && panels % integer_tile_width(shortest));
+    return kIsCoded || rows >= Dot::kRowsToUnpack ||
+           (rows > 1 && panels % integer_tile_width(shortest));
   }
 
   static void arrange(UnpackedBlock& block, int groups) {

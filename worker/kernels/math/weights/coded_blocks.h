@@ -71,8 +71,7 @@ PADDOCK_INLINE void decode_grid(const Layout& layout, Fields block, Unpacking to
   const Reg unit = Code::unit(block);
   PADDOCK_KEEP_LOOP for (unsigned group = 0; group < kBlockGroups; ++group) {
     PADDOCK_UNROLL for (int i = 0; i < kPairs; ++i) {
-      entries[group * kPairs + i] =
-          (RegWords)Code::indices(block, group, i);
+      entries[group * kPairs + i] = (RegWords)Code::indices(block, group, i);
     }
     PADDOCK_UNROLL for (int i = 0; i < kParts; ++i) {
       const int part = group * kParts + i;
@@ -96,7 +95,8 @@ PADDOCK_INLINE void decode_grid(const Layout& layout, Fields block, Unpacking to
 }
 
 // The first two bytes of a word or the second two, each in 16 bits, under its share of `tops`.
-PADDOCK_INLINE RegBits two_indices(RegBits bytes, int which, RegBits tops = RegBits{}, int width = 0) {
+PADDOCK_INLINE RegBits two_indices(RegBits bytes, int which, RegBits tops = RegBits{},
+                                   int width = 0) {
   const RegBits two = which ? bytes >> 16 : bytes & 0xFFFF;
   return ((two | two << 8) & 0x00FF00FF) |
          ((tops << 8 | tops << (24 - width)) & ((1 << width) - 1) * 0x01000100);
@@ -125,10 +125,10 @@ struct Iq1 {
 struct Iq1S : Iq1 {
   static constexpr Encoding kEncoding = Encoding::iq1_s;
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(group), i, block.bits(32 + 2 * group, 6 * i, 6), 3);
+    return two_indices(block.word(group), i, block.bits(32 + 2 * group, 6 * i, 6), 3);
   }
   static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-return block.signed_bits(32 + 2 * group, 15, 1);
+    return block.signed_bits(32 + 2 * group, 15, 1);
   }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(48) * 0.125f; }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(32 + 2 * i, 12, 3); }
@@ -139,12 +139,12 @@ return block.signed_bits(32 + 2 * group, 15, 1);
 struct Iq1M : Iq1 {
   static constexpr Encoding kEncoding = Encoding::iq1_m;
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(group), i, block.byte(32 + 2 * group + i), 4) & 0x07FF07FF;
+    return two_indices(block.word(group), i, block.byte(32 + 2 * group + i), 4) & 0x07FF07FF;
   }
   static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-const RegBits four = block.bits(32 + 2 * group, 0, 16), pairs = (four | four << 8) & 0x00880088;
-const RegBits ones = (pairs >> 3 | pairs << 1) & kOneInEachByte;
-return (ones << 8) - ones;
+    const RegBits four = block.bits(32 + 2 * group, 0, 16), pairs = (four | four << 8) & 0x00880088;
+    const RegBits ones = (pairs >> 3 | pairs << 1) & kOneInEachByte;
+    return (ones << 8) - ones;
   }
   static PADDOCK_INLINE Reg unit(Fields block) {
     RegBits nibbles = {};
@@ -169,10 +169,10 @@ struct Iq2 {
 // A group has a word of four indices, and a word of their signs and its scale.
 struct Iq2Xxs : Iq2<Encoding::iq2_xxs> {
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(2 * group), i);
+    return two_indices(block.word(2 * group), i);
   }
   static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-return unpack_signs(block.word(2 * group + 1));
+    return unpack_signs(block.word(2 * group + 1));
   }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(8 * i + 7, 4, 4); }
 };
@@ -180,11 +180,13 @@ return unpack_signs(block.word(2 * group + 1));
 // An index of nine bits shares two bytes with its signs. Then comes a scale for each half.
 struct Iq2Xs : Iq2<Encoding::iq2_xs> {
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return block.word(2 * group + i) & 0x01FF01FF;
+    return block.word(2 * group + i) & 0x01FF01FF;
   }
   static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-const auto two = PADDOCK_LAMBDA(RegBits word) { return (word >> 9 & 0x7F) | (word >> 17 & 0x7F00); };
-return with_last_signs(two(block.word(2 * group)) | two(block.word(2 * group + 1)) << 16);
+    const auto two = PADDOCK_LAMBDA(RegBits word) {
+      return (word >> 9 & 0x7F) | (word >> 17 & 0x7F00);
+    };
+    return with_last_signs(two(block.word(2 * group)) | two(block.word(2 * group + 1)) << 16);
   }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(64, 4 * i, 4); }
 };
@@ -192,11 +194,9 @@ return with_last_signs(two(block.word(2 * group)) | two(block.word(2 * group + 1
 // 32 bytes of indices, 32 of signs, two more bits for each index, and a scale for each half.
 struct Iq2S : Iq2<Encoding::iq2_s> {
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(group), i, block.bits(64 + group, 4 * i, 4), 2);
+    return two_indices(block.word(group), i, block.bits(64 + group, 4 * i, 4), 2);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-return block.word(8 + group);
-  }
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) { return block.word(8 + group); }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(72, 4 * i, 4); }
 };
 
@@ -207,10 +207,10 @@ struct Iq3Xxs {
   static constexpr int8_t kLevels[16] = {4,  12,  20,  28,  36,  44,  52,  62,
                                          -4, -12, -20, -28, -36, -44, -52, -62};
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(2 * group + i / 2), i % 2);
+    return two_indices(block.word(2 * group + i / 2), i % 2);
   }
   static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-return unpack_signs(block.word(16 + group));
+    return unpack_signs(block.word(16 + group));
   }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(96) * 0.25f; }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(67 + 4 * i, 4, 4); }
@@ -223,11 +223,9 @@ struct Iq3S {
   static constexpr int8_t kLevels[16] = {1,  3,  5,  7,  9,  11,  13,  15,
                                          -1, -3, -5, -7, -9, -11, -13, -15};
   static PADDOCK_INLINE RegBits indices(Fields block, int group, int i) {
-return two_indices(block.word(2 * group + i / 2), i % 2, block.bits(64 + group, 2 * i, 2), 1);
+    return two_indices(block.word(2 * group + i / 2), i % 2, block.bits(64 + group, 2 * i, 2), 1);
   }
-  static PADDOCK_INLINE RegBits signs(Fields block, int group) {
-return block.word(18 + group);
-  }
+  static PADDOCK_INLINE RegBits signs(Fields block, int group) { return block.word(18 + group); }
   static PADDOCK_INLINE Reg unit(Fields block) { return block.f16(108); }
   static PADDOCK_INLINE RegBits scale(Fields block, int i) { return block.bits(104, 4 * i, 4); }
 };

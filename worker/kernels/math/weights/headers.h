@@ -68,7 +68,8 @@ PADDOCK_INLINE void read_q3_k(const Layout&, Fields header, Unpacking to) {
   PADDOCK_UNROLL for (int word = 0; word < 4; ++word) {
     const RegBits four = header.quad(word % 2, word / 2 * 4, 4) | header.quad(2, 2 * word, 2) << 4;
     PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
-      to.set_step(4 * word + i, scale_and_shift(to_floats(four & 63 << 8 * i), unit.by_byte[i], start));
+      to.set_step(4 * word + i,
+                  scale_and_shift(to_floats(four & 63 << 8 * i), unit.by_byte[i], start));
     }
   }
 }
