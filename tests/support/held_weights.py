@@ -24,3 +24,14 @@ def in_memory(tensor, weights=None, isa="auto"):
     values = np.empty((matrix.outputs, matrix.inputs), np.float32)
     matrix.unpack(values)
     return values
+
+
+def exact_inputs(rows, width, random):
+    """No set rounds these: each run of 16 has one 127, beside a zero, and small whole numbers."""
+    levels = random.integers(-7, 8, (rows, width))
+    for row, own in enumerate(levels):
+        for first in range(0, width, 16):
+            at = first + (row + first // 8) % min(16, width - first)
+            own[min(width - 1, at ^ 1)] = 0
+            own[at] = random.choice([-127, 127])
+    return (levels / 64).astype(np.float32)

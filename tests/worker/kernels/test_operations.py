@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from engines import SMALL
+from held_weights import exact_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -97,10 +98,8 @@ class Twins:
 
 
 def random(*shape):
-    """Exact in bf16 and in int8 groups, so that a kernel has nothing to round."""
-    levels = torch.randint(-127, 128, shape)
-    levels[:, ::32] = 127
-    return levels / 64
+    """Exact in bf16, so that a kernel has nothing to round."""
+    return torch.randint(-127, 128, shape) / 64
 
 
 @each_instruction_set
@@ -116,7 +115,7 @@ def test_linear(isa, rows, inputs, parts, stored_as, weights):
     torch.manual_seed(rows)
     matrices = [stored(torch.randn(outputs, inputs), stored_as) for outputs in parts]
     twins = Twins(isa, lambda x: layers.linear(x, *matrices), inputs, weights=weights)
-    x = random(rows, inputs)
+    x = torch.tensor(exact_inputs(rows, inputs, np.random.default_rng(rows)))
     # Each side's sum of n terms errs by at most n roundings of the terms' total size.
     sizes = x.abs() @ torch.cat([matrix.values.float() for matrix in matrices]).abs().T
     most = (3 * inputs + 8) * F32_EPSILON * sizes

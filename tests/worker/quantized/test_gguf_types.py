@@ -5,7 +5,7 @@ import functools
 import gguf
 import numpy as np
 import pytest
-from held_weights import in_memory, pack
+from held_weights import exact_inputs, in_memory, pack
 
 from paddock.models.files.gguf.layout import QUANTIZED_TYPES
 from paddock.models.files.stored import GGUF, StoredTensor
@@ -30,6 +30,22 @@ def sane_blocks(name):
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(-1)
     return blocks[(peaks > 1) & (peaks < 100)]
+
+
+@functools.cache
+def filled_block(name, byte):
+    """Every byte is set that leaves the scales sane."""
+    block = sane_blocks(name)[0].copy()
+    for at, before in enumerate(block.copy()):
+        block[at] = byte
+        with np.errstate(all="ignore"):
+            if (
+                not 0.1
+                < np.abs(gguf.dequantize(block, gguf.GGMLQuantizationType[name])).max()
+                < 1e4
+            ):
+                block[at] = before
+    return block
 
 
 def random_gguf(folder, name, outputs=21, inputs=768):
@@ -75,10 +91,7 @@ def test_products_are_right_and_the_same_in_any_batch(tmp_path, name, isa):
     runtime, inputs = Runtime(isa, [[]] * 3), tensor.shape[1]
     x, y, program = Buffer(runtime, 70, inputs), Buffer(runtime, 70, 83), Program(runtime, 70)
     program.linear(x, pack(runtime, tensor), Activation(ActivationKind.none, 0, 0), None, y)
-    # No set has anything to round in these. The first rows make the largest sums of integers.
-    levels = np.random.default_rng(0).integers(-127, 128, (70, inputs))
-    levels[:, ::32], levels[:2] = 127, 127 * np.sign(weights[:2] + 1e-9)
-    x.view()[:] = rows = levels / 64
+    x.view()[:] = rows = exact_inputs(70, inputs, np.random.default_rng(0)).astype(float)
     program.run(range(70), [])
     whole = y.view().copy()
     most = (2.0**-7 if isa == "amx" else 1e-6) * np.abs(rows) @ np.abs(weights).T
@@ -87,6 +100,29 @@ def test_products_are_right_and_the_same_in_any_batch(tmp_path, name, isa):
         y.view()[:] = np.nan
         program.run(range(count), [])
         assert np.array_equal(y.view()[:count], whole[:count])
+
+
+@each_type
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_no_sum_of_the_largest_levels_overflows(tmp_path, name, isa, byte):
+    kind = gguf.GGMLQuantizationType[name]
+    weights, block = gguf.GGML_QUANT_SIZES[kind][0], filled_block(name, byte)
+    (file := tmp_path / "weights").write_bytes(block.tobytes())
+    matrix = gguf.dequantize(block, kind).astype(float)
+    tensor = StoredTensor(file, 0, block.size, GGUF + name.lower(), (1, weights))
+    # Runs of 1 to 32 inputs, with the signs of their weights or all with one.
+    runs = np.arange(weights) % 32 < np.arange(1, 33)[:, None]
+    rows = np.concatenate([runs * np.sign(matrix), runs, -1.0 * runs])
+    runtime = Runtime(isa, [[]])
+    x, y, program = Buffer(runtime, 96, weights), Buffer(runtime, 96, 1), Program(runtime, 96)
+    program.linear(x, pack(runtime, tensor), Activation(ActivationKind.none, 0, 0), None, y)
+    x.view()[:] = rows
+    program.run(range(96), [])
+    # At its coarsest, an input becomes 15 levels.
+    assert (
+        np.abs(y.view()[:, 0] - rows @ matrix) <= np.abs(rows) @ np.abs(matrix) / 30 + 1e-2
+    ).all()
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "IQ2_S"])

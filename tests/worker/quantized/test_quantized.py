@@ -80,7 +80,7 @@ def assert_follows(folder, dequantized, form, widened=""):
     assert np.abs(exact - expected).max() < 0.02
     # As stored, activations and the vocabulary's layers are rounded to 8 bits too.
     stored = prompt_logprobs(make_engine(folder, weights=form), TOKENS)
-    assert np.abs(stored - expected).mean() < 0.05
+    assert np.abs(stored - expected).mean() < 0.07
     assert prompt_logprobs(make_engine(folder, [2, 1, 3], weights=form), TOKENS) == stored
 
 

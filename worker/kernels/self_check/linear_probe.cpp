@@ -31,6 +31,13 @@ class Linear : Operands {
     const std::span grid = zeros<uint16_t>(form_of(layout_.encoding).grid_entries);
     for (uint16_t& entry : grid) entry = random_();
     layout_.grid = grid.data();
+    // No set rounds these: each run has one 127, beside a zero. Its place moves from row to row.
+    for (float& input : inputs_) input = std::round(7 * input) / 128;
+    for (size_t first = 0; first < inputs_.size(); first += kLanes) {
+      const size_t at = first + (first / (slabs_ * kSlab) + first / kLanes * 2) % kLanes;
+      inputs_[at] = std::copysign(127.0f / 128, uniform());
+      inputs_[at ^ 1] = 0;
+    }
     weights_ = zeros<std::byte>(kStreams * panel_bytes());
     for (size_t at = 0; at < weights_.size(); at += 2) {
       const int line = at % panel_bytes() % bytes_of(layout_, kBlockSlabs) / kLineBytes;

@@ -19,7 +19,7 @@ namespace paddock {
 
 // Rows are zero-padded to whole slabs of this many values, so that no kernel has a ragged edge.
 constexpr int kSlab = 64;
-// Quantized inputs have one scale for each group of this many, and weights have one or two.
+// Quantized inputs and weights have one or two scales for each group of this many.
 constexpr int kGroup = 32;
 constexpr int kBlock = 256;
 constexpr int kBlockSlabs = kBlock / kSlab, kBlockGroups = kBlock / kGroup;
@@ -78,7 +78,7 @@ constexpr FormatInfo kFormats[] = {
     {"int5", 5, 16},
     {"offset5", 5, 16, 1, true},
     {"int4", 4, 8},
-    {"offset4", 4, 8, 1, true},
+    {"offset4", 4, 0, 1, true},
     {"iq4", 4, 128, 1, false, kIq4Levels},
     {"fp4", 4, 12, 1, false, kFp4Levels},
     {"nvfp4", 4, 12, 2, false, kFp4Levels},
@@ -101,7 +101,7 @@ static constexpr int slab_bytes(Format format) { return kSlab / kGroup * group_b
 enum class Encoding;
 
 // A header that lists its scales: so many, each for an equal part of the block, in a format of
-// floats. Any zero points follow from the next word on, a signed byte for each scale.
+// floats. Any zero points follow from the next word on, a signed byte for each scale, less 8.
 struct ScaleList {
   Format format = Format::f16;
   int count = kBlockGroups;

@@ -10,11 +10,12 @@ inline RegBits multiply_words(RegBits a, RegBits b) {
 inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
   return (RegBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
+using Dot = ShortDot<multiply_bytes, multiply_words>;
 
 }  // namespace
 
 constinit const KernelSet kAvx2 =
     with_attention<WordLevels<multiply_words>, NibbleLevels<multiply_bytes, multiply_words>>(
-        kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>);
+        kKernelSet<Dot, Dot>);
 
 }  // namespace paddock

@@ -11,11 +11,12 @@ inline RegBits multiply_words(RegBits a, RegBits b) {
 inline RegBits multiply_bytes(RegBits weights, RegBits inputs) {
   return (RegBits)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
 }
+using Dot = ShortDot<multiply_bytes, multiply_words>;
 
 }  // namespace
 
 constinit const KernelSet kAvx512 =
     with_attention<WordLevels<multiply_words>, NibbleLevels<multiply_bytes, multiply_words>>(
-        kKernelSet<WordDot<multiply_words>, NarrowDot<multiply_bytes, multiply_words>>);
+        kKernelSet<Dot, Dot>);
 
 }  // namespace paddock

@@ -39,6 +39,19 @@ struct Operands : Weights {
   }
 };
 
+// One group's, for a lone row, whose inputs stay in registers while the weights go by.
+template <class Weights, int kParts>
+struct RowOperands : Weights {
+  RegBits quads[kGroupQuads], corrections[kParts];
+  const std::byte* constants = nullptr;
+
+  static PADDOCK_INLINE RegBits mask(Mask which) { return RegBits{} + kMasks[which]; }
+  PADDOCK_INLINE RegBits correction(int, int first_quad) const {
+    return corrections[first_quad != 0];
+  }
+  PADDOCK_INLINE RegBits inputs(int, int first) const { return quads[first / 4]; }
+};
+
 // dots[r][reg] = step(dots[r][reg], weights(reg), inputs(r)), with the weights loaded once.
 template <int kCount, int kWide, class Weights, class Inputs, class Step>
 PADDOCK_INLINE void add_terms(RegBits (&dots)[kCount][kWide], Weights weights, Inputs inputs,
@@ -84,9 +97,7 @@ struct ByteDot : PlainDot {
   }
 };
 
-// For an instruction that multiplies 16-bit values and adds neighbours. Without a byte dot product
-// this is the fastest way through wide levels, since x86's 8-bit multiply saturates, and the most
-// exact.
+// For an instruction that multiplies 16-bit values and adds neighbours.
 template <RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct WordDot : PlainDot {
   using Value = int16_t;
@@ -109,17 +120,21 @@ struct WordDot : PlainDot {
   }
 };
 
-// For an instruction that multiplies bytes and adds neighbours to 16 bits. A part's products of
-// narrow levels fit there once they are corrected, so the sums start from their corrections, and
-// may wrap on the way.
-template <RegBits (*kMultiplyBytes)(RegBits, RegBits), RegBits (*kMultiplyWords)(RegBits, RegBits)>
-struct NarrowDot : PlainDot {
+// For an instruction that multiplies bytes and adds neighbours to 16 bits. A part's products fit
+// there once they are corrected, so the sums start from their corrections, and may wrap on the way.
+// With levels of eight bits, quantize_inputs sees to it that they fit.
+template <RegBits (*kMultiplyBytes)(RegBits, RegBits), RegBits (*kMultiplyWords)(RegBits, RegBits),
+          bool kHasZero = true>
+struct ShortDot : PlainDot {
+  using WithoutZero = ShortDot<kMultiplyBytes, kMultiplyWords, false>;
   static constexpr Correction kCorrection = Correction::in_halves;
   static constexpr int kRowsToUnpack = 13;
 
   template <int kQuads, int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], auto& at, int first) {
-    assign(dots, PADDOCK_LAMBDA(int r, int) { return at.correction(r, first); });
+    assign(
+        dots,
+        PADDOCK_LAMBDA(int r, int) { return kHasZero ? at.correction(r, first) : RegBits{}; });
     PADDOCK_UNROLL for (int i = 0; i < kQuads; ++i) {
       add_terms(
           dots, PADDOCK_LAMBDA(int reg) { return at.quad(first + i, reg); },

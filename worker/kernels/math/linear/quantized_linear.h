@@ -25,11 +25,18 @@ constexpr int integer_tile_width(int rows) {
   return tile_width(kAccumulators >= 24 ? 2 * rows : rows);
 }
 
+// What a group is cut into. Inputs may have more parts than weights have steps.
+struct GroupForm {
+  int parts, steps;
+  bool has_offsets;
+};
+
 // The registers hold one part's integers, and the sums if there is room. kLines is any format that
 // has such lines.
-template <class Dot, int kParts, bool kHasOffsets, Format kLines, bool kArranged, int kCount,
-          int kWidth>
+template <class Dot, GroupForm kForm, Format kLines, bool kArranged, int kCount, int kWidth>
 __attribute__((noinline)) void multiply_block(const BlockTile& given) {
+  constexpr int kParts = kForm.parts;
+  constexpr bool kHasOffsets = kForm.has_offsets;
   using Group = InputGroup<typename Dot::Value, kParts, kHasOffsets>;
   using SumLayout = typename Dot::Layout;
   constexpr int kQuads = kGroupQuads / kParts, kWide = kWidth * kRegs;
@@ -43,7 +50,7 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
   if constexpr (kHoldsSums) load_tile(held, tile.sums, kSlab);
   PADDOCK_KEEP_LOOP for (int group = 0; group < tile.groups; ++group) {
     tile.prefetch<kWidth>();
-    PADDOCK_UNROLL for (int part = 0; part < kParts; ++part, steps += kLanes) {
+    PADDOCK_UNROLL for (int part = 0; part < kParts; ++part) {
       RegBits dots[kCount][kWide];
       Dot::template dot<kQuads>(dots, at, part * kQuads);
       PADDOCK_UNROLL for (int reg = 0; reg < kWide; ++reg) {
@@ -58,7 +65,7 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
               kHoldsSums ? sum : load_reg(place), dots[r][reg],
               SumLayout::by_output(r, kCount, step),
               SumLayout::by_row(
-                  r, kCount, PADDOCK_LAMBDA(int i) { return at.row(i).scale - Reg{}; }));
+                  r, kCount, PADDOCK_LAMBDA(int i) { return at.row(i).scales[part] - Reg{}; }));
           if constexpr (kHasOffsets) {
             const auto total = PADDOCK_LAMBDA(int i) { return at.row(i).totals[part] - Reg{}; };
             add_product(sum, SumLayout::by_output(r, kCount, offset),
@@ -67,6 +74,7 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
           if constexpr (!kHoldsSums) store_reg(place, sum);
         }
       }
+      if (kForm.steps == kParts || part) steps += kLanes;
       // Or the compiler would try to keep the sums.
       if constexpr (!kHoldsSums) asm volatile("" : : "r"(tile.sums) : "memory");
     }
@@ -76,6 +84,41 @@ __attribute__((noinline)) void multiply_block(const BlockTile& given) {
   if constexpr (kHoldsSums) store_tile(tile.sums, kSlab, held);
 }
 
+// With few registers, a lone row holds its inputs there, and so loads each line of weights once.
+template <class Dot, GroupForm kForm, Format kLines>
+__attribute__((noinline)) void multiply_row(const BlockTile& given, int panels) {
+  constexpr int kParts = kForm.parts, kQuads = kGroupQuads / kParts;
+  constexpr bool kHasOffsets = kForm.has_offsets;
+  BlockTile tile = given;
+  const auto* row = reinterpret_cast<const InputGroup<int8_t, kParts, kHasOffsets>*>(tile.input);
+  RowOperands<Levels<kLines>, kParts> at;
+  PADDOCK_KEEP_LOOP for (int group = 0; group < tile.groups; ++group, ++row) {
+    panels == kStreams ? tile.prefetch<kStreams>() : tile.prefetch<2>();
+    PADDOCK_UNROLL for (int i = 0; i < kGroupQuads; ++i) {
+      at.quads[i] = broadcast_bits(row->values + 4 * i);
+    }
+    PADDOCK_KEEP_LOOP for (int v = 0; v < panels; ++v) {
+      PADDOCK_UNROLL for (int lane = 0; lane < kLanes; lane += kRegLanes) {
+        at.lines = tile.values + v * tile.value_stride + group * group_bytes(kLines) + 4 * lane;
+        const UnpackedBlock& scales = tile.scales[v];
+        Reg sum = load_reg(tile.sums + v * kLanes + lane);
+        PADDOCK_UNROLL for (int part = 0; part < kParts; ++part) {
+          at.corrections[part] = broadcast_bits(row->corrections + part);
+          RegBits dots[1][1];
+          Dot::template dot<kQuads>(dots, at, part * kQuads);
+          const int index = group * kForm.steps + part % kForm.steps;
+          sum = add_part<Dot::kCorrection>(sum, dots[0][0], load_reg(scales.steps[index] + lane),
+                                           row->scales[part] - Reg{});
+          if constexpr (kHasOffsets) {
+            add_product(sum, load_reg(scales.offsets[index] + lane), row->totals[part] - Reg{});
+          }
+        }
+        store_reg(tile.sums + v * kLanes + lane, sum);
+      }
+    }
+  }
+}
+
 template <class Dot, Format kFormat>
 struct Quantized {
   static constexpr FormatInfo kInfo = info_of(kFormat);
@@ -83,9 +126,14 @@ struct Quantized {
   using Layout = typename Dot::Layout;
   using Value = typename Dot::Value;
   static constexpr int kRows = kTileRows;
+  // Short sums take coarser inputs. That shows only beside int8 weights, where a scale for each
+  // half of a group more than makes up for it.
+  static constexpr bool kHalves =
+      kFormat == Format::int8 && Dot::kCorrection == Correction::in_halves;
+  static constexpr GroupForm kForm = {kHalves ? 2 : kInfo.parts, kInfo.parts, kInfo.has_offsets};
   static constexpr int kInputSlabBytes =
-      kSlab / kGroup * sizeof(InputGroup<Value, kInfo.parts, kInfo.has_offsets>);
-  static constexpr auto kPrepare = quantize_inputs < Value, kInfo.parts, kInfo.has_offsets,
+      kSlab / kGroup * sizeof(InputGroup<Value, kForm.parts, kInfo.has_offsets>);
+  static constexpr auto kPrepare = quantize_inputs < Value, kForm.parts, kInfo.has_offsets,
                         Dot::kIsSigned ? 0 : kInfo.zero, Dot::kCorrection > ;
   static constexpr auto multiply = multiply_blocks<Quantized>;
 
@@ -120,15 +168,20 @@ struct Quantized {
   template <Format kLines, bool kArranged>
   static PADDOCK_INLINE void read(int rows, int panels, const BlockTile& tile) {
     constexpr bool kHasRest = kLines == Format::int8 && kArranged == Dot::kArranges;
+    constexpr bool kHoldsRow = kFewRegisters && sizeof(Value) == 1;
+    if constexpr (kHoldsRow) {
+      if (rows == 1) return multiply_row<Dot, kForm, kLines>(tile, panels);
+    }
     across_panels<integer_tile_width, kHasRest>(
         rows, panels, tile, []<int kCount, int kWidth>(const BlockTile& own) {
-          multiply_block<Dot, kInfo.parts, kInfo.has_offsets, kLines, kArranged, kCount, kWidth>(
-              own);
+          if constexpr (kCount > 1 || !kHoldsRow) {
+            multiply_block<Dot, kForm, kLines, kArranged, kCount, kWidth>(own);
+          }
         });
   }
 };
 
-// A narrow format's levels are below 64, and half a part's products of them fit in 16 bits.
+// A narrow format's levels are below 64.
 template <class WideDot, class NarrowDot, int kIndex = static_cast<int>(Format::int8)>
 constexpr LinearKernels with_integers(LinearKernels kernels = {}) {
   if constexpr (kIndex == kFormatCount) {
@@ -137,6 +190,8 @@ constexpr LinearKernels with_integers(LinearKernels kernels = {}) {
     constexpr auto kFormat = static_cast<Format>(kIndex);
     if constexpr (info_of(kFormat).zero == 128) {
       kernels.by_format[kIndex] = kLinear<Quantized<WideDot, kFormat>>;
+    } else if constexpr (!info_of(kFormat).zero && requires { typename NarrowDot::WithoutZero; }) {
+      kernels.by_format[kIndex] = kLinear<Quantized<typename NarrowDot::WithoutZero, kFormat>>;
     } else {
       kernels.by_format[kIndex] = kLinear<Quantized<NarrowDot, kFormat>>;
     }

@@ -34,9 +34,14 @@ PADDOCK_INLINE void read_scale_list(const Layout& layout, Fields header, Unpacki
                                               : to_22_bits((Reg)header.word(i));
     for (int group = i * each; group < (i + 1) * each; ++group) to.set_step(group, step);
     if (!has_zero_points) continue;
-    const Reg offset = -step * to_floats(header.signed_bits(zero_points + i, 0, 8));
+    const Reg offset = -step * to_floats(header.signed_bits(zero_points + i, 0, 8) + 8);
     for (int group = i * each; group < (i + 1) * each; ++group) to.set_offset(group, offset);
   }
+}
+
+template <int kZero>
+PADDOCK_INLINE Reg offset_of(Reg step, Reg floor) {
+  return kZero ? scale_and_shift(step, float{kZero} - Reg{}, floor) : floor;
 }
 
 // Q4_1 and Q5_1: a step and a floor.
@@ -45,7 +50,7 @@ PADDOCK_INLINE void read_floors(const Layout&, Fields header, Unpacking to) {
   PADDOCK_UNROLL for (int i = 0; i < kBlockGroups; ++i) {
     const Reg step = header.f16(4 * i);
     to.set_step(i, step);
-    to.set_offset(i, scale_and_shift(step, float{kZero} - Reg{}, header.f16(4 * i + 2)));
+    to.set_offset(i, offset_of<kZero>(step, header.f16(4 * i + 2)));
   }
 }
 
@@ -88,8 +93,7 @@ PADDOCK_INLINE void read_rungs(const Layout&, Fields header, Unpacking to) {
     PADDOCK_UNROLL for (int i = 0; i < 4; ++i) {
       const Reg step = step_unit.times(steps, i, 63);
       to.set_step(4 * half + i, step);
-      to.set_offset(4 * half + i,
-                    scale_and_shift(step, float{kZero} - Reg{}, floor_unit.times(floors, i, 63)));
+      to.set_offset(4 * half + i, offset_of<kZero>(step, floor_unit.times(floors, i, 63)));
     }
   }
 }
@@ -143,7 +147,7 @@ void read_scales(const Layout& layout, const std::byte* block, size_t stride, in
   using enum Encoding;
   switch (layout.encoding) {
     case q4_1:
-      return read(in_each_lane<read_floors<8>>);
+      return read(in_each_lane<read_floors<0>>);
     case q5_1:
       return read(in_each_lane<read_floors<16>>);
     case q2_k:
@@ -151,7 +155,7 @@ void read_scales(const Layout& layout, const std::byte* block, size_t stride, in
     case q3_k:
       return read(in_each_lane<read_q3_k>);
     case q4_k:
-      return read(in_each_lane<read_rungs<8>>);
+      return read(in_each_lane<read_rungs<0>>);
     case q5_k:
       return read(in_each_lane<read_rungs<16>>);
     case q6_k:
