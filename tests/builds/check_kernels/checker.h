@@ -24,7 +24,9 @@ struct Checker {
   }
 
   void expect_near(float actual, double wanted, double tolerance, const char* what) {
-    expect(std::abs(actual - wanted) <= tolerance, what);
+    const bool is_near = std::abs(actual - wanted) <= tolerance;
+    if (!is_near) std::fprintf(stderr, "%g is not within %g of %g\n", actual, tolerance, wanted);
+    expect(is_near, what);
     digest(actual);
   }
 

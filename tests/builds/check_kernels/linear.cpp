@@ -125,7 +125,7 @@ struct LinearChecks : Checker {
       for (int i = 0; i < matrix.inputs; ++i) {
         float& weight = weights[n][i];
         expect_near(output.row(i)[n], weight, std::abs(weight) * 0x1p-7 * 0.64 + cancelled,
-                    "a weight");
+                    form_of(matrix.layout.encoding).name);
         weight = output.row(i)[n];
       }
     }

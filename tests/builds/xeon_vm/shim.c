@@ -6,7 +6,8 @@ typedef unsigned long u64;
 extern char head[], elf[];
 
 // Nothing is paged, so a mapping of kLarge or more gets only kLent, and is reused when unmapped.
-enum { kStack = 0xFF0000, kLarge = 128 << 20, kLent = 16 << 20, kMemory = 1 << 30 };
+enum { kStack = 0xFF0000, kLarge = 128 << 20, kLent = 40 << 20, kMemory = 1 << 30 };
+enum { kPageTable = 0x12000, kPage = 2 << 20 };
 static u64 spare[100], spares, heap = 16 << 20, mapped = 128 << 20;
 
 static void put(short port, char c) { asm volatile("outb %0,%1" ::"a"(c), "Nd"(port)); }
@@ -34,13 +35,14 @@ u64 load(void) {
 }
 
 static long map(u64 bytes) {
-  if (bytes >= kLarge) {
-    bytes = kLent;
-    if (spares) return zero(spare[--spares], bytes), spare[spares];
-  }
-  u64 at = mapped;
-  mapped += (bytes + 4095) & -4096ul;
-  return mapped > kMemory ? -12 : at;
+  const int is_large = bytes >= kLarge;
+  if (is_large && spares) return zero(spare[--spares], kLent), spare[spares];
+  const u64 at = is_large ? (mapped + kPage - 1) & -(u64)kPage : mapped;
+  mapped = at + (is_large ? kLent + kPage : (bytes + 4095) & -4096ul);
+  if (mapped > kMemory) return -12;
+  // The page after it goes, so that using more faults, and does not overwrite the next mapping.
+  if (is_large) ((volatile u64*)kPageTable)[mapped / kPage - 1] = 0;
+  return at;
 }
 
 long system_call(u64 a, u64 b, u64 c, u64 number) {
