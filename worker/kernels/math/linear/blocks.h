@@ -103,9 +103,12 @@ void multiply_blocks(const LinearTask& task) {
         task.reader->read_scales(layout, block, task.panel_stride, task.panels, unpacked);
         tile.values = block + layout.header_lines * kLineBytes;
       }
-      tile.ahead = is_last && task.next
-                       ? reinterpret_cast<uintptr_t>(task.next)
-                       : reinterpret_cast<uintptr_t>(block) + bytes_of(layout, tile.groups / 2);
+      // A lone row gains up to 20% from fetching just ahead on Zen 3, and loses by it on Zen 4.
+      const size_t distance = kFewRegisters && rows == 1 && !unpacks
+                                  ? (layout.header_lines + 4) * kLineBytes
+                                  : bytes_of(layout, tile.groups / 2);
+      tile.ahead = is_last && task.next ? reinterpret_cast<uintptr_t>(task.next)
+                                        : reinterpret_cast<uintptr_t>(block) + distance;
       for (int i = 0, row = first; i < tiles; ++i) {
         const int count = shortest + (i < taller);
         tile.input = task.input + row * task.input_stride + slab * Product::kInputSlabBytes;

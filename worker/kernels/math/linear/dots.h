@@ -10,9 +10,6 @@
 namespace paddock {
 namespace {
 
-// With sixteen registers, none can be spared for a constant.
-constexpr bool kFewRegisters = kAccumulators * kRegs <= 12;
-
 enum Mask { kEvenBytes, kWordsOfOne };
 constexpr uint32_t kMasks[] = {0x00FF00FF, 0x00010001};
 

@@ -11,6 +11,9 @@ namespace {
 
 constexpr int kCacheLine = 64;
 
+// With sixteen registers, none can be spared for a constant.
+constexpr bool kFewRegisters = kAccumulators * kRegs <= 12;
+
 // How far ahead to ask for memory, over all the streams in use, where each weight is read once.
 // On Zen 3, twice as far is up to 7% slower.
 constexpr int kLookAhead = 2048;
