@@ -41,7 +41,8 @@ def seconds_each(runtime: Runtime, matrices: list[_kernels.Matrix], rows: int) -
     used = matrices[: -(-PRODUCTS // (rows * inputs * outputs))]
     x, y = Buffer(runtime, rows, inputs), Buffer(runtime, rows, outputs)
     x.view()[:] = np.random.default_rng(0).standard_normal((rows, inputs), np.float32)
-    program, times = Program(runtime, rows), []
+    program = Program(runtime, rows)
+    times: list[float] = []
     for matrix in used:
         program.linear(x, matrix, Activation(ActivationKind.none, 0, 0), None, y)
     while len(times) < 3 or sum(times) < 0.15:
