@@ -5,7 +5,8 @@ from kernel_builds import STATIC_RELEASE, build, check, needs, on_avx2
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 
-pytestmark = on_avx2
+# The first test compiles.
+pytestmark = [on_avx2, pytest.mark.timeout(1200)]
 
 
 @needs(ARM_COMPILER, "qemu-aarch64")
@@ -29,8 +30,11 @@ def test_arm_paths_in_qemu(cpu, expected):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
     )
-    sets = check("qemu-aarch64", "-cpu", cpu, program)
+    # These two have the same machine code everywhere, so each runs only where it is the best.
+    repeats = {"neon", "portable"} - {expected.split()[0]}
+    sets = check("qemu-aarch64", "-cpu", cpu, program, *sorted(repeats))
     assert " ".join(sets) == expected
-    neon = check("qemu-aarch64", "-cpu", "neoverse-n1", program)["neon"]
+    neon = check("qemu-aarch64", "-cpu", "neoverse-n1", program, "portable")["neon"]
+    assert len(neon) == 2
     assert sets.get("sve", neon) == neon
     assert sets.get("sve-bf16-i8mm", neon)[1] == neon[1]

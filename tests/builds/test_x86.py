@@ -14,7 +14,7 @@ from paddock.worker import _kernels
 
 XEON_VM = Path(os.environ.get("XEON_VM", Path.home() / ".cache/xeon-vm"))
 
-pytestmark = on_avx2
+pytestmark = [on_avx2, pytest.mark.timeout(1200)]
 
 
 def build_on_the_installed_kernels():
@@ -25,9 +25,10 @@ def build_on_the_installed_kernels():
 
 @pytest.mark.skipif(not (XEON_VM / "ready").exists(), reason="needs `xeon_vm/run prepare`")
 def test_x86_machine_code_on_an_emulated_xeon():
-    sets = check(SOURCE / "xeon_vm/run", build_on_the_installed_kernels(), "--one-thread")
+    command = build_on_the_installed_kernels(), "--one-thread"
+    sets = check(SOURCE / "xeon_vm/run", *command, "avx2", "portable")
     assert " ".join(sets) == "amx avx512-vnni avx512-bf16 avx512 avx2-vnni avx2 portable"
-    assert sets["avx512"] == sets["avx2"]
+    assert sets["avx512"] == check(*command)["avx2"]
     assert sets["avx512-vnni"] == sets["avx2-vnni"]
     assert sets["avx512-bf16"][1] == sets["avx512-vnni"][1]
 

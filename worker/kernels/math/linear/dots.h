@@ -99,6 +99,8 @@ template <RegBits (*kMultiplyWords)(RegBits, RegBits)>
 struct WordDot : PlainDot {
   using Value = int16_t;
   static constexpr Correction kCorrection = Correction::plain;
+  // Kernels that read each format in place would gain little, and take long to compile.
+  static constexpr int kRowsToUnpack = 1;
 
   template <int kQuads, int kCount, int kWide>
   static PADDOCK_INLINE void dot(RegBits (&dots)[kCount][kWide], auto& at, int first) {

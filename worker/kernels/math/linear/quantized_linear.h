@@ -159,7 +159,7 @@ struct Quantized {
   }
 
   static void multiply_tile(int rows, int panels, bool is_unpacked, const BlockTile& tile) {
-    if constexpr (!kIsCoded) {
+    if constexpr (!kIsCoded && Dot::kRowsToUnpack > 1) {
       if (!is_unpacked) return read<kFormat, false>(rows, panels, tile);
     }
     read<Format::int8, Dot::kArranges>(rows, panels, tile);
