@@ -124,7 +124,7 @@ struct LinearChecks : Checker {
           info_of(matrix.layout.format).has_offsets * 1e-3 * largest(weights[n]);
       for (int i = 0; i < matrix.inputs; ++i) {
         float& weight = weights[n][i];
-        expect_near(output.row(i)[n], weight, std::abs(weight) * 0x1p-7 * 0.64 + cancelled,
+        expect_near(output.row(i)[n], weight, std::abs(weight) * 0x1p-7 * 0.63 + cancelled,
                     form_of(matrix.layout.encoding).name);
         weight = output.row(i)[n];
       }
