@@ -23,6 +23,7 @@ class Insert(NamedTuple):
     tokens: int
     digest: bytes
     part: int = 0
+    columns: int = 0  # of a picture, whose tokens go row by row
 
 
 class Vocabulary(NamedTuple):

@@ -25,10 +25,15 @@ class ServedModel:
         """`origin` is the operator's name for the checkpoint."""
         self.origin, self.name = origin, settings.served_model_name or origin
         self.checkpoint, self.config, self.router = checkpoint, config, router
-        self.digest, self.vocab_size = checkpoint.digest, checkpoint.config.vocab_size
+        self.vocab_size = checkpoint.config.vocab_size
         self.inputs = InputProcessor(checkpoint, config, settings)
         self.tokenizer = self.inputs.tokenizer
         self.pooler = Pooler(origin, checkpoint, settings, self.inputs)
+
+    @property
+    def digest(self) -> str:
+        """Without the weights, it is empty until a host has joined."""
+        return self.checkpoint.digest
 
 
 class ModelRegistry:

@@ -33,8 +33,8 @@ from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.controller.settings import ListenSettings, Settings
 from paddock.host.agent import Agent
 from paddock.host.network.sockets import address_of
-from paddock.host.planning import HostPlan, Machine, plan_host
-from paddock.models.drafting import open_models
+from paddock.host.planning import HostPlan, Machine, fetch_weights, plan_host
+from paddock.models.opening import preview_models
 
 _log = logging.getLogger("paddock")
 
@@ -76,12 +76,16 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
         names = settings.models
-        models = open_models(names.model, names.revision, names.draft_model, onlooker.say)
-        onlooker.say(f"Loading {settings.requests.served_model_name or names.model}")
-        # Read again, since a download takes long enough for the free memory to change.
+        models = preview_models(names.model, names.revision, names.draft_model, onlooker.say)
         machine = Machine(read_topology(), read_limits(), wishes, Claims())
         reserve = reserve_for(settings.service, models[0].config.vocab_size)
-        chosen = plan_host(models, settings.engine, machine, reserve)
+        if settings.has_own_workers:
+            models = fetch_weights(
+                names.listed, models, settings.engine, machine, reserve, onlooker.say
+            )
+        onlooker.say(f"Loading {settings.requests.served_model_name or names.model}")
+        # Read again, since a download takes long enough for the free memory to change.
+        chosen = plan_host(models, settings.engine, machine._replace(limits=read_limits()), reserve)
         confine(chosen.plan.controller_cpus)
         with contextlib.suppress(asyncio.CancelledError):
             event_loop.run(_run(settings, chosen, ports, access, opening, onlooker))

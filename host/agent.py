@@ -42,6 +42,10 @@ class Agent:
         self._first = [self._add(placement, must_start=True) for placement in plan.plan.workers]
 
     @property
+    def model_digest(self) -> str:
+        return self._models[0].digest
+
+    @property
     def supervisors(self) -> list[Supervisor]:
         return [one for one in self._tasks if one.report.state != "retired"]
 

@@ -13,6 +13,7 @@ from paddock.contract.errors import PaddockError
 from paddock.host.fitting import Reserve, fit
 from paddock.host.footprint import Footprint
 from paddock.models.checkpoint import Checkpoint
+from paddock.models.opening import Announce, complete
 
 
 class Machine(NamedTuple):
@@ -52,6 +53,21 @@ class HostPlan:
 
     def config_for(self, placement: Placement) -> EngineConfig:
         return replace(self.footprint.config_for(placement), max_model_len=self.context)
+
+
+def fetch_weights(
+    names: Sequence[str],
+    previews: Sequence[Checkpoint],
+    config: EngineConfig,
+    machine: Machine,
+    reserve: Reserve,
+    announce: Announce = lambda _: None,
+) -> list[Checkpoint]:
+    """What cannot fit is refused before it is downloaded."""
+    if any(model.content.is_outline for model in previews):
+        with machine.turn() as limits:
+            fit(previews, config, machine.topology, limits, machine.wishes, reserve)
+    return [complete(*pair, announce) for pair in zip(names, previews, strict=False)]
 
 
 def plan_host(

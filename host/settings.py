@@ -60,6 +60,10 @@ class ModelSettings:
         None, "Guess tokens ahead with a smaller model that has the same ones.", "MODEL"
     )
 
+    @property
+    def listed(self) -> list[str]:
+        return [self.model, *filter(None, [self.draft_model])]
+
 
 @dataclass(frozen=True)
 class PlacementSettings:

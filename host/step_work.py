@@ -5,12 +5,13 @@ from collections import Counter
 from paddock.affinity.speed import StepWork
 from paddock.contract.engine_config import EngineConfig
 from paddock.models.graph import ops
-from paddock.models.graph.cache import CacheSpec
-from paddock.models.graph.graph import Graph
+from paddock.models.graph.cache import CacheSpec, entry_bytes
+from paddock.models.graph.graph import Graph, Node
 from paddock.models.graph.measure import matrix_bytes, used_matrices
 
 # Threads wait for each other this often in a layer, and once more if it has experts.
 _BARRIERS_A_LAYER = 6
+_MIXERS = ops.Attention | ops.LatentAttention | ops.DeltaRule | ops.StateSpace
 # A recurrent state is decayed, read, updated and read again.
 _PRODUCTS_A_STATE_VALUE = 4
 
@@ -31,13 +32,17 @@ def decode_work(
                 input_bytes += 4 * matrix.inputs * (times if matrix is op.down else 1)
                 expert_bytes[op.active / op.experts] += matrix_bytes(matrix) * op.experts
             else:
-                input_bytes += 4 * matrix.inputs
-                dense_bytes += matrix_bytes(matrix)
+                input_bytes += 4 * matrix.inputs * times
+                dense_bytes += matrix_bytes(matrix) * times
         if isinstance(op, ops.Attention):
             seen, place = min(context, op.cache.window or context), spec.places[op.cache]
             cache_bytes += seen * (place.end - place.start) // spec.block_size
             cache_products += 2 * seen * node.width
-        barriers += _BARRIERS_A_LAYER * isinstance(op, ops.Attention | ops.DeltaRule)
+        if isinstance(op, ops.LatentAttention | ops.Select):
+            entries, each = _entries_read(node, op, context)
+            cache_bytes += entries * op.cache.heads * entry_bytes(op.cache, spec.format)
+            cache_products += entries * each
+        barriers += _BARRIERS_A_LAYER * isinstance(op, _MIXERS)
         barriers += isinstance(op, ops.Mixture)
     return StepWork(
         dense_bytes=dense_bytes,
@@ -51,3 +56,21 @@ def decode_work(
         most_streams=config.max_num_seqs,
         instruction_set=config.instruction_set,
     )
+
+
+def _entries_read(
+    node: Node, op: ops.LatentAttention | ops.Select, context: int
+) -> tuple[int, int]:
+    """And the products with each."""
+    if isinstance(op, ops.Select):
+        entries = context // op.cache.rate
+        return entries * (entries > node.width), node.inputs[1].width
+    given = op.name(node.inputs)
+    most = given.selected.width if given.selected else context
+    entries = min(context, op.cache.window or context)
+    if op.summaries:
+        entries += min(most, context // op.summaries.rate)
+    else:
+        entries = min(entries, most * op.run)
+    queries = filter(None, (given.value_queries, given.key_queries))
+    return entries, node.width + sum(one.width for one in queries)

@@ -1,14 +1,16 @@
 """Opens a model, and checks its tensors against its graph, without loading any weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from paddock.models.files.content import Content
 from paddock.models.files.folder import open_folder
-from paddock.models.files.held import HeldPath
-from paddock.models.files.quantization import join_parts
+from paddock.models.files.held import HeldFile, HeldPath
+from paddock.models.files.quantized.parts import join_parts
+from paddock.models.files.stored import FLOAT_FORMATS, INTEGER_FORMATS
 from paddock.models.files.tensors import TensorIndex, language_model
+from paddock.models.graph.ops import Lookup
 from paddock.models.graph.weights import Weight
 from paddock.models.model import Model
 from paddock.models.pooling import Pooling, read_pooling
@@ -22,19 +24,22 @@ class Checkpoint(Model):
     content: Content
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        """`path` is a folder or a GGUF file."""
+    def open(cls, path: Path, outlines: Mapping[Path, HeldFile] | None = None) -> "Checkpoint":
+        """`path` is a folder or a GGUF file. `outlines` stand for its missing weights."""
         if path.is_dir():
-            source = open_folder(path)
+            source = open_folder(path, outlines or {})
         else:
             from paddock.models.files.gguf.source import open_gguf  # which imports numpy
 
-            source = open_gguf(path)
+            source = open_gguf(path, outlines or {})
         config, folder = source.config, source.folder
         embedding = f"{config.embedding_name}.weight"
         # The output layer may be the only table.
         marks = embedding, f"{config.norm_name}.weight"
-        stored = language_model(source.tensors, marks, config.outer_tensors)
+        stored = dict(source.tensors)
+        for old, new in config.renamed.items():
+            stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
+        stored = language_model(stored, marks, config.outer_tensors)
         if source.quantization:
             stored = join_parts(stored, source.quantization)
         tensors = TensorIndex(stored, folder)
@@ -61,7 +66,10 @@ class Checkpoint(Model):
     def _check(self) -> None:
         tensors, config = self.tensors, self.config
         tensors.find(f"model.{config.embedding_name}.weight", config.vocab_size, config.hidden_size)
-        tensors.count_layers(f"model.{config.layers_name}.", config.num_hidden_layers)
+        spare = config.num_nextn_predict_layers
+        tensors.count_layers(f"model.{config.layers_name}.", config.num_hidden_layers, spare)
+        whole_numbers = {op.table for op in self.graph.find(Lookup)}
         for weight in self.graph.find(Weight):
+            formats = INTEGER_FORMATS if weight in whole_numbers else FLOAT_FORMATS
             for name in weight.names:
-                tensors.find(name, *weight.shape)
+                tensors.find(name, *weight.shape, formats=formats)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from paddock.models.families import FAMILIES, family_of
+from paddock.models.families import ALIASES, FAMILIES, WRAPPERS, family_of
 from paddock.models.families.base.decoder import Decoder
 from paddock.models.files.schema import Count, Schema, blaming
 
@@ -19,7 +19,6 @@ class Outer(Schema):
     architectures: list[str] | str = ""
     text_config: dict[str, Any] | None = None
     dtype: Any = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    quantization_config: dict[str, Any] | None = None
     tie_word_embeddings: bool | None = None
 
 
@@ -48,8 +47,11 @@ def parse_config(stored: dict[str, Any], source: object, is_gguf: bool = False) 
 
 
 def _identify(outer: Outer) -> tuple[str, type[Decoder]]:
-    classes = {kind: path.partition(".")[2] for kind, path in FAMILIES.items()}
+    if outer.model_type in WRAPPERS and outer.text_config:
+        return _identify(Outer.model_validate(outer.text_config | {"architectures": None}))
+    classes = {kind: path.rpartition(".")[2] for kind, path in FAMILIES.items()}
     kind, named = outer.model_type.removesuffix("_text"), outer.architectures
+    kind = ALIASES.get(kind, kind)
     usual = f"{classes[kind]}ForCausalLM" if kind in classes else outer.model_type or None
     name = (named[0] if isinstance(named, list) else named) if named else usual
     for its_kind, stem in classes.items():
@@ -60,5 +62,5 @@ def _identify(outer: Outer) -> tuple[str, type[Decoder]]:
                     f"with the model type {outer.model_type!r}"
                 )
             return name, family_of(its_kind)
-    known = ", ".join(classes.values())
+    known = ", ".join([*classes.values(), *WRAPPERS.values()])
     raise ValueError(f"the architecture {name!r} is not supported; Paddock runs {known}")

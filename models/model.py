@@ -7,11 +7,11 @@ from functools import cached_property
 from paddock.models.config import Outer, parse_config
 from paddock.models.families.base.decoder import Decoder
 from paddock.models.files.held import AnyPath
-from paddock.models.files.quantization import read_quantization
+from paddock.models.files.quantized.scheme import read_quantization
 from paddock.models.files.schema import blaming
 from paddock.models.files.small_files import read_json
 from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
-from paddock.models.files.tensors import TensorIndex
+from paddock.models.files.tensors import Claims, TensorIndex
 from paddock.models.graph import ops
 from paddock.models.graph.formats import choose_formats
 from paddock.models.graph.graph import Graph
@@ -30,9 +30,9 @@ class Model:
         stored = read_json(path := folder / "config.json")
         config, outer = parse_config(stored, path), Outer.parse(stored, path)
         form = {"float16": "f16", "float32": "f32"}.get(str(outer.dtype), "bf16")
-        if scheme := read_quantization(outer.quantization_config, path):
-            form = scheme.format
-        model = cls(config, TensorIndex({}), form)
+        scheme = read_quantization(folder)
+        claims = Claims(form, scheme)
+        model = cls(config, TensorIndex({}, claims=claims), scheme.format if scheme else form)
         with blaming(path):
             _ = model.graph
         return model
@@ -53,9 +53,14 @@ class Model:
     @cached_property
     def context_length(self) -> int:
         """Qwen's instructions add YaRN, and leave the length as it was."""
-        ropes = [op.rope for op in self.graph.find(ops.Rotary) if op.rope.kind == "yarn"]
+        ropes = [rope for rope in self.graph.find(ops.Rope) if rope.kind == "yarn"]
         stretched = [min(int(rope.factor * rope.original_context), 2**31 - 1) for rope in ropes]
         return max([self.config.max_position_embeddings, *stretched])
+
+    @cached_property
+    def short_context(self) -> int:
+        """With LongRoPE, a sequence that grows past this is computed again. Otherwise 0."""
+        return max((rope.long_offset for rope in self.graph.find(ops.Rope)), default=0)
 
     @property
     def generates(self) -> bool:
@@ -70,7 +75,7 @@ class Model:
     @cached_property
     def reads_embeddings(self) -> bool:
         """False if its layers look tokens up again, so that embeddings cannot stand for them."""
-        return len(self.graph.find(ops.Embed)) == 1
+        return len(self.graph.find(ops.Embed)) == 1 and not self.graph.find(ops.Lookup)
 
     @cached_property
     def is_quantized(self) -> bool:

@@ -23,9 +23,9 @@ from paddock.controller.routing.worker import Worker
 from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.controller.setting_sources import Given, to_settings
 from paddock.controller.settings import ServiceSettings, Settings
-from paddock.host.planning import Machine, plan_host
-from paddock.models.drafting import open_models
+from paddock.host.planning import Machine, fetch_weights, plan_host
 from paddock.models.files.handover import Handover
+from paddock.models.opening import preview_models
 from paddock.proto import inference_pb2 as api
 from paddock.worker.loading import load_engine
 
@@ -65,13 +65,14 @@ class Engine:
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         chosen = _to_settings(model, settings)
         names, self._claims = chosen.models, Claims()
-        models = open_models(names.model, names.revision, names.draft_model)
+        models = preview_models(names.model, names.revision, names.draft_model)
         try:
             wishes = chosen.placement.wishes(chosen.engine.device)
             wishes = replace(wishes, workers=1, gpus=wishes.gpus[:1])
             machine = Machine(read_topology(), read_limits(), wishes, self._claims)
             reserve = reserve_for(chosen.service, models[0].config.vocab_size)
-            plan = plan_host(models, chosen.engine, machine, reserve)
+            models = fetch_weights(names.listed, models, chosen.engine, machine, reserve)
+            plan = plan_host(models, chosen.engine, machine._replace(limits=read_limits()), reserve)
         except PlacementError as error:
             raise PaddockError(str(error)) from None
         [placement], self.max_model_len = plan.plan.workers, plan.context

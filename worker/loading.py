@@ -83,7 +83,7 @@ def _build(
             return NativeBackend(graph, reader, config, runtime)
         if find_spec("torch") is None:
             raise PaddockError("this worker needs PyTorch, which is not installed")
-        from paddock.worker.backends.reference import TorchBackend
+        from paddock.worker.backends.twin.backend import TorchBackend
 
         try:
             return TorchBackend(graph, reader, config, placement.threads)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -41,11 +41,13 @@ _SERVER_OPTIONS = [
 
 
 class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, port: JoinPort, terms: join.Terms, fleet: Fleet) -> None:
+    def __init__(
+        self, port: JoinPort, terms: join.Terms, fleet: Fleet, learn_digest: Callable[[str], None]
+    ) -> None:
         # Each with the event that ends its stream.
         self.hosts: dict[JoinedHost, asyncio.Future[None]] = {}
         self._port = port
-        self._terms = terms
+        self._terms, self._learn_digest = terms, learn_digest
         self._fleet = fleet
         self._warned = set(fleet.warnings)
         self._deserted: asyncio.TimerHandle | None = None
@@ -77,8 +79,9 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 name = await self._shake_hands(context) or name
-            workers = (await _read(context)).workers  # it may have a model to download first
-            await self._keep(JoinedHost(name, self._port.authorities), workers, context)
+            planned = await _read(context)  # it may have a model to download first
+            self._learn_digest(printable(planned.digest, 64))
+            await self._keep(JoinedHost(name, self._port.authorities), planned.workers, context)
         except (EOFError, TimeoutError):
             pass
         except PaddockError as error:

@@ -28,7 +28,7 @@ class Opening(NamedTuple):
         named = [(names.model, names.revision), (names.draft_model or "", None)]
         models = [identify(*name, model) for name, model in zip(named, plan.models, strict=False)]
         terms = join.Terms(models=models, config=join.EngineConfig(**vars(plan.config)))
-        join_service = JoinService(self.port, terms, fleet)
+        join_service = JoinService(self.port, terms, fleet, plan.models[0].content.adopt)
         async with join_service.running():
             say(f"Hosts join at {self.port.invitation.address}")
             if self.ray:

@@ -25,11 +25,10 @@ class StatusReporter:
     def __init__(self, model: ServedModel, metrics: Metrics) -> None:
         self.is_draining = False
         self.observers: list[Callable[[], None]] = []
-        self._router = model.router
+        self._model, self._router = model, model.router
         self._metrics = metrics
         self._constants = api.StatusResponse(
             model=model.name,
-            model_digest=model.digest,
             version=paddock.__version__,
             backend="torch" if model.config.uses_torch else "native",
             weights=model.config.weights,
@@ -93,6 +92,7 @@ class StatusReporter:
             workers=map(_describe, self._router.workers),
         )
         status.MergeFrom(self._constants)
+        status.model_digest = self._model.digest
         return status
 
     def _export(self, worker: api.WorkerStatus) -> None:

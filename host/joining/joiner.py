@@ -147,7 +147,9 @@ class _Joiner:
             self._supervising = asyncio.create_task(_supervise(self._agent))
         assert self._agent and self._supervising
         agent, outbox = self._agent, asyncio.Queue[join.JoinRequest]()
-        outbox.put_nowait(join.JoinRequest(workers=len(agent.supervisors)))
+        outbox.put_nowait(
+            join.JoinRequest(workers=len(agent.supervisors), digest=agent.model_digest)
+        )
         talking = [
             asyncio.create_task(one)
             for one in (self._obey(stream, agent, outbox), _speak(stream, outbox))

@@ -13,11 +13,11 @@ from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.wire import fields_of
 from paddock.host.fitting import CacheTooSmall, Reserve
-from paddock.host.joining.identity import find_difference, identify
-from paddock.host.planning import HostPlan, Machine, plan_host
+from paddock.host.joining.identity import find_difference
+from paddock.host.planning import HostPlan, Machine, fetch_weights, plan_host
 from paddock.host.settings import JoinerSettings, ModelSettings
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.files.hub.locate import locate
+from paddock.models.opening import preview
 from paddock.proto import join_pb2 as join
 
 _log = logging.getLogger("paddock")
@@ -33,13 +33,22 @@ def meet(terms: join.Terms, settings: JoinerSettings, given: Limits, claims: Cla
         raise PaddockError(f"the controller has --device {config.device}, and the host must too")
     if settings.instruction_set != "auto":
         config = replace(config, instruction_set=settings.instruction_set)
-    models = _fetch(terms.models, settings.models)
-    topology, now = read_topology(), read_limits()
-    limits = follow_limits(given, now, topology)
-    limits = replace(limits, free_memory=now.free_memory, memory_groups=now.memory_groups)
-    machine = Machine(topology, limits, settings.placement.wishes(settings.device), claims)
+    wanted = _wanted(terms.models, settings.models)
+    models = [_preview(*one, is_own=bool(settings.models.model)) for one in wanted]
+
+    def read_machine() -> Machine:
+        topology, now = read_topology(), read_limits()
+        limits = follow_limits(given, now, topology)
+        limits = replace(limits, free_memory=now.free_memory, memory_groups=now.memory_groups)
+        return Machine(topology, limits, settings.placement.wishes(settings.device), claims)
+
     try:
-        chosen = plan_host(models, config, machine, _OWN)
+        names = [name for name, _ in wanted]
+        models = fetch_weights(names, models, config, read_machine(), _OWN, _log.info)
+        for theirs, (name, revision), model in zip(terms.models, wanted, models, strict=True):
+            if difference := find_difference(theirs, name, revision, model):
+                raise PaddockError(difference)
+        chosen = plan_host(models, config, read_machine(), _OWN)
     except DoesNotFit as error:
         hint = "the controller's --max-model-len and --weights decide what a worker needs"
         raise PaddockError(f"{error}; {hint}") from None
@@ -60,21 +69,22 @@ def meet(terms: join.Terms, settings: JoinerSettings, given: Limits, claims: Cla
     return chosen
 
 
-def _fetch(served: Sequence[join.ModelIdentity], own: ModelSettings) -> list[Checkpoint]:
+def _wanted(
+    served: Sequence[join.ModelIdentity], own: ModelSettings
+) -> list[tuple[str, str | None]]:
     wanted = [(model.name, model.revision or None) for model in served]
     if own.model and own.model != served[0].name:
         wanted[0] = own.model, own.revision
     elif own.revision:
         wanted[0] = served[0].name, own.revision
-    models = []
-    for (name, revision), theirs in zip(wanted, served, strict=True):
-        try:
-            models.append(Checkpoint.open(locate(name, revision, _log.info)))
-        except PaddockError as error:
-            if own.model or not name.startswith("/"):
-                raise
-            hint = "name this host's copy of the controller's model as MODEL"
-            raise PaddockError(f"{error}; {hint}") from None
-        if difference := find_difference(theirs, identify(name, revision, models[-1])):
-            raise PaddockError(difference)
-    return models
+    return wanted
+
+
+def _preview(name: str, revision: str | None, is_own: bool) -> Checkpoint:
+    try:
+        return preview(name, revision, _log.info)
+    except PaddockError as error:
+        if is_own or not name.startswith("/"):
+            raise
+        hint = "name this host's copy of the controller's model as MODEL"
+        raise PaddockError(f"{error}; {hint}") from None

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from paddock.models.families.base.decoder import Decoder, Heads, Layers, Width, rows_of_heads
+from paddock.models.families.base.decoder import Decoder, Heads, Layers, Width, parts_of_heads
 from paddock.models.files.schema import Count, Positive, Unsupported
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Node
@@ -44,7 +44,8 @@ class Bloom(Decoder):
         scope, cache, heads = scope / "self_attention", self.cache(index), self.num_attention_heads
         size = cache.head_size
         stored = scope.matrix("query_key_value", 3 * heads * size, rows.width, biased=True)
-        qkv = linear(rows, stored.take(rows_of_heads(heads, size, 3, 0, 1, 2)))
+        parts = (parts_of_heads(heads, 3 * size, n * size, (n + 1) * size) for n in range(3))
+        qkv = linear(rows, *map(stored.take, parts))
         mixed = Node(ops.Attention(cache, size**-0.5, alibi_slopes(heads)), heads * size, (qkv,))
         out = scope.matrix("dense", rows.width, mixed.width, biased=True)
         return linear(mixed, out, residual=residual)

@@ -1,13 +1,16 @@
 """The digest of what a model's files hold, and whether they still hold it."""
 
+import hashlib
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from blake3 import blake3
 
 from paddock.contract.errors import PaddockError
 from paddock.models.files.hashing import Span, hash_spans
-from paddock.models.files.held import HeldFile
+from paddock.models.files.held import HeldFile, Outline
 from paddock.models.files.stored import StoredTensor
 
 # A file that is only touched as it is read is read again, but not for ever.
@@ -39,9 +42,31 @@ class Content:
             self._settings = [(name, blake3(data).digest()) for name, data in named]
         self._digest = ""
 
+    @property
+    def is_outline(self) -> bool:
+        return any(isinstance(file, Outline) for file in self.files)
+
+    def adopt(self, digest: str) -> None:
+        """For an outline: the digest that somebody found who has the files."""
+        self._digest = self._digest or digest
+
+    def files_digest(self) -> str:
+        """Of its settings and the SHA-256 of each file, which the hub tells without the files."""
+
+        def hash_whole(file: HeldFile) -> str:
+            if isinstance(file, Outline):
+                return file.sha256
+            with file.alias.open("rb") as opened:
+                return hashlib.file_digest(opened, "sha256").hexdigest()
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            hashes = sorted(threads.map(hash_whole, self.files))
+        listed = [(name, found.hex()) for name, found in self._settings], hashes
+        return blake3(json.dumps(listed).encode()).hexdigest()
+
     def digest(self, cpus: Collection[int]) -> str:
-        """It is of tensors and not of files, so sharding makes no difference."""
-        if self._digest:
+        """Of tensors and not of files, so sharding makes no difference. An outline has none."""
+        if self._digest or self.is_outline:
             return self._digest
         unsure = self.files
         for _ in range(ATTEMPTS):

@@ -3,15 +3,17 @@
 import contextlib
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from paddock.contract.errors import PaddockError, one_line
-from paddock.models.config import Outer
 from paddock.models.files.content import Content
+from paddock.models.files.gguf.names import all_parts
 from paddock.models.files.held import AnyPath, HeldFile, HeldPath
-from paddock.models.files.quantization import read_quantization
+from paddock.models.files.quantized.scheme import QUANTIZATION_FILE, read_quantization
 from paddock.models.files.small_files import read_json, read_json_value, refuse_lfs_pointer
 from paddock.models.files.source import ModelSource
 from paddock.models.files.stored import StoredTensor
@@ -20,11 +22,14 @@ from paddock.models.pooling import INPUTS_FILE, MODULES_FILE, PROMPTS_FILE, modu
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TIKTOKEN_FILE = "tiktoken.model"
+CONFIG_FILES = "config.json", QUANTIZATION_FILE
 # With the settings of each module in MODULES_FILE, these are all the small files that we read.
 SMALL_FILES = (
-    "config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     "tokenizer.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -54,10 +59,12 @@ def weight_files(folder: AnyPath) -> list[str]:
 
 
 def has_weights(path: Path) -> bool:
-    return path.is_file() or all((path / name).exists() for name in weight_files(path))
+    if path.is_dir():
+        return all((path / name).exists() for name in weight_files(path))
+    return all(path.with_name(name).exists() for name in all_parts(path.name))
 
 
-def open_folder(path: Path) -> ModelSource:
+def open_folder(path: Path, outlines: Mapping[Path, HeldFile]) -> ModelSource:
     # All is opened from one directory, even if a link to it is repointed meanwhile.
     try:
         directory = HeldFile(path, os.open(path, os.O_PATH | os.O_DIRECTORY))
@@ -65,12 +72,22 @@ def open_folder(path: Path) -> ModelSource:
         raise PaddockError(f"cannot read {path}: {error.strerror}") from None
     folder = _copy_small_files(directory)
     config = Model.from_config(folder).config  # what cannot run is named before what is missing
-    described = Outer.read(folder / "config.json").quantization_config
     single = _hold(directory, SINGLE_FILE)
-    files = [single] if single else [_hold_shard(directory, one) for one in weight_files(folder)]
+    files = (
+        [single]
+        if single
+        else [
+            outlines.get(path / one) or _hold_shard(directory, one) for one in weight_files(folder)
+        ]
+    )
     tensors = {name: tensor for file in files for name, tensor in _read_header(file).items()}
     settings = {name: _meaning(folder / name) for name in folder.contents.keys() - {INDEX_FILE}}
-    scheme = read_quantization(described, folder / "config.json")
+    if (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists():
+        from paddock.models.files.tiktoken import make_tokenizer  # which imports tokenizers
+
+        made = {"tokenizer.json": make_tokenizer(folder / TIKTOKEN_FILE)}
+        folder = replace(folder, contents={**folder.contents, **made})
+    scheme = read_quantization(folder)
     return ModelSource(config, folder, tensors, Content(files, tensors, settings), scheme)
 
 

@@ -2,14 +2,13 @@
 
 import os
 import pickle
-import tempfile
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from paddock.contract.errors import PaddockError
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.files.held import HeldFile
+from paddock.models.files.held import HeldFile, nameless_descriptor
 
 _PREFIX = "fd:"
 
@@ -20,7 +19,7 @@ class Handover:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.digest = checkpoint.digest
         self._checkpoint = checkpoint
-        self._parcel = parcel = _nameless_file()
+        self._parcel = parcel = HeldFile(Path(), nameless_descriptor())
         # Workers see no text, and this is by far the largest.
         folder = checkpoint.folder
         small = {name: data for name, data in folder.contents.items() if name != "tokenizer.json"}
@@ -69,11 +68,3 @@ def _put_back(lost: Checkpoint, digest: str, cpus: Collection[int]) -> Checkpoin
         return again if again.hash_on(cpus) == digest else None
     except PaddockError:
         return None
-
-
-def _nameless_file() -> HeldFile:
-    """Nothing is left of it, however its holders end."""
-    if hasattr(os, "memfd_create"):  # some builds of Python lack it
-        return HeldFile(Path(), os.memfd_create("paddock-model"))
-    with tempfile.TemporaryFile() as file:
-        return HeldFile(Path(), os.dup(file.fileno()))

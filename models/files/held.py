@@ -1,6 +1,7 @@
 """A model's files, kept as they were when it was opened, whatever becomes of their names."""
 
 import os
+import tempfile
 import time
 import weakref
 from collections.abc import Mapping
@@ -63,6 +64,22 @@ class HeldFile:
         if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
             time.sleep((tick - age) / _SECOND)
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class Outline(HeldFile):
+    """Stands for a file on the hub. It has its header and its size, and zeros for its tensors."""
+
+    def __init__(self, path: Path, descriptor: int, sha256: str) -> None:
+        super().__init__(path, descriptor)
+        self.sha256 = sha256
+
+
+def nameless_descriptor() -> int:
+    """Nothing is left of the file, however its holders end."""
+    if hasattr(os, "memfd_create"):  # some builds of Python lack it
+        return os.memfd_create("paddock-model")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 @dataclass(frozen=True)

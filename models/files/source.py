@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paddock.models.families.base.decoder import Decoder
 from paddock.models.files.content import Content
 from paddock.models.files.held import HeldPath
-from paddock.models.files.quantization import Quantization
+from paddock.models.files.quantized.scheme import Quantization
 from paddock.models.files.stored import StoredTensor
 
 

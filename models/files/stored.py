@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from paddock.models.files.held import HeldFile
+from paddock.models.files.held import HeldFile, Outline
 from paddock.models.files.layouts import BLOCK, GROUP, Layout
 
 FLOAT_FORMATS = ("bf16", "f16", "f32")
+# A scale may be a bare exponent.
+EXPONENT_FORMATS = ("f8_e8m0", "u8")
+INTEGER_FORMATS = ("i32", "i64")
 _PIECE = 1 << 20
 
 # The bits of a value, in formats that keep their scales in tensors of their own.
@@ -74,11 +77,17 @@ class StoredTensor:
         is_one = self.group_size >= self.shape[-1]
         count = 1 if is_one else BLOCK // math.gcd(BLOCK, self.group_size)
         encoding = "fp8" if self.format == "fp8" else integers
-        return Layout(encoding, self.scales.format, count, self.zeros is not None)
+        scales = "bf16" if self.scales.format in EXPONENT_FORMATS else self.scales.format
+        return Layout(encoding, scales, count, self.zeros is not None)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_outline(self) -> bool:
+        """Its values are not at hand, so the usual ones are assumed."""
+        return isinstance(self.file, Outline)
 
     def describe(self) -> str:
         """What about it the kernels do not have."""

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from paddock.contract.errors import PaddockError
 from paddock.models.files.held import HeldPath
+from paddock.models.files.quantized.scheme import Quantization
 from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 from paddock.models.graph.weights import Weight
 
@@ -16,14 +18,27 @@ _PREFIXES = (
     "language_model.model.",
     "model.",
     "transformer.",
+    "backbone.",
     "",
 )
 _NOWHERE = HeldPath(Path(), {})
 
 
+class Claims(NamedTuple):
+    """What a config says of tensors that are not at hand."""
+
+    floats: str
+    scheme: Quantization | None
+
+
 class TensorIndex:
-    def __init__(self, tensors: dict[str, StoredTensor], folder: HeldPath = _NOWHERE) -> None:
-        self._tensors = tensors
+    def __init__(
+        self,
+        tensors: dict[str, StoredTensor],
+        folder: HeldPath = _NOWHERE,
+        claims: Claims | None = None,
+    ) -> None:
+        self._tensors, self.claims = tensors, claims
         self.is_gguf = folder.is_derived
         # As errors name them.
         self._place = folder.origin
@@ -40,22 +55,26 @@ class TensorIndex:
             raise PaddockError(f"the checkpoint in {self._place} has no tensor {name}")
         return self._tensors[name]
 
-    def find(self, name: str, *shape: int) -> StoredTensor:
+    def find(
+        self, name: str, *shape: int, formats: tuple[str, ...] = FLOAT_FORMATS
+    ) -> StoredTensor:
         tensor = self[name]
         if tensor.shape != shape:
             raise PaddockError(
                 f"{tensor.file}: {name} has the shape {list(tensor.shape)}, "
                 f"but {self._settings} calls for {list(shape)}"
             )
-        if tensor.format not in FLOAT_FORMATS and not (tensor.is_quantized and len(shape) > 1):
+        if tensor.format not in formats and not (tensor.is_quantized and len(shape) > 1):
             raise PaddockError(f"{tensor.file}: {name} is {tensor.format}, which is not supported")
         return tensor
 
     def matrix(self, weight: Weight, expert: int = 0) -> StoredTensor:
-        """What a graph means by it."""
+        """What a graph means by it. One that is cut is not transposed yet."""
         tensor = self[weight.name.format(expert)]
         if weight.bias:
             tensor = replace(tensor, bias=self[weight.bias.name.format(expert)])
+        if weight.is_cut:
+            return tensor.take(weight.run(expert))
         if weight.is_transposed:
             tensor = tensor.transposed()
         if weight.is_stack:
@@ -74,9 +93,14 @@ class TensorIndex:
         embedding = self._tensors.setdefault(embedding_name, head)
         return embedding is head or embedding.has_values_of(head)
 
-    def count_layers(self, prefix: str, wanted: int) -> None:
+    def count_layers(self, prefix: str, wanted: int, spare: int) -> None:
+        """The `spare` ones of a draft head may follow."""
         names = (name.removeprefix(prefix) for name in self._tensors if name.startswith(prefix))
-        if (held := len({name.partition(".")[0] for name in names})) != wanted:
+        if (
+            not wanted
+            <= (held := len({name.partition(".")[0] for name in names}))
+            <= wanted + spare
+        ):
             raise PaddockError(
                 f"the checkpoint in {self._place} has {held:,} layers, "
                 f"but {self._settings} calls for {wanted:,}"
@@ -92,6 +116,8 @@ def language_model(
     for name, tensor in tensors.items():
         if (head := name.removeprefix("language_model.")).startswith(("lm_head.", "score.")):
             kept[head] = tensor
+        elif name.startswith("head."):
+            kept[f"lm_{name}"] = tensor
         elif name.startswith(others):
             kept[name] = tensor
         elif name.startswith(prefix):

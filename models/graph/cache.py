@@ -7,8 +7,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paddock.models.graph.graph import Graph
-from paddock.models.graph.ops import Convolution, DeltaRule, KvLayer, Recurrent
+from paddock.models.graph.ops import (
+    CachedLayer,
+    Convolution,
+    DeltaRule,
+    KvLayer,
+    LatentLayer,
+    Recurrent,
+    StateSpace,
+)
 
+# The kernels pad rows, and both sides of a matrix, to this many values.
+SLAB = 64
 # A recurrent model has room for this many states, and one more for so many tokens of its cache.
 LEAST_STATES = 8
 TOKENS_PER_STATE = 1024
@@ -38,16 +48,16 @@ class CacheSpec:
     windows: tuple[int, ...]  # of each group; 0 keeps all positions
     columns: int
     column_bytes: int
-    places: dict[KvLayer, KvPlace]
+    places: dict[CachedLayer, KvPlace]
     states: dict[Recurrent, slice]  # each one's floats, among those of a slot
     state_floats: int
 
     @classmethod
     def of(cls, graph: Graph, kv_format: str, block_size: int) -> "CacheSpec":
-        layers = graph.find(KvLayer)
-        sizes = {one: block_size * _bytes_per_token(one, kv_format) for one in layers}
+        layers: list[CachedLayer] = [*graph.find(KvLayer), *graph.find(LatentLayer)]
+        sizes = {one: _block_bytes(one, kv_format, block_size) for one in layers}
         column_bytes = max(sizes.values(), default=0)
-        kinds = defaultdict[int, list[list[KvLayer]]](list)
+        kinds = defaultdict[int, list[list[CachedLayer]]](list)
         for layer in sorted(layers, key=lambda one: one.window):
             columns = kinds[layer.window]
             if not columns or sum(sizes[one] for one in (*columns[-1], layer)) > column_bytes:
@@ -64,7 +74,7 @@ class CacheSpec:
                     end = start + sizes[layer]
                     places[layer], start = KvPlace(len(windows) - 1, index % count, start, end), end
         states, floats = dict[Recurrent, slice](), 0
-        for op in [*graph.find(Convolution), *graph.find(DeltaRule)]:
+        for op in [*graph.find(Convolution), *graph.find(DeltaRule), *graph.find(StateSpace)]:
             assert isinstance(op, Recurrent)
             states[op] = slice(floats, floats := floats + _state_floats(op))
         groups = tuple(windows or [0])
@@ -113,22 +123,36 @@ def padded(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _bytes_per_token(layer: KvLayer, kv_format: str) -> int:
+def latent_bits(kv_format: str) -> int:
+    """Of an entry's values. All heads read the same ones, so four would be too few."""
+    return max(8, _VALUE_BITS[kv_format])
+
+
+def entry_bytes(layer: LatentLayer, kv_format: str) -> int:
+    """Two scales, a value and a key, as worker/kernels/latent_kernel.h says."""
+    bits = latent_bits(kv_format)
+    values, keys = padded(layer.value_size, 16), padded(layer.key_size, 16)
+    return 8 + (values * bits + keys * max(16, bits)) // 8
+
+
+def _block_bytes(layer: CachedLayer, kv_format: str, block_size: int) -> int:
     """Each head is padded to whole vectors of 16, and in integers has an f32 scale."""
+    if isinstance(layer, LatentLayer):
+        entries = layer.heads * -(-block_size // layer.rate)
+        return padded(entries * entry_bytes(layer, kv_format), 64)
     bits = _VALUE_BITS[kv_format]
     head = padded(layer.head_size, 16) * bits // 8 + 4 * (bits < 16)
-    return 2 * layer.heads * head
+    return block_size * 2 * layer.heads * head
 
 
 def state_parts(op: Recurrent) -> int:
     """Equal parts of its state, which do not depend on each other."""
-    return -(-op.taps.shape[0] // 64) if isinstance(op, Convolution) else op.heads.value_heads
+    return -(-op.channels // 64) if isinstance(op, Convolution) else op.heads.value_heads
 
 
 def _state_floats(op: Recurrent) -> int:
     if isinstance(op, Convolution):
-        channels, _, taps = op.taps.shape
-        return (taps - 1) * padded(channels, 64)
+        return (op.length - 1) * padded(op.channels, 64)
     return op.heads.value_heads * op.heads.key_size * padded(op.heads.value_size, 32)
 
 

@@ -9,7 +9,7 @@ from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Graph, Node
-from paddock.models.graph.layers import pointwise
+from paddock.models.graph.layers import pointwise, side_by_side
 from paddock.models.graph.weights import Matrix, Role, Weight
 
 # What weights can be converted to.
@@ -40,6 +40,8 @@ class _Chooser:
         match op := node.op:
             case ops.Embed():
                 op = ops.Embed(self._choose(op.table))
+            case ops.GroupedLinear():
+                op = ops.GroupedLinear(self._choose_grouped(op.matrix))
             case ops.Mixture():
                 gate, *up = self._split(op.gate_up)
                 op = replace(op, gate_up=gate, up=up[0] if up else None, down=self._choose(op.down))
@@ -51,12 +53,22 @@ class _Chooser:
                 op = replace(op, matrix=runs[0])
         return Node(op, node.width, inputs)
 
+    def _choose_grouped(self, matrix: Matrix) -> Matrix:
+        """Scales that lie along its inputs are of no use once it is transposed or reordered."""
+        chosen, [part] = self._choose(matrix), matrix.parts
+        is_unpacked = part.is_transposed or chosen.has_order
+        if self._as_stored and is_unpacked and chosen.layout.format not in FLOAT_FORMATS:
+            chosen = replace(chosen, layout=Layout("f16"))
+        return replace(chosen, has_order=False)
+
     def _split(self, matrix: Matrix) -> list[Matrix]:
         """A GGUF file may give values more bits than queries and keys, and GPTQ another order of
         inputs. Each keeps its own.
         """
 
         def kind(part: Weight) -> list[tuple[Layout, bytes]]:
+            if claimed := self._claimed(part, matrix.role):
+                return [(claimed, b"")]
             return [
                 (self._layout(one, matrix.role)._replace(has_zero_points=False), one.order_key)
                 for one in self._stored(part)
@@ -70,7 +82,9 @@ class _Chooser:
         """One kernel reads all experts, so if theirs differ it takes a format that suits all."""
         stored = [tensor for part in matrix.parts for tensor in self._stored(part)]
         layouts = {self._layout(one, matrix.role) for one in stored}
-        layouts = layouts or {self._layout(None, matrix.role)}
+        layouts = layouts or {
+            self._claimed(matrix.parts[0], matrix.role) or self._layout(None, matrix.role)
+        }
         if any(one.has_zero_points for one in layouts):
             layouts = {one._replace(has_zero_points=True) for one in layouts}
         if len(layouts) > 1:
@@ -90,6 +104,12 @@ class _Chooser:
         is_kept = (self._as_stored and not is_left) or tensor.own_layout.format == wanted
         return tensor.own_layout if is_kept else Layout.of(wanted)
 
+    def _claimed(self, weight: Weight, role: Role) -> Layout | None:
+        claims = self._tensors.claims
+        if not (claims and claims.scheme and self._as_stored and role == "layer"):
+            return None
+        return claims.scheme.claim(weight.name) or Layout(claims.floats)
+
     def _stored(self, weight: Weight) -> Iterator[StoredTensor]:
         return (self._tensors[name] for name in weight.names) if self._tensors else iter(())
 
@@ -105,4 +125,4 @@ def _joined(op: ops.Linear, runs: list[Matrix], rows: Node) -> Node:
     )
     if op.matrix.is_gated:
         return pointwise("multiply", results[0], results[1])
-    return Node(ops.Columns(tuple((0, one.width) for one in results)), op.matrix.outputs, results)
+    return side_by_side(*results)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from paddock.models.graph.ops import Attention, Input, Op, Recurrent
+from paddock.models.graph.ops import Attention, Input, LatentAttention, Op, Recurrent, Rotary
 from paddock.models.graph.weights import Weight
 
 _Part = TypeVar("_Part")
+_NEEDS_POSITIONS = Attention | LatentAttention | Recurrent | Rotary
 
 # Final hidden states are taken this many rows at a time.
 MAX_FEATURE_ROWS = 64
@@ -90,9 +91,9 @@ class Graph:
 
     @classmethod
     def of(cls, features: Node, logits: Node | None, encoder: Encoder | None = None) -> "Graph":
-        """Cuts a model after the last node that looks at other tokens."""
+        """Cuts a model after the last node that looks at other tokens, or at its position."""
         nodes = Stage((logits or features,)).nodes
-        last = [node for node in nodes if isinstance(node.op, Attention | Recurrent)][-1]
+        last = [node for node in nodes if isinstance(node.op, _NEEDS_POSITIONS)][-1]
         after: dict[Node, Node] = {}
         carried: dict[Node, Node] = {}
 
@@ -118,20 +119,21 @@ class Graph:
 
     def find(self, kind: type[_Part]) -> list[_Part]:
         """Every operation, matrix or weight of this type, once."""
+        return [part for part in self._all_parts if isinstance(part, kind)]
+
+    @cached_property
+    def _all_parts(self) -> list[object]:
         ops = (node.op for stage in self.stages for node in stage.nodes)
-        return list(dict.fromkeys(part for op in ops for part in _parts(op, kind)))
+        return list(dict.fromkeys(part for op in ops for part in _parts(op)))
 
 
-def _parts(whole: object, kind: type[_Part]) -> Iterator[_Part]:
+def _parts(whole: object) -> Iterator[object]:
     inner: Sequence[object] = ()
-    if isinstance(whole, kind):
+    if is_dataclass(whole):
         yield whole
-    if isinstance(whole, Weight):
-        inner = [whole.bias]
+        inner = [whole.bias] if isinstance(whole, Weight) else list(vars(whole).values())
     elif isinstance(whole, tuple):
         inner = whole
-    elif is_dataclass(whole):
-        inner = list(vars(whole).values())
     for part in inner:
         if not isinstance(part, int | float | str | None):
-            yield from _parts(part, kind)
+            yield from _parts(part)

@@ -5,12 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from paddock.models.graph import ops
-from paddock.models.graph.cache import padded
+from paddock.models.graph.cache import SLAB, padded
 from paddock.models.graph.graph import Graph, Node, Stage, max_logit_rows
-from paddock.models.graph.weights import Matrix
-
-# The kernels pad rows, and both sides of a matrix, to this many values.
-_SLAB = 64
+from paddock.models.graph.weights import Matrix, Weight
 
 
 class Sizes(NamedTuple):
@@ -29,9 +26,10 @@ class Sizes(NamedTuple):
 
 
 def measure(graph: Graph) -> Sizes:
-    tables = {(op.rope, op.head_size) for op in graph.find(ops.Rotary)}
+    tables = {(op.rope, op.head_size - op.first) for op in graph.find(ops.Rotary) if op.rope}
     fixed = sum(stage.rows * _row_bytes(stage) for stage in graph.stages)
     fixed += sum(_small_bytes(node) for stage in graph.stages for node in stage.nodes)
+    fixed += sum(rope.long_offset * _floats(rope.width(size)) for rope, size in tables)
     for stage in graph.encoder_stages:  # their inputs, keys and values
         fixed += stage.rows * sum(map(_held_bytes, {one.op: one for one in stage.nodes}.values()))
     return Sizes(
@@ -46,9 +44,9 @@ def measure(graph: Graph) -> Sizes:
 
 def matrix_bytes(matrix: Matrix) -> int:
     """Of one expert, if it has them."""
-    outputs = padded(matrix.outputs, _SLAB) * (1 + matrix.is_gated)
+    outputs = padded(matrix.outputs, SLAB) * (1 + matrix.is_gated)
     biases = 4 * outputs * any(part.bias for part in matrix.parts)
-    return outputs * matrix.layout.row_bytes(padded(matrix.inputs, _SLAB)) + biases
+    return outputs * matrix.layout.row_bytes(padded(matrix.inputs, SLAB)) + biases
 
 
 def parameters(graph: Graph) -> int:
@@ -81,7 +79,9 @@ def used_matrices(node: Node) -> list[tuple[Matrix, int]]:
     """The matrices that a row is multiplied by, and how often."""
     if isinstance(op := node.op, ops.Mixture):
         return [(matrix, op.active) for matrix in (op.gate_up, op.up, op.down) if matrix]
-    return [(op.matrix, 1)] if isinstance(op, ops.Linear) else []
+    return (
+        [(op.matrix, _copies(op.matrix))] if isinstance(op, ops.Linear | ops.GroupedLinear) else []
+    )
 
 
 def _row_bytes(stage: Stage) -> int:
@@ -101,7 +101,7 @@ def _rounded_bytes(stage: Stage) -> int:
     """A product's input is read while the next one's is written. Each team has its own copy."""
     sizes = [0]
     for matrix, times in (used for node in stage.nodes for used in used_matrices(node)):
-        size = -(-matrix.inputs // _SLAB) * _rounded_slab(matrix)
+        size = -(-matrix.inputs // SLAB) * _rounded_slab(matrix)
         # Experts share a row of their input, unless each has an order of its own.
         rows = 1 if matrix.is_gated and not matrix.has_order else times
         sizes.append(size and rows * (padded(size, 64) | 64))  # an odd number of lines
@@ -126,7 +126,11 @@ def _small_bytes(node: Node) -> int:
         case ops.Norm():
             return _floats(sum(gains.width for gains in op.gains)) * (2 if op.shifts else 1)
         case ops.Convolution():
-            return _floats(node.width) * op.taps.shape[-1]
+            return _floats(node.width) * (op.length + 1)
+        case ops.Lookup():
+            return _floats(node.width) * op.table.shape[0]
+        case ops.Summarize(biases=Weight()):
+            return _floats(op.cache.value_size) * op.rate
     return 0
 
 
@@ -135,4 +139,4 @@ def _copies(matrix: Matrix) -> int:
 
 
 def _floats(width: int) -> int:
-    return 4 * padded(width, _SLAB)
+    return 4 * padded(width, SLAB)

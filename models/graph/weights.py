@@ -19,18 +19,19 @@ class Weight:
     is_transposed: bool = False
     # With experts, the name has {} for each one's number, or else the tensor is a stack of them.
     experts: int = 0
+    is_cut: bool = False  # or else they are equal runs of its rows, and each may be transposed
 
     @property
     def is_stack(self) -> bool:
-        return bool(self.experts) and "{}" not in self.name
+        return bool(self.experts) and not self.is_cut and "{}" not in self.name
 
     @property
     def names(self) -> list[str]:
-        return [self.name.format(n) for n in range(1 if self.is_stack else self.experts or 1)]
+        return [self.name.format(n) for n in range(self.experts if "{}" in self.name else 1)]
 
     @property
     def outputs(self) -> int:
-        return len(self.rows) or self._matrix_shape[0]
+        return (0 if self.is_cut else len(self.rows)) or self._matrix_shape[0]
 
     @property
     def inputs(self) -> int:
@@ -39,10 +40,21 @@ class Weight:
     @property
     def _matrix_shape(self) -> tuple[int, ...]:
         shape = self.shape[self.is_stack :]
+        if self.is_cut:
+            shape = (len(self.rows) or shape[0]) // self.experts, shape[1]
         return shape[::-1] if self.is_transposed else shape
 
     def take(self, rows: Sequence[int]) -> "Weight":
         return replace(self, rows=rows)
+
+    def cut(self, groups: int, is_transposed: bool = False) -> "Weight":
+        return replace(self, experts=groups, is_cut=True, is_transposed=is_transposed)
+
+    def run(self, expert: int) -> Sequence[int]:
+        """The stored rows of one that is cut."""
+        rows = self.rows or range(self.shape[0])
+        size = len(rows) // self.experts
+        return rows[expert * size : (expert + 1) * size]
 
 
 # An exact matrix is small and decides much, like a router, so it is never quantized. Embedding and

@@ -78,15 +78,20 @@ def _instruction_set(wanted: str, topology: Topology, is_live: bool) -> str:
 
 
 def _models(names: ModelSettings) -> "list[Model]":
-    """Planning for a large model does not download it. Without its weights, config.json will do."""
+    """Planning for a large model does not download it. config.json or a GGUF header will do."""
     from paddock.models.checkpoint import Checkpoint
     from paddock.models.files.folder import has_weights
-    from paddock.models.files.hub.locate import locate
+    from paddock.models.files.hub.download import outline
+    from paddock.models.files.hub.locate import find_on_disk, locate
     from paddock.models.model import Model
 
-    paths = [locate(names.model, names.revision, config_only=True)]
-    paths += [locate(names.draft_model, config_only=True)] if names.draft_model else []
-    return [Checkpoint.open(one) if has_weights(one) else Model.from_config(one) for one in paths]
+    def read(name: str, revision: str | None) -> Model:
+        path = locate(name, revision, depth="config")
+        if path.is_dir() and not has_weights(path):
+            return Model.from_config(path)
+        return Checkpoint.open(path, None if find_on_disk(name, revision) else outline(name, path))
+
+    return list(map(read, names.listed, [names.revision, None]))
 
 
 def _save(root: Path, archive: Path) -> None:

@@ -35,6 +35,7 @@ def pull(model: str, revision: str | None, target: Path | None) -> None:
     folder, files = found.parent, [file.path for file in checkpoint.content.files]
     if found.is_dir():
         folder, files = found, [found / name for name in checkpoint.folder.contents] + files
+        files = list(filter(Path.exists, files))  # a tokenizer may be made from another file
     if target:
         _copy(files, folder, target)
         found = target / found.relative_to(folder)

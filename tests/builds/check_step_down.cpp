@@ -72,7 +72,7 @@ int main() {
   };
   add("short-sighted").attention.by_format[kKvF16].attend = [](const AttentionTask& task) {
     AttentionTask narrower = task;
-    --narrower.window;
+    --narrower.mask.window;
     kPortable.attention.by_format[kKvF16].attend(narrower);
   };
   add("inexact").maximum = [](const float* values, int count) {

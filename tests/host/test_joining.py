@@ -10,7 +10,16 @@ import sys
 
 import grpc
 import pytest
-from hosts import LONG_ANSWER, SECRET, Host, free_port, serving_hosts, tokens_of, try_to_join
+from hosts import (
+    LONG_ANSWER,
+    SECRET,
+    Host,
+    controller,
+    free_port,
+    serving_hosts,
+    tokens_of,
+    try_to_join,
+)
 from safetensors.torch import load_file, save_file
 from servers import ANY_PORTS, Server, assert_one_line_error, is_gone, run_paddock, wait_until
 from tiny_models import copy_model, save_tiny_model
@@ -36,10 +45,6 @@ ANSWERS["MemoryInfo"] = SimpleNamespace(free=8 << 30)
 def __getattr__(name):
     return lambda *_: ANSWERS.get(name.removeprefix("nvmlDeviceGet"))
 """
-
-
-def controller(model, port, *flags):
-    return Server(model, "--workers", 0, "--join-port", port, *flags, env=SECRET)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import transformers
 from engines import make_engine
+from huggingface_hub.errors import StrictDataclassError
 from tiny_families import FAMILIES
 from tiny_models import copy_model, save_tiny_model
 
@@ -49,7 +50,7 @@ def test_an_older_config_names_its_rope_differently(tiny_model, tmp_path):
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"rope_scaling": 3}, "rope_scaling should be an object"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "wide"}, "hidden_size should be a valid integer"),
@@ -149,15 +150,17 @@ def test_what_a_config_leaves_out_is_what_transformers_fills_in(tmp_path, family
 
     def filled(stored):
         config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(stored))
-        return json.loads(config.to_json_string(use_diff=False))
+        return json.loads(json.dumps(config.to_dict()))
 
     kind, settings = FAMILIES[family]
-    whole, compared = filled(settings | {"num_attention_heads": 32, "hidden_size": 64}), 0
+    is_tied_to_heads = family in ("phi3", "glm5-next")
+    usual = {} if is_tied_to_heads else {"num_attention_heads": 32, "hidden_size": 64}
+    whole, compared = filled(settings | usual), 0
     for key in whole:
         less = {name: value for name, value in whole.items() if name != key}
         try:
             ours, theirs = read(less), read(filled(less))
-        except PaddockError:  # a refusal misreads nothing
+        except (PaddockError, StrictDataclassError):  # a refusal misreads nothing
             continue
         assert ours == theirs, key
         compared += 1

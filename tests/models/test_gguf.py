@@ -234,10 +234,14 @@ def test_a_tag_chooses_one_model(tag, chosen):
 @pytest.mark.parametrize(
     ("changes", "more", "cause"),
     [
-        ({"general.architecture": "phi3"}, {}, "the architecture 'phi3' is not supported in GGUF"),
+        (
+            {"general.architecture": "falcon"},
+            {},
+            "the architecture 'falcon' is not supported in GGUF",
+        ),
         ({"general.type": "adapter"}, {}, "not a model, but of the type 'adapter'"),
         ({"llama.attention.sliding_window": 8}, {}, "'llama.attention.sliding_window' is not"),
-        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "long_factor is missing"),
         ({}, {"blk.0.ffn_gate_inp.weight": np.ones((8, 64), "f")}, "ffn_gate_inp.weight' is not"),
         ({"llama.attention.causal": False}, {}, "not causal"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count should be a valid integer"),

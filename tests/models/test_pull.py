@@ -1,9 +1,12 @@
 """`paddock pull`, against a hub on loopback."""
 
+import contextlib
 import hashlib
 import json
+import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,9 +15,11 @@ from pathlib import Path
 
 import pytest
 from gguf_files import convert, write_gguf
+from hosts import SECRET, Host, Program, controller, free_port, serving_hosts, try_to_join
 from huggingface_hub import hf_hub_download
-from servers import assert_one_line_error, run_paddock
-from tiny_models import copy_model
+from safetensors.torch import load_file, save_file
+from servers import assert_one_line_error, run_paddock, wait_until
+from tiny_models import VOCAB_SIZE, copy_model
 
 from paddock.models.checkpoint import Checkpoint
 
@@ -34,17 +39,45 @@ class Hub(BaseHTTPRequestHandler):
             if (file := rest.split("/", 2)[2]) not in files:
                 return self.answer(b"", 404, {"X-Error-Code": "EntryNotFound"})
             self.server.sent += [file] * (self.command == "GET")
-            return self.answer((folder / file).read_bytes())
+            return self.send_file(folder / file)
         if rest.startswith("tree/"):
             listing = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
         else:
             siblings = [{"rfilename": file} for file in files]
             listing = {"id": f"owner/{name}", "sha": COMMIT, "siblings": siblings}
-            listing["gguf"] = {"architecture": "phi3" if name == "phi" else "llama"}
+            listing["gguf"] = {"architecture": "falcon" if name == "falcon" else "llama"}
         return self.answer(json.dumps(listing).encode())
 
     def do_HEAD(self):
         self.do_GET()
+
+    def send_file(self, path):
+        """Counts what the client takes. It stalls once `server.allowance` is used."""
+        size, first = (
+            path.stat().st_size,
+            int(self.headers.get("Range", "=0-").partition("=")[2][:-1]),
+        )
+        self.send_response(206 if first else 200)
+        with path.open("rb") as file:
+            etag = hashlib.file_digest(file, "sha256").hexdigest() if size < 1 << 27 else "0" * 64
+            for key, value in {
+                "X-Repo-Commit": COMMIT,
+                "ETag": etag,
+                "Content-Length": size - first,
+            }.items():
+                self.send_header(key, value)
+            if first:
+                self.send_header("Content-Range", f"bytes {first}-{size - 1}/{size}")
+            self.end_headers()
+            file.seek(first)
+            while self.command == "GET" and (piece := file.read(1 << 16)):
+                self.server.go_on.wait()
+                with contextlib.suppress(OSError):
+                    self.server.bytes += self.wfile.write(piece)
+                    if self.server.bytes > self.server.allowance:
+                        self.server.go_on.clear()
+                    continue
+                return
 
     def answer(self, body, status=200, headers=None):
         self.send_response(status)
@@ -63,6 +96,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.sent, server.asked = tmp_path / "hub", [], []
+        server.bytes, server.allowance, server.go_on = 0, math.inf, threading.Event()
+        server.go_on.set()
         server.env = env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -103,18 +138,84 @@ def test_a_tag_fetches_the_parts_of_one_gguf_model(hub, tmp_path):
     write_gguf(hub.root / "many/m-Q4_0.gguf", values, tensors, lambda _: "Q4_0")
     write_gguf(hub.root / "many/Q8_0/m-Q8_0.gguf", values, tensors, split_max_tensors=12)
     assert_one_line_error(hub.run("pull", "owner/many"), "owner/many:NAME with one of Q4_0, Q8_0")
-    assert_one_line_error(hub.run("plan", "owner/many:q8_0"), "paddock pull owner/many:q8_0")
+    planned = json.loads(hub.run("plan", "owner/many:q8_0", "--json").stdout)["estimate"]
+    assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*.gguf"))
+    hub.sent.clear()
     first = Path(hub.run("pull", "owner/many:q8_0").stdout.strip())
     assert hub.sent == [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
     assert first.read_bytes() == (hub.root / "many" / hub.sent[0]).read_bytes()
-    assert hub.run("plan", "owner/many:Q8_0", HF_HUB_OFFLINE="1").returncode == 0
+    offline = hub.run("plan", "owner/many:Q8_0", "--json", HF_HUB_OFFLINE="1")
+    assert json.loads(offline.stdout)["estimate"] == planned
+
+
+def save_hollow_model(folder, tiny_model, vocab_size):
+    """Its tables are a hole in the file."""
+    file = copy_model(tiny_model, folder, vocab_size=vocab_size) / "model.safetensors"
+    header, end = {}, 0
+    for name, tensor in load_file(file).items():
+        shape = [vocab_size, 72] if len(tensor) == VOCAB_SIZE else list(tensor.shape)
+        places = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": places}
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(file, 8 + len(text) + end)
+    return file
+
+
+def test_what_cannot_fit_is_refused_before_it_is_downloaded(hub, tiny_model):
+    save_hollow_model(hub.root / "huge", tiny_model, 2**31 - 1)  # 618 GB
+    hub.allowance = 64 << 20
+    served = hub.run("serve", "owner/huge", "--port", "0", "--http-port", "0")
+    assert_one_line_error(served, "of weights")
+    if shutil.disk_usage(hub.root).free < 600e9:
+        assert_one_line_error(hub.run("pull", "owner/huge"), "more on disk, and")
+    assert hub.go_on.is_set()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_download_goes_on_where_it_was_killed(hub, tiny_model, is_damaged):
+    file = save_hollow_model(hub.root / "large", tiny_model, 120_000)
+    hub.allowance, cache = 25 << 20, Path(hub.env["HF_HUB_CACHE"])
+    with Program(sys.executable, "-m", "paddock", "pull", "owner/large", env=hub.env) as pulling:
+        wait_until(
+            lambda: any(one.stat().st_size >= 20 << 20 for one in cache.rglob("*.incomplete"))
+        )
+        pulling.process.kill()
+    [partial] = cache.rglob("*.incomplete")
+    missing = file.stat().st_size - partial.stat().st_size
+    if is_damaged:
+        with partial.open("r+b") as opened:
+            opened.write(b"wrong")
+    hub.allowance = math.inf
+    hub.go_on.set()
+    hub.bytes = 0
+    folder = Path(hub.run("pull", "owner/large").stdout.strip())
+    assert (folder / file.name).read_bytes() == file.read_bytes()
+    assert (hub.bytes < missing + (8 << 20)) != is_damaged
+
+
+def test_a_controller_without_workers_fetches_no_weights(hub, tiny_model, tmp_path):
+    copy_model(tiny_model, hub.root / "tiny")
+    other, port = copy_model(tiny_model, tmp_path / "other"), free_port()
+    tensors = load_file(other / "model.safetensors")
+    tensors["model.norm.weight"] += 1
+    save_file(tensors, other / "model.safetensors")
+    with controller("owner/tiny", port, env=SECRET | hub.env) as server:
+        assert "but the controller serves owner/tiny" in try_to_join(port, other)
+        with Host(port, "copy", tiny_model) as host:
+            host.wait_until(lambda: serving_hosts(server))
+            assert server.client.generate("The harbour", max_tokens=2).usage.completion_tokens == 2
+            assert server.client.status().model_digest == Checkpoint.open(tiny_model).digest
+        assert not list(Path(hub.env["HF_HUB_CACHE"]).rglob("*.safetensors"))
+        with Host(port, "fetching", env=SECRET | hub.env) as host:
+            host.wait_until(lambda: "fetching" in serving_hosts(server))
 
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, tiny_model):
-    copy_model(tiny_model, hub.root / "phi", architectures=["Phi3ForCausalLM"])
-    (hub.root / "phi/phi-Q4_0.gguf").touch()
-    assert_one_line_error(hub.run("pull", "owner/phi"), "'Phi3ForCausalLM' is not supported")
-    assert_one_line_error(hub.run("pull", "owner/phi:Q4_0"), "'phi3' is not supported in GGUF")
+    copy_model(tiny_model, hub.root / "falcon", architectures=["FalconForCausalLM"])
+    (hub.root / "falcon/falcon-Q4_0.gguf").touch()
+    assert_one_line_error(hub.run("pull", "owner/falcon"), "'FalconForCausalLM' is not supported")
+    assert_one_line_error(hub.run("pull", "owner/falcon:Q4_0"), "'falcon' is not supported in GGUF")
     assert hub.sent == ["config.json"]
 
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 
-from servers import PADDOCK, run_paddock, wait_until
+from servers import PADDOCK, Server, run_paddock, wait_until
 
 SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
 # Too short to be paused for a slow reader, which would take it off its worker.
@@ -68,6 +68,10 @@ class Host(Program):
         log = self.log
         super().__exit__(failure, *rest)
         assert failure or "Traceback" not in log, log
+
+
+def controller(model, port, *flags, env=SECRET):
+    return Server(model, "--workers", 0, "--join-port", port, *flags, env=env)
 
 
 def try_to_join(port, *flags, env=SECRET, address="127.0.0.1"):

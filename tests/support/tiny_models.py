@@ -92,10 +92,36 @@ def copy_model(source, target, **config_changes):
     return target
 
 
-def oracle_logprobs(folder, tokens):
-    """Every position's log-probabilities, by float32 transformers."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+def auto_class(config):
+    if config.model_type == "mistral4":  # which is listed only within a model that sees
+        transformers.AutoModelForCausalLM.register(
+            type(config), transformers.Mistral4ForCausalLM, True
+        )
+    sees = getattr(config, "vision_config", None) is not None
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def load_oracle(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return auto_class(config).from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )
+
+
+def oracle_logprobs(folder, tokens):
+    """Every position's log-probabilities, by float32 transformers."""
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        return (
+            load_oracle(folder)(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+        )
+
+
+@torch.no_grad()
+def oracle_scores(oracle, prompt, tokens):
+    """With LongRoPE, a position's logits depend on how long the sequence is by then."""
+    whole = torch.tensor([[*prompt, *tokens[:-1]]])
+    logits = oracle(whole, use_cache=False).logits[0]
+    if oracle.config.model_type == "phi3":
+        short = oracle.config.original_max_position_embeddings
+        logits[:short] = oracle(whole[:, :short], use_cache=False).logits[0]
+    return logits[len(prompt) - 1 :].log_softmax(-1)[range(len(tokens)), tokens].numpy()

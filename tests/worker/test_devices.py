@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paddock.contract.errors import PaddockError
-from paddock.worker.backends import torch_attention
 from paddock.worker.backends.interface import Given, Segment
+from paddock.worker.backends.twin import attention as torch_attention
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=200).tolist()
 FAMILIES = ["mistral", "bloom", "qwen3.5-moe", "gemma4-edge", "gpt-oss"]

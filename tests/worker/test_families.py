@@ -7,17 +7,17 @@ import math
 import numpy as np
 import pytest
 import torch
-import transformers
 from engines import make_engine, make_request, prompt_logprobs, run
 from safetensors.torch import load_file, save_file
-from tiny_families import FAMILIES, LLAMA3_ROPE, WINDOW, YARN, random_model, save_family
-from tiny_models import VOCAB_SIZE, copy_model, oracle_logprobs
+from tiny_families import FAMILIES, LLAMA3_ROPE, WINDOW, YARN, random_model, save_family, with_each
+from tiny_models import VOCAB_SIZE, copy_model, load_oracle, oracle_logprobs, oracle_scores
 
 from paddock.contract.requests import (
     EngineRequest,
     Pool,
 )
 from paddock.models.checkpoint import Checkpoint
+from paddock.models.graph.cache import CacheSpec
 from paddock.models.graph.weights import Weight
 from paddock.models.model import Model
 
@@ -39,9 +39,15 @@ def saved(tmp_path_factory):
 
 
 def run_crowd(folder, **changes):
-    slides = "mistral" in (folder / "config.json").read_text()  # in every layer, so more fits
-    engine = make_engine(folder, **changes, **TIGHT | ({"blocks": 14} if slides else {}))
-    outcomes, preemptions = run(engine, CROWD)
+    spec = CacheSpec.of(Model.from_config(folder).graph, "f16", 16)
+    # With windows, more fits; and with too little room, sequences wait and are not preempted.
+    for spare in (8 // len(spec.windows), 1, 3, 5, 6):
+        blocks = spec.blocks_for(280, 37) + spare
+        outcomes, preemptions = run(
+            make_engine(folder, **changes, **TIGHT | {"blocks": blocks}), CROWD
+        )
+        if preemptions:
+            break
     assert preemptions > 0
     assert outcomes[2].cached_tokens == 96 > WINDOW
     return outcomes
@@ -51,23 +57,22 @@ def run_crowd(folder, **changes):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_it_follows_transformers_chunked_cached_and_preempted(saved, family, backend):
     outcomes = run_crowd(saved(family), backend=backend, **EXACT)
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
-        saved(family), dtype=torch.float32, experts_implementation="eager"
-    )
+    oracle = load_oracle(saved(family))
     for request in CROWD:
         tokens, scores = outcomes[request.id].tokens, outcomes[request.id].scores
-        with torch.no_grad():
-            logits = oracle(torch.tensor([[*request.prompt, *tokens[:-1]]])).logits[0, -30:]
-        expected = logits.log_softmax(-1)[range(30), tokens].numpy()
+        expected = oracle_scores(oracle, request.prompt, tokens)
         assert np.abs([score.logprob for score in scores] - expected).max() < 1e-3
 
 
-@each_family
 @pytest.mark.parametrize(
-    ("weights", "isa"), [("bf16", "auto"), ("int4", "auto"), ("int8", "portable")]
+    ("family", "arithmetic"),
+    with_each([("bf16", "auto", "auto"), ("int4", "auto", "int4"), ("int8", "portable", "int8")]),
 )
-def test_its_answer_does_not_depend_on_its_company(saved, family, weights, isa):
-    arithmetic = {"weights": weights, "instruction_set": isa, "max_model_len": 512}
+def test_its_answer_does_not_depend_on_its_company(saved, family, arithmetic):
+    arithmetic = dict(
+        zip(("weights", "instruction_set", "kv_cache_dtype"), arithmetic, strict=True)
+    )
+    arithmetic["max_model_len"] = 512
     plain = make_engine(saved(family), enable_prefix_caching=False, block_size=48, **arithmetic)
     alone = {request.id: run(plain, [request])[0][request.id] for request in CROWD}
     assert run_crowd(saved(family), **arithmetic) == alone
@@ -89,7 +94,8 @@ def test_an_embedding_does_not_depend_on_its_company(saved, family, kind):
 
 @each_family
 def test_its_size_is_known_from_its_config(saved, family):
-    stored = sum(map(torch.numel, load_file(saved(family) / "model.safetensors").values()))
+    tensors = load_file(saved(family) / "model.safetensors")
+    stored = sum(tensor.numel() for name, tensor in tensors.items() if "visual" not in name)
     named = {
         (name, one.shape)
         for one in Model.from_config(saved(family)).graph.find(Weight)

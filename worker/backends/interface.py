@@ -13,6 +13,14 @@ from paddock.worker.cache.kv_store import KvStore
 Floats = NDArray[np.float32]
 
 
+class Picture(NamedTuple):
+    """Some positions of a sequence that show an image, row by row."""
+
+    first: int
+    tokens: int
+    columns: int
+
+
 class Segment(NamedTuple):
     """Consecutive tokens of one sequence, and for each group of layers, its table of pages.
 
@@ -27,6 +35,8 @@ class Segment(NamedTuple):
     state: int = -1
     restore: int = -1
     snapshots: Sequence[tuple[int, int]] = ()
+    pictures: Sequence[Picture] = ()  # all of the sequence's, in order
+    rope_offset: int = 0  # where its positions start in the tables of the ropes
 
 
 class Given(NamedTuple):

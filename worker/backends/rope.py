@@ -1,6 +1,7 @@
 """The angles of rotary position embeddings, fixed at start."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,12 @@ _POSITIONS_AT_ONCE = 4096
 
 def rope_table(rope: Rope, head_size: int, positions: int) -> NDArray[np.float32]:
     """For each position, the cosines and then the sines of its angles."""
+    if rope.long_divisors:
+        short = replace(rope, long_divisors=())
+        long = replace(short, divisors=rope.long_divisors)
+        return np.concatenate(
+            [rope_table(short, head_size, rope.long_offset), rope_table(long, head_size, positions)]
+        )
     # Angles are rounded to f32, as in training. The rest is f64, so that the table does not
     # depend on which of numpy's f32 routines this CPU gets.
     frequencies = _frequencies(rope, rope.width(head_size)).astype(np.float32)

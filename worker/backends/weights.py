@@ -11,10 +11,17 @@ from numpy.typing import NDArray
 
 from paddock.contract.errors import PaddockError
 from paddock.models.files.layouts import Layout
-from paddock.models.files.stored import FOUR_BIT_FLOATS, GGUF, VALUE_BITS, StoredTensor
+from paddock.models.files.stored import (
+    EXPONENT_FORMATS,
+    FOUR_BIT_FLOATS,
+    GGUF,
+    VALUE_BITS,
+    StoredTensor,
+)
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph.cache import padded
-from paddock.models.graph.weights import Matrix, Vector
+from paddock.models.graph.ops import Convolution
+from paddock.models.graph.weights import Matrix, Vector, Weight
 from paddock.worker import _kernels
 from paddock.worker._kernels import Encoding, Runtime, WordLayout, arrange_words
 from paddock.worker.backends import headers, integers
@@ -25,6 +32,7 @@ NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_ORDER: Order = np.empty(0, np.int32)
 _NO_HEADERS = np.empty((0, 0), np.uint32)
 _LANES = 16
+_NUMPY_TYPES = {"f16": "<f2", "f32": "<f4", "i32": "<i4", "i64": "<i8"}
 # Small matrices are packed together, so that each thread has a huge page of its own to fill.
 _WEIGHTS_A_THREAD = 1 << 22
 
@@ -64,6 +72,7 @@ class WeightReader:
         self._parameters = parameters
         self._report = report
         self._read = self._percent = 0
+        self._whole: tuple[str, Floats] = "", NO_FLOATS  # the last that was unpacked
 
     def pack_all(self, runtime: Runtime, matrix: Matrix) -> list[_kernels.Matrix]:
         """One for each expert, or just one. They live as long as the runtime."""
@@ -73,6 +82,7 @@ class WeightReader:
         for first in range(0, count, at_once):
             experts = range(count)[first : first + at_once]
             packed += runtime.pack([self._source(runtime, matrix, one) for one in experts])
+        self._whole = "", NO_FLOATS
         return packed
 
     def pack(self, runtime: Runtime, matrix: Matrix, expert: int) -> _kernels.Matrix:
@@ -84,11 +94,20 @@ class WeightReader:
         for run in runs:
             values = np.zeros(run.size, np.float32)
             if run.weight:
-                values = self.floats(self.tensors[run.weight.name])
+                values = self.tensor(run.weight).ravel()
             if run.is_exponent:
                 values = np.exp(values, dtype=np.float64).astype(np.float32)
             parts.append(np.tile(values * run.scale + run.offset, run.repeats))
         return np.concatenate(parts)
+
+    def tensor(self, weight: Weight) -> Floats:
+        """For one that is small."""
+        return self.floats(self.tensors[weight.name])
+
+    def taps(self, op: Convolution) -> Floats:
+        """A row for each, and one of biases."""
+        taps = np.concatenate([self.tensor(part)[:, 0] for part in op.taps]).T
+        return np.vstack([taps, self.vector(op.biases or Vector(None, op.channels))])
 
     def scalar(self, value: float | Vector) -> float:
         return self.vector(value).item() if isinstance(value, Vector) else value
@@ -106,10 +125,12 @@ class WeightReader:
     def floats(self, tensor: StoredTensor) -> Floats:
         """For a tensor that is not quantized."""
         raw = self.raw(tensor)
-        if tensor.format == "bf16":
+        if tensor.format in EXPONENT_FORMATS:
+            values = (raw.astype(np.uint32) << 23).view(np.float32)
+        elif tensor.format == "bf16":
             values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         else:
-            values = raw.view("<f2" if tensor.format == "f16" else "<f4").astype(np.float32)
+            values = raw.view(_NUMPY_TYPES[tensor.format]).astype(np.float32)
         values = values.reshape(tensor.shape)
         return values[list(tensor.rows)] if tensor.rows else values
 
@@ -120,12 +141,31 @@ class WeightReader:
 
     def _source(self, runtime: Runtime, matrix: Matrix, expert: int) -> Source:
         parts = [self.tensors.matrix(part, expert) for part in matrix.parts]
+        if (first := matrix.parts[0]).is_cut and (first.is_transposed or parts[0].groups):
+            return self._unpacked_source(runtime, matrix, expert)
         has_biases = any(part.bias for part in parts)
         biases = np.concatenate(list(map(self.biases, parts))) if has_biases else NO_FLOATS
         order = self._order(parts, matrix.layout)
         stored = [self._part(part, matrix.layout, order, runtime) for part in parts]
         return Source(
             stored, matrix.inputs, native_layout(matrix.layout), matrix.is_gated, biases, order
+        )
+
+    def _unpacked_source(self, runtime: Runtime, matrix: Matrix, expert: int) -> Source:
+        [weight] = matrix.parts
+        if self._whole[0] != weight.name:
+            stored, read = self.tensors[weight.name], self._read
+            whole = Matrix((Weight(weight.name, weight.shape),), layout=stored.own_layout)
+            values = np.empty(weight.shape, np.float32)
+            self.pack(Runtime(runtime.instruction_set, [[]]), whole, 0).unpack(values)
+            self._whole, self._read = (weight.name, values), read
+        values = self._whole[1][list(weight.run(expert))]
+        data, floats = _as_bytes(values.T if weight.is_transposed else values), Layout("f32")
+        grid = integers.gguf_grid("f32")
+        part = Part(data, Encoding.f32, weight.outputs, NO_ORDER, grid, 1, native_layout(floats))
+        self._count(values.size)
+        return Source(
+            [part], weight.inputs, native_layout(matrix.layout), False, NO_FLOATS, NO_ORDER
         )
 
     def _order(self, parts: Sequence[StoredTensor], layout: Layout) -> Order:
@@ -179,6 +219,8 @@ class WeightReader:
             arrange_words(runtime, part.data, words, outputs, inputs, bits, order, arranged)
             part = part._replace(data=arranged, is_in_panels=True)
         stored = self.raw(scales).view(f"u{scales.length // scales.size}").reshape(scales.shape)
+        if scales.format in EXPONENT_FORMATS:
+            stored = stored.astype(np.uint16) << 7  # as bf16
         return part._replace(
             encoding=Encoding["signed_bytes" if matrix.format == "scaled8" else layout.encoding],
             headers=headers.listed(matrix, layout, integers.by_output(matrix, stored), zeros),

@@ -201,7 +201,7 @@ class BlockManager:
             yield first, [self.pool[_name(one, group)] for one in sequence.hashes[first:blocks]]
 
     def _name_blocks(self, sequence: Sequence) -> None:
-        salt, inserts = sequence.request.cache_salt, sequence.request.inserts
+        salt, inserts = sequence.cache_salt, sequence.request.inserts
         extend_hashes(sequence.hashes, sequence.tokens, self.block_size, salt, inserts)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[int, int]:

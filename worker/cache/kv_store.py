@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from paddock.models.graph.cache import CacheSpec, padded, state_parts
-from paddock.models.graph.ops import KvLayer, Recurrent
+from paddock.models.graph.ops import CachedLayer, Recurrent
 from paddock.worker.cache.sharding import Sharding
 
 # Of bytes: numpy's for the kernels, or torch's on its device.
@@ -43,7 +43,7 @@ class KvStore:
             slices, slots, 4 * spec.state_floats // slices
         )
 
-    def layer(self, layer: KvLayer) -> Slices:
+    def layer(self, layer: CachedLayer) -> Slices:
         _, column, start, end = self.spec.places[layer]
         size = self._pages.shape[-1]
         used = range(start // size, -(-end // size))

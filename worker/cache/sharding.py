@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from paddock.models.graph.cache import CacheSpec
+from paddock.models.graph.ops import KvLayer
 
 # A team may hold this much more than its share. A finer cut would spread more heads over teams.
 _MOST_EXCESS = 1.15
@@ -24,7 +25,11 @@ class Sharding(NamedTuple):
 
     @classmethod
     def of_pages(cls, spec: CacheSpec, shares: Sequence[float]) -> "Sharding":
-        heads = {layer: (one.end - one.start) // layer.heads for layer, one in spec.places.items()}
+        heads = {
+            # Any team reads a latent layer, so that is never cut by heads.
+            layer: (one.end - one.start) // (layer.heads if isinstance(layer, KvLayer) else 1)
+            for layer, one in spec.places.items()
+        }
         unit = math.lcm(*heads.values())
         cuts_a_head = spec.column_bytes % unit or any(
             spec.places[layer].start % size for layer, size in heads.items()

@@ -7,12 +7,16 @@ from paddock.worker.backends.interface import Given, Segment
 from paddock.worker.cache.states import StateMoves
 from paddock.worker.engine.sampler import LogitRow
 from paddock.worker.engine.scheduler import Chunk, Schedule
-from paddock.worker.engine.sequence import Generation, Pooling
+from paddock.worker.engine.sequence import Generation, Pooling, Sequence
 
 
 class Draft(NamedTuple):
     tokens: list[int]
     moves: StateMoves
+
+
+def _segment(sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> Segment:
+    return Segment(start, tokens, sequence.tables, *moves, (), sequence.rope_offset)
 
 
 class Batch:
@@ -32,12 +36,12 @@ class Batch:
                     end += len(draft.tokens)  # in one segment, so that its context is read once
                 else:
                     forked.append((sequence, draft))
-            self.segments.append(Segment(start, end - start, sequence.tables, *moves))
+            self.segments.append(_segment(sequence, start, end - start, moves))
         # Last, since their slots may have been taken from snapshots that the others still use.
         for sequence, draft in forked:
             self._add_draft(sequence, draft)
             start = len(sequence.tokens)
-            self.segments.append(Segment(start, len(draft.tokens), sequence.tables, *draft.moves))
+            self.segments.append(_segment(sequence, start, len(draft.tokens), draft.moves))
 
     def _add_chunk(self, chunk: Chunk) -> None:
         sequence, start, end = chunk

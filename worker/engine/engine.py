@@ -54,6 +54,7 @@ class Engine:
         self._inserts = Inserts(model.config.hidden_size, vision)
         self.grammars = Grammars(self._inserts.cached_bytes)
         self._pace = Pace(config.target_token_gap)
+        self._short_context = model.short_context
         self._generates, self._outputs = model.generates, model.outputs
         # A sequence larger than the whole cache would preempt itself for ever.
         self._max_length = spec.longest(config.blocks, budget, config.max_model_len)
@@ -74,6 +75,7 @@ class Engine:
         self.abort(request.id)
         task = request.task
         sequence = Pooling(request, task) if isinstance(task, Pool) else Generation(request, task)
+        sequence.short_context = self._short_context
         try:
             self._check(sequence)
             if isinstance(sequence, Generation) and needs_guide(sequence.task):
@@ -230,9 +232,12 @@ class Engine:
             self._report.drafted_tokens += drafted
             self._report.accepted_tokens += accepted
         news, self._news = self._news, {}
-        for output in news.values():
+        for grown, output in news.items():
             if output.finish:
                 self.abort(output.id)
+            elif len(grown.tokens) == self._short_context + 1:
+                self.scheduler.restart(grown)
+                self._report.preemptions += 1
         seconds = time.perf_counter() - started
         self._pace.observe(len(batch.tokens), seconds)
         if self.speculator:
@@ -249,7 +254,9 @@ class Engine:
         ]
         rows, drafts = sum(end - start for _, start, end in schedule.chunks), {}
         for sequence, tokens in speculator.propose(streams, rows, schedule.budget).items():
-            if (moves := self._cache.reserve_draft(sequence, len(tokens))) is not None:
+            if (room := self._short_context - len(sequence.tokens)) >= 0:
+                tokens = tokens[:room]
+            if tokens and (moves := self._cache.reserve_draft(sequence, len(tokens))) is not None:
                 drafts[sequence] = Draft(tokens, moves)
         return drafts
 

@@ -52,6 +52,12 @@ class Scheduler:
         (self.running if sequence.tables else self.waiting).remove(sequence)
         self.cache.release(sequence)
 
+    def restart(self, sequence: Sequence) -> None:
+        """For one whose blocks have other contents and names from now on."""
+        self.remove(sequence)
+        sequence.hashes = []
+        insort_left(self.waiting, sequence, key=_priority)
+
     def schedule(self, budget: int | None = None) -> Schedule:
         """`budget` may lower the token budget for this step."""
         schedule = Schedule(min(self._token_budget, budget or self._token_budget))

@@ -1,5 +1,7 @@
 """One request's state inside the engine."""
 
+from hashlib import sha256
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,6 +31,18 @@ class Sequence:
         # How much of the prompt came from the cache when it was first admitted.
         self.cached_tokens: int | None = None
         self.has_reported = False
+        # With LongRoPE, all its positions turn otherwise once it is longer than this.
+        self.short_context = 0
+
+    @property
+    def rope_offset(self) -> int:
+        return self.short_context if len(self.tokens) > self.short_context else 0
+
+    @property
+    def cache_salt(self) -> bytes:
+        """It is the short that differ, so that the controller knows the names of long prompts."""
+        salt, is_short = self.request.cache_salt, len(self.tokens) <= self.short_context
+        return b"short" + sha256(salt).digest() if is_short else salt
 
     def first_needed_position(self) -> int:
         """The cache keeps no logits, so from here on, tokens must be computed in any case."""

@@ -56,7 +56,7 @@ if(Python_FOUND)
     OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(nanobind CONFIG REQUIRED)
   # Symbols stay, so that profiles name the kernels.
-  nanobind_add_module(_kernels NOSTRIP NB_SUPPRESS_WARNINGS bindings.cpp)
+  nanobind_add_module(_kernels NOSTRIP NB_SUPPRESS_WARNINGS bindings/module.cpp bindings/program.cpp)
   target_link_libraries(_kernels PRIVATE kernels)
   nanobind_add_stub(_kernels_stub MODULE _kernels OUTPUT _kernels.pyi
                     PYTHON_PATH $<TARGET_FILE_DIR:_kernels> DEPENDS _kernels)

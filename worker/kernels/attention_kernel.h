@@ -42,6 +42,34 @@ struct HeadCache {
   const int32_t* blocks;  // the sequence's block table
 };
 
+// Some positions of a sequence that show an image, row by row.
+struct Picture {
+  int first, tokens, columns;
+};
+
+// Which positions a token sees.
+struct AttentionMask {
+  int window;               // so many, its own included
+  bool is_chunked = false;  // or only those since the last multiple of that
+  int horizon = 0;          // if not 0, all before this, later ones too
+  // Within one of these, a token also sees the later ones.
+  const Picture* pictures = nullptr;
+  int picture_count = 0;
+};
+
+static constexpr int first_seen(const AttentionMask& mask, int position) {
+  if (mask.is_chunked) return position - position % mask.window;
+  return position < mask.window ? 0 : position + 1 - mask.window;
+}
+static constexpr int end_seen(const AttentionMask& mask, int position) {
+  for (int i = 0; i < mask.picture_count; ++i) {
+    const Picture& picture = mask.pictures[i];
+    const int end = picture.first + picture.tokens;
+    if (picture.first <= position && position < end) return end;
+  }
+  return mask.horizon ? mask.horizon : position + 1;
+}
+
 // Row r is query head r % group of the sequence's token r / group, counted within this step.
 struct AttentionTask {
   HeadCache cache;
@@ -53,7 +81,7 @@ struct AttentionTask {
   int first_position;
   int first_row, rows;
   float scale;
-  int window;           // a token sees this many positions, its own included
+  AttentionMask mask;
   const float* slopes;  // ALiBi, one for each head of the group; may be null
   const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
   int first_span, end_span;
@@ -61,7 +89,6 @@ struct AttentionTask {
   // [row][span - first_span][padded_head + kLanes].
   float* partials;
   size_t partial_stride;  // from row to row
-  int horizon = 0;        // if not 0, every row sees the positions before it, later ones too
 };
 
 struct AttentionKernel {

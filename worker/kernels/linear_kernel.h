@@ -9,9 +9,10 @@ namespace paddock {
 constexpr int kMaxTileRows = 32;
 
 struct Activation {
-  // gelu is the form with tanh. `clamped` is gpt-oss's, and only for gated layers: with both held
-  // within the limit, gate * sigmoid(alpha * gate) * (up + 1).
-  enum class Kind { none, silu, gelu, clamped } kind = Kind::none;
+  // gelu is the form with tanh. The last two are only for gated layers, and hold gate and up within
+  // the limit. `clamped` is gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1).
+  enum class Kind { none, silu, gelu, exact_gelu, squared_relu, limited_silu, clamped };
+  Kind kind = Kind::none;
   float alpha = 0, limit = 0;
 };
 

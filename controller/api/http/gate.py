@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
@@ -23,7 +23,7 @@ _OUR_HEADERS = ("x-request-id", "request-id", "x-model-digest")
 _HEADER_BYTES = 300
 
 
-def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: str) -> ASGIApp:
+def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: Callable[[], str]) -> ASGIApp:
     async def gate(scope: Scope, receive: Receive, send: Send) -> None:
         headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
@@ -39,7 +39,7 @@ def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: str) -> ASGI
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal has_begun
             if "status" in message:
-                values, has_begun = (call.id, call.id, model_digest), True
+                values, has_begun = (call.id, call.id, model_digest()), True
                 ours = [(n.encode(), v.encode()) for n, v in zip(_OUR_HEADERS, values, strict=True)]
                 message["headers"] = [*message.get("headers", ()), *ours]
             return send(message)

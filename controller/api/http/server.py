@@ -44,7 +44,9 @@ async def serving_http(
     # It would warn of each bad request and each offer of HTTP/2, without limit.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     config = uvicorn.Config(
-        gated(make_app(service, reporter), access, service.calls, service.models.get().digest),
+        gated(
+            make_app(service, reporter), access, service.calls, lambda: service.models.get().digest
+        ),
         http=functools.partial(Connection, service.calls),  # type: ignore[arg-type]
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         interface="asgi3",

@@ -5,12 +5,13 @@ of some, and its methods are what it does differently. What we cannot run exactl
 """
 
 import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from paddock.models.families.base.gguf_names import GgufNames
+from paddock.models.families.base.gguf_names import GgufConfig, GgufNames, GgufShapes
 from paddock.models.families.base.rope_settings import RopeSettings, Share, Theta
 from paddock.models.files.held import AnyPath
 from paddock.models.files.schema import Count, Index, Positive, Schema, Unsupported
@@ -23,6 +24,8 @@ from paddock.models.graph.weights import Vector, Weight
 if TYPE_CHECKING:
     from paddock.models.images.tiling import Tiler
 
+_Kind = TypeVar("_Kind")
+
 MAX_HEAD_SIZE = 512
 FULL, SLIDING = "full_attention", "sliding_attention"
 # Far above any model's. They keep a graph small, whatever a config says.
@@ -30,7 +33,12 @@ Layers = Annotated[int, Field(gt=0, le=1024)]
 Heads = Annotated[int, Field(gt=0, le=1024)]
 Width = Annotated[int, Field(gt=0, le=2**19)]
 Experts = Annotated[
-    int, Field(gt=0, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    int,
+    Field(
+        gt=0,
+        le=4096,
+        validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts"),
+    ),
 ]
 
 
@@ -39,12 +47,15 @@ class Decoder(Schema):
     embedding_name: ClassVar[str] = "embed_tokens"
     layers_name: ClassVar[str] = "layers"
     norm_name: ClassVar[str] = "norm"
+    # Where checkpoints differ: parts of tensors' names, and what the layers call them.
+    renamed: ClassVar[Mapping[str, str]] = {}
     # Where config.json has a text_config: the keys beside it, and the tensors beside its model.
     outer_keys: ClassVar[tuple[str, ...]] = ()
     outer_tensors: ClassVar[tuple[str, ...]] = ()
     activation: ClassVar[ops.Activation] = ops.SILU
     activation_names: ClassVar[tuple[str, ...]] = ("silu", "swish")
     norms_heads: ClassVar[bool] = False  # of queries and keys
+    interleaves_rope: ClassVar[bool] = False
     # Elsewhere transformers ignores partial_rotary_factor, so its meaning is not certain.
     turns_part_of_heads: ClassVar[bool] = False
 
@@ -57,6 +68,7 @@ class Decoder(Schema):
     hidden_size: Width
     intermediate_size: Count
     num_hidden_layers: Layers
+    num_nextn_predict_layers: Index = 0  # a draft head may follow the layers
     num_attention_heads: Heads
     num_key_value_heads: Heads | None = None
     head_dim: Count | None = None
@@ -89,12 +101,17 @@ class Decoder(Schema):
             raise ValueError("attention that is not causal (is_causal) is not supported")
         return self
 
+    @classmethod
+    def from_gguf(cls, config: GgufConfig, tensors: GgufShapes) -> GgufConfig:
+        """What to change in a file's settings, beyond their names."""
+        return {}
+
     def build(self, root: Scope) -> Graph:
         model = root / "model"
         table = model.matrix(self.embedding_name, self.vocab_size, self.hidden_size)
         embedded = self.embed(table)
         hidden = self.stack(model, Node(ops.Overlay(), embedded.width, (embedded,)))
-        features, logits = self.norm(model / self.norm_name, hidden), None
+        features, logits = self.last_norm(model, hidden), None
         if self.labels:
             scores = root.matrix("score", self.labels, self.hidden_size)
             logits = linear(features, scores, role="exact")
@@ -118,6 +135,9 @@ class Decoder(Schema):
         normed = self.norm(scope / "post_attention_layernorm", hidden)
         return self.feed_forward(scope, index, normed, hidden)
 
+    def last_norm(self, model: Scope, hidden: Node) -> Node:
+        return self.norm(model / self.norm_name, hidden)
+
     def logits(self, features: Node, table: Weight) -> Node:
         return linear(features, table, role="vocabulary")
 
@@ -138,10 +158,17 @@ class Decoder(Schema):
         return self.gated_network(scope / "mlp", rows, self.intermediate_size, residual)
 
     def gated_network(self, scope: Scope, rows: Node, size: int, residual: Node | None) -> Node:
+        gate, up, down = self.network_weights(scope, rows.width, size)
+        inner = layers.gated_linear(rows, gate, up, self.gate_activation())
+        return linear(inner, down, residual=residual)
+
+    def network_weights(self, scope: Scope, hidden: int, size: int) -> Sequence[Weight]:
         biased = bool(self.mlp_bias)
-        gate, up = (scope.matrix(f"{one}_proj", size, rows.width, biased) for one in ("gate", "up"))
-        inner = layers.gated_linear(rows, gate, up, self.activation)
-        return linear(inner, scope.matrix("down_proj", rows.width, size, biased), residual=residual)
+        gate, up = (scope.matrix(f"{one}_proj", size, hidden, biased) for one in ("gate", "up"))
+        return gate, up, scope.matrix("down_proj", hidden, size, biased)
+
+    def gate_activation(self) -> ops.Activation:
+        return self.activation
 
     def mix(self, scope: Scope, index: int, rows: Node, residual: Node | None) -> Node:
         """All of a layer that looks at other tokens."""
@@ -154,22 +181,34 @@ class Decoder(Schema):
         return scope.matrix(f"{letter}_proj", outputs, inputs, self.attention_bias)
 
     def attend(self, scope: Scope, index: int, rows: Node) -> Node:
-        cache, heads = self.cache(index), self.num_attention_heads
-        size, kv_heads = cache.head_size, cache.heads * (cache.name == str(index))
+        cache = self.cache(index)
+        qkv = self.project_heads(scope, index, rows, cache)
+        return Node(
+            self.attention(scope, cache), self.num_attention_heads * cache.head_size, (qkv,)
+        )
+
+    def project_heads(self, scope: Scope, index: int, rows: Node, cache: ops.KvLayer) -> Node:
+        """Queries, keys and values, as attention takes them."""
+        heads, size = self.num_attention_heads, cache.head_size
+        kv_heads = cache.heads * (cache.name == str(index))
         counts = {"q": heads, "k": kv_heads, "v": kv_heads} if kv_heads else {"q": heads}
         parts = [self.projection(scope, one, n * size, rows.width) for one, n in counts.items()]
-        qkv = linear(rows, *self.arrange_heads(parts, cache))
-        if self.norms_heads:
-            qkv = layers.rms_norm(
-                qkv, *self.head_gains(scope, size, kv_heads), epsilon=self.rms_norm_eps
-            )
+        qkv = self.norm_heads(
+            scope, index, linear(rows, *self.arrange_heads(parts, cache)), kv_heads
+        )
+        return self.turn(index, qkv, heads + kv_heads, size)
+
+    def norm_heads(self, scope: Scope, index: int, qkv: Node, kv_heads: int) -> Node:
+        if not self.norms_heads:
+            return qkv
+        gains = self.head_gains(scope, self.head_shape(index)[1], kv_heads)
+        return layers.rms_norm(qkv, *gains, epsilon=self.rms_norm_eps)
+
+    def turn(self, index: int, rows: Node, heads: int, size: int) -> Node:
         rope = self.rope(index)
         if rope.share != 1 and rope.kind != "proportional" and not self.turns_part_of_heads:
             raise ValueError("partial_rotary_factor is not supported")
-        if not (width := rope.width(size)) or width % 2 or len(rope.divisors) not in (0, width / 2):
-            raise ValueError(f"the rope does not fit a head of {size}")
-        qkv = Node(ops.Rotary(rope, heads + kv_heads, size), qkv.width, (qkv,))
-        return Node(self.attention(scope, cache), heads * size, (qkv,))
+        return layers.rotary(rows, ops.Rotary(rope, heads, size, 0, self.interleaves_rope))
 
     def arrange_heads(self, parts: list[Weight], cache: ops.KvLayer) -> list[Weight]:
         """The matrices of queries, keys and values, given those with the usual names."""
@@ -205,11 +244,29 @@ class Decoder(Schema):
         """By layer_types, which may list that type and full attention, if the config has it."""
         if self.layer_types is None:
             return otherwise
-        if len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types must list {self.num_hidden_layers} types")
-        if (name := self.layer_types[index]) not in (FULL, special):
-            raise ValueError(f"the layer type {name!r} is not supported")
-        return name == special
+        return self.listed("layer_types", index, (FULL, special)) == special
+
+    def listed(self, key: str, index: int, allowed: Collection[_Kind]) -> _Kind:
+        """A layer's entry in one of the config's lists."""
+        if len(kinds := getattr(self, key)) != self.num_hidden_layers:
+            raise ValueError(f"{key} must list {self.num_hidden_layers} types")
+        kind: _Kind = kinds[index]
+        if kind not in allowed:
+            raise ValueError(f"the layer type {kind!r} is not supported")
+        return kind
+
+    def rope_settings(self) -> RopeSettings:
+        return RopeSettings.model_validate(self.rope_scaling or self.rope_parameters)
+
+    def grow_queries(self, queries: Node, width: int) -> Node:
+        """As Mistral's newer models do, past their original context."""
+        settings = self.rope_settings()
+        if not settings.llama_4_scaling_beta:
+            return queries
+        period = settings.original_max_position_embeddings or self.max_position_embeddings
+        return layers.apply(
+            ops.PositionScale(width, settings.llama_4_scaling_beta, period), queries
+        )
 
     def rope(self, index: int) -> Rope:
         if SLIDING in (stored := self.rope_scaling or self.rope_parameters):
@@ -226,7 +283,6 @@ class Decoder(Schema):
 
 
 @functools.lru_cache(8)
-def rows_of_heads(heads: int, size: int, parts: int, *wanted: int) -> tuple[int, ...]:
-    """For a matrix stored head by head, each with several parts: all heads' rows of some."""
-    firsts = [(head * parts + part) * size for part in wanted for head in range(heads)]
-    return tuple(row for first in firsts for row in range(first, first + size))
+def parts_of_heads(heads: int, size: int, first: int, end: int) -> tuple[int, ...]:
+    """For a matrix that is stored head by head: some rows of each."""
+    return tuple(head * size + row for head in range(heads) for row in range(first, end))

@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+# A file's settings under the keys of config.json.
+GgufConfig = dict[str, Any]
+GgufShapes = Mapping[str, tuple[int, ...]]  # of its tensors
+YARN_SETTINGS = {
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+}
 
 
 @dataclass(frozen=True)
 class GgufNames:
     """Both tables add to those that all families share, in `files/gguf`."""
 
-    architecture: str
+    architecture: str | tuple[str, ...]
     # To the keys of config.json.
     settings: Mapping[str, str] = field(default_factory=dict)
     # To names within a layer. A tensor holds, one after another, those that the layer has.
@@ -17,6 +27,14 @@ class GgufNames:
     marked_by: str = ""
     # llama.cpp turns neighbouring dimensions together, so it interleaves each head's halves.
     interleaves_heads: bool = False
+    # To the keys of rope_parameters.
+    rope: Mapping[str, str] = field(default_factory=dict)
+    # To the names of tensors outside the layers.
+    outside: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        return (self.architecture,) if isinstance(self.architecture, str) else self.architecture
 
 
 def expert_names(router: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
@@ -27,3 +45,12 @@ def expert_names(router: str, gate: str, up: str, down: str) -> dict[str, tuple[
         "ffn_gate_up_exps": (gate, up),
         "ffn_down_exps": (down,),
     }
+
+
+def shared_expert_names(scope: str) -> dict[str, tuple[str, ...]]:
+    return {f"ffn_{part}_shexp": (f"{scope}.{part}_proj",) for part in ("gate", "up", "down")}
+
+
+EXPERT_NAMES = expert_names(
+    "mlp.gate", *(f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+)

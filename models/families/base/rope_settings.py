@@ -1,5 +1,6 @@
 """Reads the settings of rotary position embeddings."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -13,10 +14,14 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Theta = Annotated[float, Field(gt=1, lt=1e30)]
 
 
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 class RopeSettings(Schema):
     model_config = ConfigDict(extra="forbid")
 
-    rope_type: Literal["default", "linear", "proportional", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "linear", "proportional", "llama3", "yarn", "longrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     type: Any = None
@@ -32,6 +37,11 @@ class RopeSettings(Schema):
     attention_factor: Positive | None = None
     mscale: NonNegative = 0
     mscale_all_dim: NonNegative = 0
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    # Mistral's queries grow with their position. Its configs also repeat their length here.
+    llama_4_scaling_beta: NonNegative = 0
+    max_position_embeddings: Any = None
     # These share the waves out among an image's axes. In text, all axes have one position.
     mrope_section: Any = None
     mrope_interleaved: Any = None
@@ -40,7 +50,7 @@ class RopeSettings(Schema):
     extrapolation_factor: Any = None
     finetuned: Any = None
     # From a GGUF file.
-    divisors: tuple[Positive, ...] = ()
+    divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()
     extra_gain: Positive = 1
 
     def to_rope(self, theta: float, share: float, context: int, original: int | None) -> Rope:
@@ -52,6 +62,8 @@ class RopeSettings(Schema):
             rope = replace(rope, factor=self.factor or 1)
         elif kind == "yarn":
             rope = self._yarn(rope, self.factor or context / original, original)
+        elif kind == "longrope":
+            rope = self._long_rope(rope, self.factor or context / original, original)
         elif kind != "default":
             rope = replace(rope, factor=self._needed("factor"))
         if kind == "llama3":
@@ -64,10 +76,20 @@ class RopeSettings(Schema):
             raise ValueError(f"the rope's {key} is missing")
         return float(value)
 
-    def _yarn(self, rope: Rope, factor: float, original: int) -> Rope:
-        def gain(strength: float) -> float:
-            return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def _long_rope(self, rope: Rope, factor: float, original: int) -> Rope:
+        if not (self.short_factor and self.long_factor):
+            raise ValueError("the rope's short_factor or long_factor is missing")
+        implied = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+        return replace(
+            rope,
+            original_context=original,
+            gain=self.attention_factor or implied,
+            divisors=self.short_factor,
+            long_divisors=self.long_factor,
+        )
 
+    def _yarn(self, rope: Rope, factor: float, original: int) -> Rope:
+        gain = functools.partial(yarn_gain, factor)
         above, below = self.mscale, self.mscale_all_dim
         implied = gain(above) / gain(below) if above and below else gain(1)
         return replace(

@@ -29,7 +29,7 @@ class Header:
 
 def read_header(parts: list[HeldFile]) -> Header:
     """A split model has its settings in the first of its parts, and tensors in any."""
-    first, *others = headers = list(map(_read_part, parts))
+    first, *others = headers = list(map(read_part, parts))
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
     if (count := first.values.get("split.count") or 1) != len(parts):
         raise first.error(f"it is one of {count} parts, but its name is not like theirs")
@@ -103,7 +103,7 @@ def _value(field: ReaderField) -> Any:
     return field.contents()
 
 
-def _read_part(file: HeldFile) -> Header:
+def read_part(file: HeldFile) -> Header:
     try:
         if not b"GGUF".startswith(file.read(0, 4)):
             refuse_lfs_pointer(file)

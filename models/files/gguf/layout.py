@@ -5,16 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from paddock.models.files.gguf.header import Header
+from paddock.models.files.gguf.settings import ROPE_TENSORS
 from paddock.models.files.stored import FLOAT_FORMATS, GGUF, StoredTensor
 from paddock.models.graph.weights import Weight
 from paddock.models.model import Model
 
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-    "cls.output.weight": "score.weight",
-}
 _IN_LAYERS = {
     "attn_norm": ("input_layernorm",),
     "ffn_norm": ("post_attention_layernorm",),
@@ -25,7 +20,7 @@ _IN_LAYERS = {
     "attn_output": ("self_attn.o_proj",),
     **{f"ffn_{part}": (f"mlp.{part}_proj",) for part in ("gate", "up", "down")},
 }
-_LAYER_TENSOR = re.compile(r"blk\.(\d{1,4})\.((\w+)(\.weight|\.bias|))")
+_LAYER_TENSOR = re.compile(r"blk\.(\d{1,4})\.(([\w.]+?)(\.weight|\.bias|))")
 # A bias follows the rows of its matrix.
 _TURNED = "q_proj.weight", "k_proj.weight"
 # What the kernels can decode.
@@ -41,14 +36,22 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
     config, entries = model.config, {}
     assert config.gguf is not None
     names = _IN_LAYERS | dict(config.gguf.tensors)
+    outside = {
+        "token_embd.weight": f"model.{config.embedding_name}.weight",
+        "output_norm.weight": f"model.{config.norm_name}.weight",
+        "output.weight": "lm_head.weight",
+        "cls.output.weight": "score.weight",
+        **config.gguf.outside,
+    }
+    blocks = header.values[f"{header.values['general.architecture']}.block_count"]
     weights = {weight.name: weight for weight in model.graph.find(Weight)}
     for name, tensor in _with_factors(header).items():
         if (kind := tensor.format.removeprefix(GGUF)) not in FLOAT_FORMATS + QUANTIZED_TYPES:
             raise header.error(f"{name!r} is of the type {kind.upper()}, which is not supported")
-        if name in _OUTSIDE_LAYERS:
-            entries[_OUTSIDE_LAYERS[name]] = tensor
+        if name in outside:
+            entries[outside[name]] = tensor
         elif not (match := _LAYER_TENSOR.fullmatch(name)):
-            if name != "rope_freqs.weight":
+            if name not in ROPE_TENSORS:
                 raise header.error(f"the tensor {name!r} is not supported")
         elif (index := int(match[1])) < config.num_hidden_layers:
             inner = names.get(match[2]) or [one + match[4] for one in names.get(match[3], ())]
@@ -59,9 +62,7 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
                 if config.gguf.interleaves_heads and ours.endswith(_TURNED):
                     part = _unweave(header, name, part, config.head_shape(index)[1])
                 entries[ours] = part
-        elif (
-            index >= header.values[f"{config.gguf.architecture}.block_count"]
-        ):  # else a draft layer
+        elif index >= blocks:  # else a draft layer
             raise header.error(f"it has {name!r}, but only {config.num_hidden_layers} layers")
     return entries
 
@@ -91,13 +92,15 @@ def _split(
     header: Header, name: str, tensor: StoredTensor, wanted: list[Weight]
 ) -> Iterator[tuple[str, StoredTensor]]:
     """The converter stacks experts, may join matrices that take the same input, and drops 1s."""
-    if (experts := wanted[0].experts) and (len(tensor.shape) != 3 or tensor.shape[0] != experts):
+    experts, dimensions = wanted[0].experts, len(wanted[0].shape) + 1
+    if experts and (len(tensor.shape) != dimensions or tensor.shape[0] != experts):
         raise header.error(f"{name!r} does not hold {experts} experts")
     for expert in range(experts or 1):
         whole, first = tensor.item(expert) if experts else tensor, 0
         if len(wanted) == 1:
             shape = wanted[0].shape
             fits = [n for n in shape if n > 1] == [n for n in whole.shape if n > 1]
+            fits |= shape == (whole.size,) and not whole.is_quantized
             yield wanted[0].name.format(expert), replace(whole, shape=shape) if fits else whole
             continue
         rows = sum(weight.shape[0] for weight in wanted)

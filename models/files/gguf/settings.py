@@ -32,6 +32,11 @@ _ROPE = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.attn_factor": "extra_gain",
 }
+ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
 _WITHOUT_EFFECT = {
     *("vocab_size", "rope.scaling.finetuned", "rope.dimension_sections"),
     "classifier.output_labels",
@@ -60,11 +65,11 @@ class _Shape(Schema):
 def families_of(architecture: str, place: object) -> dict[str, GgufNames]:
     """By model type."""
     known = {kind: names for kind in FAMILIES if (names := family_of(kind).gguf)}
-    if found := {kind: one for kind, one in known.items() if one.architecture == architecture}:
+    if found := {kind: one for kind, one in known.items() if architecture in one.architectures}:
         return found
     raise PaddockError(
         f"{place}: the architecture {architecture[:100]!r} is not supported in GGUF; Paddock reads "
-        + ", ".join(dict.fromkeys(names.architecture for names in known.values()))
+        + ", ".join(dict.fromkeys(one for names in known.values() for one in names.architectures))
     )
 
 
@@ -77,7 +82,7 @@ def _own_settings(header: Header) -> tuple[str, GgufNames, dict[str, Any]]:
     model_type, names = max(
         families.items(), key=lambda one: (bool(own.get(one[1].marked_by)), not one[1].marked_by)
     )
-    known = {*_RENAMED, *_ROPE, *_WITHOUT_EFFECT, *names.settings}
+    known = {*_RENAMED, *_ROPE, *_WITHOUT_EFFECT, *names.settings, *names.rope}
     known |= {field.alias or name for name, field in _Shape.model_fields.items()}
     for key in header.values:
         # "prism" marks weights that are stored rotated.
@@ -92,12 +97,12 @@ def make_config(header: Header) -> dict[str, Any]:
     if "token_embd.weight" not in header.tensors:
         raise header.error("it has no token_embd.weight, so it is not a whole model")
     head = shape.key_length or max(1, shape.embedding_length // shape.heads)
-    if shape.value_length not in (0, head):
+    if shape.value_length not in (0, head) and "attention.value_length" not in names.settings:
         raise header.error("keys and values of different lengths are not supported")
     config = {new: own[old] for old, new in (_RENAMED | dict(names.settings)).items() if old in own}
     config.setdefault("intermediate_size", config.get("moe_intermediate_size"))
     kind = "ForSequenceClassification" if shape.pooling_type == _RANK else "ForCausalLM"
-    return config | {
+    config |= {
         "model_type": model_type,
         "architectures": [family_of(model_type).__name__ + kind],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
@@ -105,12 +110,18 @@ def make_config(header: Header) -> dict[str, Any]:
         "head_dim": head,
         "num_key_value_heads": config.get("num_key_value_heads"),  # none is one for each head
         "rope_theta": 10000,
-        "rope_parameters": _rope(header, own, shape, head),
+        "rope_parameters": _rope(header, own, shape, head)
+        | {new: own[old] for old, new in names.rope.items() if old in own},
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
         "norm_topk_prob": True,
     }
+    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+    try:
+        return config | family_of(model_type).from_gguf(config, shapes)
+    except (LookupError, TypeError, ValueError) as error:
+        raise header.error(f"a setting is missing, or of the wrong type ({error})") from None
 
 
 def _rope(header: Header, own: dict[str, Any], shape: _Shape, head: int) -> dict[str, Any]:
@@ -118,15 +129,22 @@ def _rope(header: Header, own: dict[str, Any], shape: _Shape, head: int) -> dict
     rope.setdefault("factor", shape.linear_factor)
     # As in llama.cpp, a factor alone is linear.
     kind = rope.get("rope_type", "linear") if rope.get("factor") else "none"
-    if kind == "none" and rope.get("rope_type") != "longrope":
+    if "rope_factors_long.weight" in header.tensors:
+        rope |= {"rope_type": "longrope", "attention_factor": rope.pop("extra_gain", 1)}
+    elif kind == "none" and rope.get("rope_type") != "longrope":
         rope = {name: rope.get(name) for name in ("rope_theta", "extra_gain")}
     else:
         rope.setdefault("rope_type", kind)
     rope["partial_rotary_factor"] = (shape.rope_width or head) / head
-    if divisors := header.tensors.get("rope_freqs.weight"):
-        if divisors.format != "f32" or divisors.size > head:
-            raise header.error("rope_freqs.weight does not fit the model's heads")
-        rope["divisors"] = memoryview(divisors.read()).cast("f").tolist()
+    for name, key in ROPE_TENSORS.items():
+        if divisors := header.tensors.get(name):
+            if divisors.format != "f32" or divisors.size > head:
+                raise header.error(f"{name} does not fit the model's heads")
+            rope[key] = (
+                [1.0] * divisors.size
+                if divisors.is_outline
+                else memoryview(divisors.read()).cast("f").tolist()
+            )
     return rope
 
 

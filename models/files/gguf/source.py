@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from paddock.contract.errors import PaddockError
@@ -19,11 +20,11 @@ from paddock.models.files.tensors import TensorIndex
 from paddock.models.model import Model
 
 
-def open_gguf(path: Path) -> ModelSource:
+def open_gguf(path: Path, outlines: Mapping[Path, HeldFile]) -> ModelSource:
     """`path` is any of its parts."""
     try:
         parts = [path.with_name(name) for name in all_parts(path.name)]
-        files = [HeldFile(part, os.open(part, os.O_RDONLY)) for part in parts]
+        files = [outlines.get(part) or HeldFile(part, os.open(part, os.O_RDONLY)) for part in parts]
     except OSError as error:
         raise PaddockError(f"cannot read {error.filename}: {error.strerror}") from None
     header = read_header(files)

@@ -1,47 +1,16 @@
 """Rebuilds a GGUF file's tokenizer for the `tokenizers` library, to give llama.cpp's ids."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from tokenizers.processors import TemplateProcessing
 
 from paddock.models.files.gguf.header import Header
 from paddock.models.files.gguf.markers import find_markers
+from paddock.models.files.word_patterns import STYLES, Style, byte_level
 
-
-class _Style(NamedTuple):
-    """A GGUF file has only the name of the way that its text is cut into words."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is a token is taken without merging
-    adds_start: bool = False
-
-
-def _words(letter: str, digits: str, others: str = "") -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|\p{{N}}{digits}"
-        rf"| ?[^\s\p{{L}}{others}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3, _QWEN2 = _words(r"\p{L}", "{1,3}"), _words(r"\p{L}", "")
-_STYLES = {
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _Style((_LLAMA3,), True, True)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Style((_QWEN2,))),
-    "qwen35": _Style((_words(r"[\p{L}\p{M}]", "", r"\p{M}"),)),
-    "smaug-bpe": _Style((_LLAMA3,)),
-    "smollm": _Style((r"\p{N}", _GPT2)),
-    "gpt-2": _Style((_GPT2,)),
-    "tekken": _Style((_TEKKEN,), True, True),
-}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _SPACE = "\u2581"
 # A file may have this name in place of the template.
@@ -49,6 +18,18 @@ _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def _with_marked_spaces(
+    ids: dict[str, int], merges: list[tuple[str, str]], starts: bool
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(_SPACE)] * starts, normalizers.Replace(" ", _SPACE)]
+    )
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * starts])
+    return tokenizer
 
 
 class StoredTokenizer:
@@ -70,15 +51,17 @@ class StoredTokenizer:
         ids = {token: number for number, token in enumerate(self._tokens[:used])}
         match kind := self._get("model"):
             case "gpt2":
-                style = _STYLES.get(name := str(self._get("pre")))
+                style = STYLES.get(name := str(self._get("pre")))
                 if style is None:
                     raise self._header.error(
                         f"the pre-tokenizer {name!r} is not supported; Paddock has "
-                        + ", ".join(_STYLES)
+                        + ", ".join(STYLES)
                     )
-                tokenizer = self._byte_level(ids, style)
+                tokenizer = byte_level(ids, self._merges(ids), style)
             case "llama":
                 tokenizer = self._sentence_piece(ids)
+            case "gemma4":
+                tokenizer = _with_marked_spaces(ids, self._merges(ids), starts=False)
             case _:
                 raise self._header.error(f"the tokenizer model {kind!r} is not supported")
         tokenizer.add_tokens(
@@ -107,22 +90,14 @@ class StoredTokenizer:
     def end_tokens(self) -> list[int]:
         return sorted(self._ends)
 
-    def _byte_level(self, ids: dict[str, int], style: _Style) -> Tokenizer:
+    def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges = []
         for merge in self._list("merges", str):
             left, _, right = merge.partition(" ")
             if not (left in ids and right in ids and left + right in ids):
                 raise self._header.error(f"its tokenizer is corrupt: the merge {merge[:40]!r}")
             merges.append((left, right))
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=style.whole_words))
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in style.patterns),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer
+        return merges
 
     def _sentence_piece(self, ids: dict[str, int]) -> Tokenizer:
         """It joins any two neighbours that make a token, best score first."""
@@ -136,14 +111,7 @@ class StoredTokenizer:
             for cut in range(min(len(token), 256) - 1, 0, -1)
             if token[:cut] in ids and token[cut:] in ids
         ]
-        tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-        starts = bool(self._get("add_space_prefix", True))
-        tokenizer.normalizer = normalizers.Sequence(
-            [*[normalizers.Prepend(_SPACE)] * starts, normalizers.Replace(" ", _SPACE)]
-        )
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * starts])
-        return tokenizer
+        return _with_marked_spaces(ids, merges, bool(self._get("add_space_prefix", True)))
 
     def _added(self, token: str, kind: int) -> AddedToken:
         # Phi-3 is sometimes filed under Llama, and its markers take in the spaces after them.
@@ -153,9 +121,10 @@ class StoredTokenizer:
         return AddedToken(token, rstrip=strips, normalized=False, special=is_special)
 
     def _adds_start(self) -> bool:
-        style = _STYLES.get(str(self._get("pre")), _Style(()))
+        style = STYLES.get(str(self._get("pre")), Style(()))
         usual = self._get("model") == "llama" or style.adds_start
-        return bool(self._get("add_bos_token", usual)) and self._id("bos") is not None
+        is_wanted = self._get("model") == "gemma4" or self._get("add_bos_token", usual)
+        return bool(is_wanted) and self._id("bos") is not None
 
     def _add_ends(self, tokenizer: Tokenizer) -> None:
         wanted = {"bos": self._adds_start(), "eos": self._get("add_eos_token")}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddock.contract.errors import PaddockError
-from paddock.models.files.folder import SMALL_FILES, weight_files
+from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, weight_files
 from paddock.models.files.gguf.names import choose, is_named_in_full
 from paddock.models.pooling import module_files
 
@@ -49,9 +49,10 @@ def _folder_copy(folder: Path, listed: list[str] | None, config_only: bool) -> C
     needed = ["config.json"] if config_only else ["config.json", *weight_files(folder)]
     if _absent(folder, needed):
         return None
+    wanted = CONFIG_FILES if config_only else (*SMALL_FILES, *module_files(folder))
+    small = [name for name in wanted if name in (listed or ())]
     if config_only:
-        return CachedCopy(folder, folder.name, [])
-    small = [name for name in (*SMALL_FILES, *module_files(folder)) if name in (listed or ())]
+        return CachedCopy(folder, folder.name, _absent(folder, small))
     return CachedCopy(folder, folder.name, None if listed is None else _absent(folder, small))
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import glob
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
 from paddock.contract.errors import PaddockError, one_line
-from paddock.models.files.folder import SMALL_FILES, weight_files
-from paddock.models.files.gguf.names import choose, models_among
+from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, has_weights, weight_files
+from paddock.models.files.gguf.names import all_parts, choose, models_among
+from paddock.models.files.held import HeldFile
 from paddock.models.files.hub.cache import CachedCopy, find_copy
 from paddock.models.model import Model
 from paddock.models.pooling import module_files
@@ -16,33 +18,54 @@ from paddock.models.pooling import module_files
 Announce = Callable[[str], object]
 
 _ANSWER_SECONDS = 10
+# How much of a model is fetched.
+Depth = Literal["config", "small files", "weights"]
 
 
-def fetch(model: str, revision: str | None, announce: Announce, config_only: bool = False) -> Path:
+def fetch(model: str, revision: str | None, announce: Announce, depth: Depth = "weights") -> Path:
     """A folder, or for `OWNER/NAME:TAG` a GGUF file. A whole copy on disk needs no network."""
     with _explained(model, revision):
-        copy = find_copy(model, revision, config_only)
+        copy = find_copy(model, revision, depth == "config")
     if copy and copy.is_whole:
         return copy.path
     # What is there is completed from its own commit, so that a start never changes the weights.
-    return _renew(model, copy.commit if copy else revision, announce, config_only, copy)
+    return _renew(model, copy.commit if copy else revision, announce, depth, copy)
 
 
 def refresh(model: str, revision: str | None, announce: Announce) -> Path:
     """As `fetch`, but it takes what the revision names now, if the hub answers."""
     with _explained(model, revision):
         copy = find_copy(model, revision, config_only=False)
-    return _renew(model, revision, announce, False, copy)
+    return _renew(model, revision, announce, "weights", copy)
+
+
+def commit_of(path: Path) -> str | None:
+    """If the path is in the hub's cache."""
+    return next((one.name for one in (path, *path.parents) if one.parent.name == "snapshots"), None)
+
+
+def outline(model: str, path: Path) -> Mapping[Path, HeldFile]:
+    """For all the weight files of what `fetch` returned, unless they are all there."""
+    if has_weights(path):
+        return {}
+    from paddock.models.files.hub import weights as large
+
+    folder = next(one for one in (path, *path.parents) if one.name == commit_of(path))
+    names = weight_files(folder) if path.is_dir() else all_parts(str(path.relative_to(folder)))
+    with _explained(model, folder.name):
+        return large.outline(folder, large.describe(model.partition(":")[0], folder, names))
 
 
 def _renew(
-    model: str, revision: str | None, announce: Announce, config_only: bool, copy: CachedCopy | None
+    model: str, revision: str | None, announce: Announce, depth: Depth, copy: CachedCopy | None
 ) -> Path:
     try:
         with _explained(model, revision, is_on_disk=bool(copy)):
-            return _download(model, revision, announce, config_only)
+            return _download(model, revision, announce, depth)
     except PaddockError as error:
-        if copy and (copy := find_copy(model, copy.commit, config_only)):  # more may be known now
+        if copy and (
+            copy := find_copy(model, copy.commit, depth == "config")
+        ):  # more may be known now
             if copy.missing:
                 raise PaddockError(
                     f"the copy of {model} on disk lacks {copy.missing[0]}, and {error}"
@@ -52,8 +75,8 @@ def _renew(
         raise
 
 
-def _download(model: str, revision: str | None, announce: Announce, config_only: bool) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+def _download(model: str, revision: str | None, announce: Announce, depth: Depth) -> Path:
+    from huggingface_hub import model_info
 
     repository, _, tag = model.partition(":")
     info = model_info(repository, revision=revision, timeout=_ANSWER_SECONDS)
@@ -66,25 +89,21 @@ def _download(model: str, revision: str | None, announce: Announce, config_only:
 
             families_of(architecture, repository)
         folder, weights = _download_small(repository, revision, []), parts
-        if config_only and not all((folder / name).exists() for name in parts):
-            raise PaddockError(
-                f"a GGUF model's sizes are in its file; run `paddock pull {model}` first"
-            )
     else:
         _check_for_config(repository, files)
-        folder = _download_small(repository, revision, ["config.json"])
+        folder = _download_small(repository, revision, CONFIG_FILES)
         Model.from_config(folder)  # a model that we cannot run is refused before its weights come
-        if config_only:
+        if depth == "config":
             return folder
         _download_small(repository, folder.name, SMALL_FILES)
         _download_small(repository, folder.name, module_files(folder))
         weights = [name for name in weight_files(folder) if name in files]  # opening names the rest
         if not weights and models_among(files):
             raise _wants_tag(repository, files)
-    if wanted := [name for name in weights if not (folder / name).exists()]:
-        announce(f"Downloading {model}")
-    for name in wanted:
-        hf_hub_download(repository, name, revision=folder.name)
+    if depth == "weights" and (wanted := [one for one in weights if not (folder / one).exists()]):
+        from paddock.models.files.hub import weights as large
+
+        large.download(repository, folder, large.describe(repository, folder, wanted), announce)
     return folder / weights[0] if tag else folder
 
 

@@ -12,10 +12,10 @@ def locate(
     model: str,
     revision: str | None = None,
     announce: Callable[[str], object] = lambda _: None,
-    config_only: bool = False,
+    depth: hub.Depth = "weights",
 ) -> Path:
     """`model` is a folder, a GGUF file or a hub name. One that is on disk needs no network."""
-    return find_on_disk(model, revision) or hub.fetch(model, revision, announce, config_only)
+    return find_on_disk(model, revision) or hub.fetch(model, revision, announce, depth)
 
 
 def find_on_disk(model: str, revision: str | None) -> Path | None:

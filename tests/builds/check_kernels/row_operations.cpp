@@ -22,7 +22,7 @@ struct RowChecks : Checker {
                  turned(runtime_, kRows, kWidth);
     Program program(runtime_, kRows);
     program.norm(input, buffer_of(gain), kWidth, 0.5f, normed);
-    program.rotary(input, buffer_of(turns), 2, kHead, turned);
+    program.rotary(input, buffer_of(turns), {2, kHead}, turned);
     program.run({range(0, kRows), {{0, kRows, {}}}});
     for (int r = 0; r < kRows; ++r) {
       const double squares = std::inner_product(x[r].begin(), x[r].end(), x[r].begin(), 0.0);
@@ -57,7 +57,7 @@ struct RowChecks : Checker {
   // Expert e has e + 1 on the diagonals of its three matrices.
   void check_experts() {
     constexpr int kRows = 21, kWidth = 19, kCount = 5;
-    Experts experts{{}, {}, kSilu, 2, true, {}};
+    Experts experts{{}, {}, kSilu, {2}};
     for (int expert = 0; expert < kCount; ++expert) {
       std::vector<float> diagonal(kWidth * kWidth);
       for (int i = 0; i < kWidth; ++i) diagonal[i * (kWidth + 1)] = expert + 1;
@@ -94,7 +94,7 @@ struct RowChecks : Checker {
     Table x = exact_table(kRows, kWidth, 1.0f / 64), gates = exact_table(kRows, 2, 1.0f / 64);
     for (Table* table : {&x, &gates})
       std::copy_n(&(*table)[kCut], kLength - kCut, &(*table)[kLength]);
-    const Table taps = exact_table(3, kWidth, 1.0f / 128);
+    const Table taps = exact_table(4, kWidth, 1.0f / 128);
     const Buffer mixed(runtime_, kRows, kWidth), output(runtime_, kRows, kValue);
     Program program(runtime_, kRows);
     program.convolve(buffer_of(x), buffer_of(taps), slots(3, 4 * 2 * round_up(kWidth, kSlab)),
@@ -109,7 +109,7 @@ struct RowChecks : Checker {
     double state[kValue][kKey] = {};
     for (int r = 0; r < kLength; ++r) {
       for (int i = 0; i < kWidth; ++i) {
-        double sum = 0;
+        double sum = taps[3][i];
         for (int age = 0; age <= std::min(r, 2); ++age) sum += x[r - age][i] * taps[2 - age][i];
         expect_near(mixed.row(r)[i], sum * sigmoid(sum), 1e-5, "the convolution");
       }

@@ -28,7 +28,7 @@ struct LayerRun : Checker {
                  y = rows(kWidth);
     const size_t page = kv_tile_bytes(KvFormat::f16, kHead);
     const KvCache cache(slots(2 * kPages, page), KvFormat::f16, kLanes, 1, kHead, 0, owners);
-    Experts experts{{}, {}, kSilu, 2, true, {}};
+    Experts experts{{}, {}, kSilu, {2}};
     for (int expert = 0; expert < kExperts; ++expert) {
       experts.gate_up.push_back(matrix(format, kWidth, kInner, true));
       experts.down.push_back(matrix(format, kInner, kWidth));
@@ -38,7 +38,7 @@ struct LayerRun : Checker {
     program.norm(x, gains, kWidth, 0.5f, normed);
     program.linear(normed, matrix(format, kWidth, 4 * kHead), {}, nullptr, qkv);
     program.norm(qkv, gains, kHead, 0.5f, by_head);
-    program.rotary(by_head, buffer_of(exact_table(kPages * kLanes, kHead, 1.0f / 128)), 3, kHead,
+    program.rotary(by_head, buffer_of(exact_table(kPages * kLanes, kHead, 1.0f / 128)), {3, kHead},
                    turned);
     program.attention(turned, cache, 0.25f, 0, {}, {}, mixed);
     program.linear(mixed, matrix(format, kWidth, kWidth), {}, &x, added);

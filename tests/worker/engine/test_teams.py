@@ -9,7 +9,7 @@ import pytest
 from engines import SMALL, make_engine, make_request, run, spec_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tiny_families import FAMILIES, HYBRID, save_family
+from tiny_families import FAMILIES, HYBRID, save_family, with_each
 from tiny_models import VOCAB_SIZE
 
 from paddock.affinity import Placement
@@ -37,7 +37,9 @@ def saved(tmp_path_factory):
     @functools.cache
     def save(family, is_round=False):
         changes = ROUND.copy() if is_round else {}
-        if family == "bloom":
+        if family == "phi3":  # whose rope lists its waves
+            changes = {}
+        if "head_dim" not in FAMILIES[family][1]:
             changes.pop("head_dim", None)
         if is_round and HYBRID.items() <= FAMILIES[family][1].items():
             changes["linear_value_head_dim"] = 80
@@ -56,8 +58,7 @@ def teams(draw):
     return draw(st.lists(st.integers(1, 3), min_size=count, max_size=count))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("weights", WEIGHT_FORMATS)
+@pytest.mark.parametrize(("family", "weights"), with_each(WEIGHT_FORMATS))
 @settings(max_examples=3)
 @example(sizes=[1, 1], is_round=True, kv="f16", budget=512, block_size=16)
 @example(sizes=[3, 1, 2], is_round=False, kv="int8", budget=512, block_size=16)

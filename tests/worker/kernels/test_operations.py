@@ -25,8 +25,8 @@ from paddock.models.graph.weights import Vector, Weight
 from paddock.worker import _kernels
 from paddock.worker.backends.interface import Segment
 from paddock.worker.backends.native import Lowering
-from paddock.worker.backends.reference import TorchBackend
-from paddock.worker.backends.torch_attention import Batch
+from paddock.worker.backends.twin.attention import Batch
+from paddock.worker.backends.twin.backend import TorchBackend
 from paddock.worker.backends.weights import WeightReader
 from paddock.worker.cache.kv_store import KvStore
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/attention/kernels.h"
+#include "math/latent/latent_attention.h"
 #include "math/linear/float_linear.h"
 #include "math/linear/fp8_linear.h"
 #include "math/linear/quantized_linear.h"
@@ -14,15 +15,17 @@
 namespace paddock {
 namespace {
 
-template <class WideDot, class NarrowDot>
+template <class WideDot, class NarrowDot, class LatentTerms = FloatTerms>
 constexpr KernelSet kKernelSet = {
     .normalize = normalize,
     .rotate = rotate,
     .pointwise = pointwise,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .state_space = state_space,
     .maximum = maximum,
     .exponentiate = exponentiate,
+    .latent = {store_entry, load_entry, kLatent<FloatTerms>, kLatent<LatentTerms>},
     .packing = {transpose_group, pack_values, quantize, widen},
     .reader = {read_scales, unpack},
     .linear = with_integers<WideDot, NarrowDot>(

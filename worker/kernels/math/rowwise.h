@@ -15,8 +15,8 @@ PADDOCK_INLINE float sum_squares(const float* values, int count, float mean = 0)
   return sum_lanes(squares);
 }
 
-void normalize(const float* input, const float* gain, const float* shift, float* output, int width,
-               float epsilon) {
+inline void normalize(const float* input, const float* gain, const float* shift, float* output,
+                      int width, float epsilon) {
   const auto part = [&](const float* row, int i) { return load_partial(row + i, width - i, 0.0f); };
   Vec sums = broadcast(0.0f);
   for (int i = 0; shift && i < width; i += kLanes) sums = sums + part(input, i);
@@ -29,8 +29,8 @@ void normalize(const float* input, const float* gain, const float* shift, float*
 }
 
 // Dimension i turns with dimension i + size / 2. `cos_sin` is cosines, then sines.
-void rotate(const float* __restrict input, float* __restrict output, const float* cos_sin,
-            int size) {
+inline void rotate(const float* __restrict input, float* __restrict output, const float* cos_sin,
+                   int size) {
   const int half = size / 2;
   for (int i = 0; i < half; ++i) {
     const float cos = cos_sin[i], sin = cos_sin[half + i];
@@ -39,8 +39,8 @@ void rotate(const float* __restrict input, float* __restrict output, const float
   }
 }
 
-void pointwise(Pointwise kind, const float* a, const float* b, int b_step, float c, float* output,
-               int width) {
+inline void pointwise(Pointwise kind, const float* a, const float* b, int b_step, float c,
+                      float* output, int width) {
   const auto apply = [&](auto function) {
     for (int i = 0; i < width; i += kLanes) {
       store(output + i, function(load(a + i), b_step ? load(b + i) : broadcast(*b)));
@@ -60,6 +60,12 @@ void pointwise(Pointwise kind, const float* a, const float* b, int b_step, float
       return apply(PADDOCK_LAMBDA(Vec x, Vec) { return x * constant; });
     case Pointwise::soft_cap:
       return apply(PADDOCK_LAMBDA(Vec x, Vec) { return tanh(x / constant) * constant; });
+    case Pointwise::sigmoid:
+      return apply(PADDOCK_LAMBDA(Vec x, Vec) { return gated_by(constant, x); });
+    case Pointwise::at_most:
+      return apply(PADDOCK_LAMBDA(Vec x, Vec) { return min(constant, x); });
+    case Pointwise::at_least:
+      return apply(PADDOCK_LAMBDA(Vec x, Vec) { return max(constant, x); });
   }
 }
 

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "attention_kernel.h"
+
 namespace paddock {
 
 // A run of consecutive tokens of one sequence.
@@ -19,6 +21,10 @@ struct Segment {
   int restore = -1;
   // ...and slots to copy it to, each once the tokens before a position are in, by position.
   std::vector<std::pair<int, int>> snapshots = {};
+  std::vector<Picture> pictures = {};  // all of the sequence's, in order
+  int rope_offset = 0;                 // where its positions start in the tables of the ropes
+
+  int end() const { return first_position + tokens; }
 };
 
 struct Batch {

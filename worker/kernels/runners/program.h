@@ -5,14 +5,31 @@
 #include <limits>
 
 #include "runners/attention/attention_runner.h"
+#include "runners/latent/latent_runner.h"
+#include "runners/latent/selection.h"
 #include "runners/linear/experts_runner.h"
 #include "runners/recurrent_runner.h"
 
 namespace paddock {
 
 struct ColumnRange {
-  Buffer source;
+  std::optional<Buffer> source;  // or zeros
   int first, end;
+};
+
+struct RotaryShape {
+  int heads, head_size;
+  int first = 0;                // of the dimensions of a head that turn
+  bool is_interleaved = false;  // neighbours turn together, and not the halves
+  bool is_inverse = false;
+  int lag = 0;                 // it turns by an earlier position
+  std::vector<int> axes = {};  // for each pair: which of a token's three places in a picture
+};
+
+struct StreamMixing {
+  int streams, turns;
+  float epsilon;
+  std::vector<float> scales, biases;  // one for each kind of score, and one for each score
 };
 
 // Shapes are checked as operations are added, and indices before a run starts, so the kernels
@@ -35,24 +52,46 @@ class Program {
   // row is the gains. A second is the shifts, and makes this a layer norm.
   void norm(const Buffer& input, const Buffer& weights, int size, float epsilon,
             const Buffer& output);
+  void best_score(const Buffer& input, const Buffer& output);
   void linear(const Buffer& input, const Matrix& weights, Activation activation,
               const Buffer* residual, const Buffer& output);
+  // Each matrix has its own columns of the input and of the output, padded to whole slabs.
+  void grouped_linear(const Buffer& input, const std::vector<Matrix>& weights,
+                      const Buffer& output);
   void experts(const Buffer& input, const Buffer& scores, const Experts& experts,
                const Buffer* residual, const Buffer& output);
-  // Turns the start of each of the first `heads` heads by the row of `table` at each token's
-  // position, and copies the rest.
-  void rotary(const Buffer& input, const Buffer& table, int heads, int head_size,
+  // Turns part of each of the first heads by the row of `table` at each token's position, and
+  // copies the rest.
+  void rotary(const Buffer& input, const Buffer& table, const RotaryShape& shape,
               const Buffer& output);
+  // The first columns grow by `strength` times the logarithm of the periods that have begun.
+  void scale_by_position(const Buffer& input, int columns, float strength, int period, int lead,
+                         const Buffer& output);
+  // From scores to the share of each stream in a layer's input; and if there are more scores, for
+  // each new stream the shares of the old ones and of the layer's output.
+  void stream_shares(const Buffer& input, const StreamMixing& mixing, const Buffer& output);
+  // Each stream of the output is a sum of all the sources', by the next shares from `first` on.
+  void blend(const Buffer& shares, int first, const std::vector<Buffer>& sources, int size,
+             const Buffer& output);
   // A window of 0 is none, and `slopes` and `sinks` may be empty.
   void attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
                  std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
-                 bool causal = true);
-  // recurrent_runner.h explains the operands of these two.
+                 MaskKind mask = MaskKind::causal);
+  // These read a latent cache, in which the step's rows must be stored first.
+  void store(const Buffer& entries, const LatentCache& cache);
+  void latent_attention(const LatentOperands& operands);
+  void select(const SelectionOperands& operands);
+  void summarize(const SummaryOperands& operands);
+  // recurrent_runner.h explains the operands of these three.
   void convolve(const Buffer& input, const Buffer& weights, const std::vector<Slots>& slices,
                 const Buffer& output, const std::vector<int>& owners = {0});
   void delta_rule(const Buffer& qkv, const Buffer& gates, const Buffer& decays, DeltaShape shape,
                   const std::vector<Slots>& slices, const Buffer& output,
                   const std::vector<int>& owners = {0});
+  void state_space(const Buffer& input, const Buffer& steps, const Buffer& constants,
+                   DeltaShape shape, float least_step, float most_step,
+                   const std::vector<Slots>& slices, const Buffer& output,
+                   const std::vector<int>& owners = {0});
 
   void run(const Batch& batch) { run(batch, 0, jobs()); }
   // Only some jobs, so that a long run can take turns with other programs.
@@ -88,6 +127,9 @@ class Program {
   void require_rows(const Buffer& input, const Buffer& output, int output_width) const;
   States view_states(const std::vector<Slots>& slices, const std::vector<int>& owners, int parts,
                      size_t part_floats);
+  States view_heads(const Buffer& input, const DeltaShape& shape, const std::vector<Slots>& slices,
+                    const std::vector<int>& owners, const Buffer& output);
+  void use_pages(int blocks, int block_size, int group);
   void check(const Batch& batch) const;
   void check_states(const Segment& segment) const;
 
@@ -98,6 +140,7 @@ class Program {
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
   int index_limit_ = kUnlimited, position_limit_ = kUnlimited, block_limit_ = kUnlimited;
   int block_size_ = 0, groups_ = 0, state_slots_ = 0;
+  bool needs_segments_ = false, sees_ahead_ = false;
 
   const Batch* batch_ = nullptr;
   std::vector<Place> places_;
@@ -105,6 +148,7 @@ class Program {
   LinearRunner linear_;
   ExpertsRunner experts_;
   AttentionRunner attention_;
+  LatentRunner latent_;
   RecurrentRunner recurrent_;
 };
 

@@ -88,36 +88,71 @@ void RecurrentRunner::run(const ConvolutionOperands& operands) {
     const int channel = part * kConvolvedChannels;
     const RowRange range{input.row(row) + channel, input.stride, output.row(row) + channel,
                          output.stride, rows};
-    runtime_.kernels.convolve(range, weights.data + channel, weights.stride, weights.rows, state);
+    runtime_.kernels.convolve(range, weights.data + channel, weights.stride, weights.rows - 1,
+                              state);
   });
 }
 
-void RecurrentRunner::run(const DeltaOperands& operands) {
-  const auto& [qkv, gates, decays, shape, states, output] = operands;
-  const int key_width = shape.key_heads * shape.key_size;
+template <class Advance>
+void RecurrentRunner::run_heads(const States& states, const DeltaShape& shape, const Buffer& output,
+                                const Advance& advance) {
   // With few heads for the threads, each block of columns is a task, which repeats a little work.
   const bool by_blocks = shape.value_heads < 4 * runtime_.pool.threads();
   const int width = by_blocks ? kStateColumns : shape.value_size;
   const int pieces = divide_up(shape.value_size, width);
   run(states, pieces, [&](int head, int piece, int row, int rows, float* state) {
     const int sharing = shape.value_heads / shape.key_heads;
-    const int query = (shape.in_turn ? head % shape.key_heads : head / sharing) * shape.key_size;
     const int column = head * shape.value_size + piece * width;
-    runtime_.kernels.delta_rule(
-        {qkv.row(row), qkv.stride, output.row(row) + column, output.stride, rows},
-        {.query = query,
-         .key = key_width + query,
-         .value = 2 * key_width + column,
-         .key_size = shape.key_size,
-         .value_size = std::min(width, shape.value_size - piece * width),
-         .write_gates = gates.row(row) + head,
-         .decay_gates = gates.row(row) + shape.value_heads + head,
-         .gate_stride = gates.stride,
-         .decay_rate = decays.row(0)[head],
-         .decay_bias = decays.row(1)[head]},
-        state);
+    advance(head, shape.in_turn ? head % shape.key_heads : head / sharing, column,
+            std::min(width, shape.value_size - piece * width), row, rows, state);
     for (int r = row; column == 0 && r < row + rows; ++r) output.clear_padding(r);
   });
+}
+
+void RecurrentRunner::run(const DeltaOperands& operands) {
+  const auto& [qkv, gates, decays, shape, states, output] = operands;
+  const int key_width = shape.key_heads * shape.key_size;
+  const auto advance = [&](int head, int key, int column, int size, int row, int rows,
+                           float* state) {
+    runtime_.kernels.delta_rule(
+        {qkv.row(row), qkv.stride, output.row(row) + column, output.stride, rows},
+        {.query = key * shape.key_size,
+         .key = key_width + key * shape.key_size,
+         .value = 2 * key_width + column,
+         .key_size = shape.key_size,
+         .value_size = size,
+         .write_gates = gates.row(row) + head,
+         .decay_gates = gates.row(row) + shape.value_heads + head * shape.decays_a_head(),
+         .gate_stride = gates.stride,
+         .decay_rate = decays.row(0)[head],
+         .decay_biases = decays.row(1) + head * shape.decays_a_head(),
+         .decay_floor = shape.decay_floor},
+        state);
+  };
+  run_heads(states, shape, output, advance);
+}
+
+void RecurrentRunner::run(const StateSpaceOperands& operands) {
+  const auto& [input, steps, constants, shape, least_step, most_step, states, output] = operands;
+  const auto advance = [&](int head, int key, int column, int size, int row, int rows,
+                           float* state) {
+    runtime_.kernels.state_space(
+        {input.row(row), input.stride, output.row(row) + column, output.stride, rows},
+        {.query = output.width + (shape.key_heads + key) * shape.key_size,
+         .key = output.width + key * shape.key_size,
+         .value = column,
+         .key_size = shape.key_size,
+         .value_size = size,
+         .steps = steps.row(row) + head,
+         .step_stride = steps.stride,
+         .decay_rate = constants.row(0)[head],
+         .step_bias = constants.row(1)[head],
+         .skip = constants.row(2)[head],
+         .least_step = least_step,
+         .most_step = most_step},
+        state);
+  };
+  run_heads(states, shape, output, advance);
 }
 
 }  // namespace paddock

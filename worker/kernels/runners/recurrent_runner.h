@@ -32,7 +32,7 @@ class States {
 
 struct ConvolutionOperands {
   Buffer input;    // its first columns are the channels
-  Buffer weights;  // a row for each tap, oldest first
+  Buffer weights;  // a row for each tap, oldest first, and one of biases
   States states;
   Buffer output;
 };
@@ -41,13 +41,26 @@ struct DeltaShape {
   int key_heads, key_size, value_heads, value_size;
   // Neighbouring value heads share a key head; or with this, they take the key heads in turn.
   bool in_turn = false;
+  float decay_floor = 0;  // as in DeltaHead
+
+  int decays_a_head() const { return decay_floor ? key_size : 1; }
 };
 
 struct DeltaOperands {
   Buffer qkv;
-  Buffer gates;   // each value head's gate for writing, then each one's for decay
+  Buffer gates;   // each value head's gate for writing, then each one's gates for decay
   Buffer decays;  // a row of rates, and a row of biases for the gates
   DeltaShape shape;
+  States states;
+  Buffer output;
+};
+
+struct StateSpaceOperands {
+  Buffer input;  // values, then keys, then queries
+  Buffer steps;
+  Buffer constants;  // rows of the decays' rates, the steps' biases, and the skips
+  DeltaShape shape;
+  float least_step, most_step;
   States states;
   Buffer output;
 };
@@ -62,11 +75,18 @@ class RecurrentRunner {
   void plan(const Batch& batch);
   void run(const ConvolutionOperands& operands);
   void run(const DeltaOperands& operands);
+  void run(const StateSpaceOperands& operands);
 
  private:
   // Calls advance(part, piece, first_row, rows, state) for each piece of each part of each segment.
   template <class Advance>
   void run(const States& states, int pieces, const Advance& advance);
+
+  // Calls advance(head, key head, column, size, row, rows, state) for blocks of each head's
+  // columns.
+  template <class Advance>
+  void run_heads(const States& states, const DeltaShape& shape, const Buffer& output,
+                 const Advance& advance);
 
   struct Task {
     const Segment* segment;

@@ -18,6 +18,12 @@ struct Buffer {
   float* row(int index) const { return data + index * stride; }
   // An earlier use of the buffer may have left a NaN there.
   void clear_padding(int index) const { std::fill(row(index) + width, row(index + 1), 0.0f); }
+  // For the columns that an operation leaves as they are, and the padding.
+  void copy_rest(const Buffer& from, int index, int first, int end) const {
+    const int padding = std::clamp(width, first, std::max(first, end));
+    std::copy(from.row(index) + first, from.row(index) + padding, row(index) + first);
+    if (padding < end) std::fill(row(index) + padding, row(index) + end, 0.0f);
+  }
 
   int rows, width;
   size_t stride;

@@ -32,6 +32,7 @@ using Sets = std::vector<InstructionSet>;
     const AttentionKernel& kernel = better.attention.by_format[format];
     if (kernel.attend) kernels.attention.by_format[format] = kernel;
   }
+  if (better.latent_levels.attend) kernels.latent.of_levels = better.latent_levels;
   sets.push_back({name, kernels});
 }
 

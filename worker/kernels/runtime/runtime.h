@@ -38,6 +38,8 @@ struct Runtime {
   // Shares out so many units of weights. What is left over goes to the teams that hold least.
   std::vector<int> deal_weights(int units) const;
   void require_teams(const std::vector<int>& owners) const;
+  // 2 MiB a thread hold a stream's partial results at a context of 128k, and a plan counts them.
+  size_t partial_floats() const { return pool.threads() * (size_t{2} << 20) / sizeof(float); }
 
   const InstructionSet instruction_set;
   const KernelSet& kernels = instruction_set.kernels;

@@ -57,7 +57,7 @@ class Attention : Operands {
     task.first_position = kFirst;
     task.rows = kTokens * kHeads;
     task.scale = 0.3f;
-    task.window = kWindow;
+    task.mask.window = kWindow;
     task.end_span = 2;
     return task;
   }

@@ -15,20 +15,22 @@ class RowWise : Operands {
   using Operands::Operands;
 
   Values whole(const KernelSet& kernels) {
-    const Values results = zeros<float>(14 * kWidth);
+    const Values results = zeros<float>(19 * kWidth);
     float* next = results.data();
     const auto take = [&](int rows = 1) { return (next += rows * kWidth) - rows * kWidth; };
     const float *a = inputs_.data(), *b = a + kWidth, *c = b + kWidth;
     kernels.normalize(a, b, nullptr, take(), kRagged, 1e-5f);
     kernels.normalize(a, b, c, take(), kRagged, 1e-5f);
     kernels.rotate(a, take(), b, kRagged);
-    for (int kind = 0; kind <= static_cast<int>(Pointwise::soft_cap); ++kind) {
+    for (int kind = 0; kind <= static_cast<int>(Pointwise::at_least); ++kind) {
       kernels.pointwise(static_cast<Pointwise>(kind), a, b, 1, 2, take(), kWidth);
     }
     results.back() = kernels.exponentiate(a, take(), kRagged, kernels.maximum(a, kRagged), 3);
-    kernels.convolve({a, kWidth, take(2), kWidth, 2}, b, kWidth, 2, zeros<float>(kWidth).data());
-    kernels.delta_rule({a, kWidth, take(2), kWidth, 2}, {0, 8, 16, 8, 40, c, c + 2, 1, 0.5f, 0},
+    kernels.convolve({a, kWidth, take(2), kWidth, 2}, a, kWidth, 2, zeros<float>(kWidth).data());
+    kernels.delta_rule({a, kWidth, take(2), kWidth, 2}, {0, 8, 16, 8, 40, c, c + 2, 1, 0.5f, b},
                        zeros<float>(8 * 2 * kStateColumns).data());
+    kernels.state_space({a, kWidth, take(2), kWidth, 2}, {0, 8, 16, 8, 40, c, 1, 0.5f, 0, 1, 0, 9},
+                        zeros<float>(8 * 2 * kStateColumns).data());
     return results;
   }
 

@@ -16,6 +16,6 @@ using Dot = ShortDot<multiply_bytes, multiply_words>;
 
 constinit const KernelSet kAvx2 =
     with_attention<WordLevels<multiply_words>, NibbleLevels<multiply_bytes, multiply_words>>(
-        kKernelSet<Dot, Dot>);
+        kKernelSet<Dot, Dot, PairTerms<add_pairs<multiply_words>>>);
 
 }  // namespace paddock

@@ -17,6 +17,6 @@ using Dot = ShortDot<multiply_bytes, multiply_words>;
 
 constinit const KernelSet kAvx512 =
     with_attention<WordLevels<multiply_words>, NibbleLevels<multiply_bytes, multiply_words>>(
-        kKernelSet<Dot, Dot>);
+        kKernelSet<Dot, Dot, PairTerms<add_pairs<multiply_words>>>);
 
 }  // namespace paddock

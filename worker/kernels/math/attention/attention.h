@@ -43,8 +43,9 @@ class Attention {
               load_partial(query + d, task.cache.head_size - d, 0.0f) * broadcast(task.scale));
       }
       numbers_.set_query(r, scaled, head_, queries_[r]);
-      context_[r] =
-          task.horizon ? task.horizon : task.first_position + (task.first_row + r) / task.group + 1;
+      const int position = task.first_position + (task.first_row + r) / task.group;
+      starts_[r] = first_seen(task.mask, position);
+      context_[r] = end_seen(task.mask, position);
     }
   }
 
@@ -75,7 +76,7 @@ class Attention {
   // The nearest tile that the task sees stands in for one that it does not. Returns the number of
   // them up to the last that it sees.
   int find_tiles(int span) {
-    const int first = greater(0, context_[0] - task_.window) / kLanes;
+    const int first = starts_[0] / kLanes;
     const int last =
         lesser((context_[task_.rows - 1] - 1) / kLanes, task_.end_span * kSpanTiles - 1);
     for (int i = 0; i < kSpanTiles; ++i) {
@@ -88,8 +89,7 @@ class Attention {
   }
 
   Visible visible(int row) const {
-    const int end = context_[row] - span_ * kSpan;
-    return {end > task_.window ? end - task_.window : 0, lesser(end, kSpan)};
+    return {greater(0, starts_[row] - span_ * kSpan), lesser(context_[row] - span_ * kSpan, kSpan)};
   }
 
   // The slots that are multiplied for these rows.
@@ -213,7 +213,7 @@ class Attention {
   Multiplier multiplier_;
   Numbers numbers_;
   int span_ = 0;
-  int context_[kMaxAttentionRows];  // how many positions a row has before its end, its own included
+  int starts_[kMaxAttentionRows], context_[kMaxAttentionRows];  // of the positions that a row sees
   const std::byte *keys_[kSpanTiles], *values_[kSpanTiles];
   const std::byte *next_keys_[kSpanTiles], *next_values_[kSpanTiles];
   const std::byte* ahead_[kSpanTiles];

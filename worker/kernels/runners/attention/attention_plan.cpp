@@ -51,9 +51,10 @@ void AttentionPlan::make_strips(const Batch& batch, int heads, int threads) {
     const int all = segment.tokens * group, each = all > kMaxAttentionRows ? most : all;
     for (int row = 0; row < all; row += each) {
       const int rows = std::min(each, all - row), first = segment.first_position + row / group;
-      const int tokens = shape.causal ? (row + rows - 1) / group + 1 : segment.tokens;
-      strips.push_back({&segment, segment_row, row, rows, std::max(0, first + 1 - shape.window),
-                        segment.first_position + tokens});
+      const int last = segment.first_position + (row + rows - 1) / group;
+      const AttentionMask mask = shape.mask(segment);
+      strips.push_back(
+          {&segment, segment_row, row, rows, first_seen(mask, first), end_seen(mask, last)});
     }
     segment_row += segment.tokens;
   }

@@ -5,13 +5,21 @@
 
 namespace paddock {
 
+// As in AttentionMask.
+enum class MaskKind { causal, chunked, pictures, all };
+
 // Layers that are alike in this share one plan.
 struct AttentionShape {
   int group, query_heads, head_size;  // the second for each KV head
   int window;
-  bool causal;
+  MaskKind kind;
   std::vector<int> owners;
 
+  AttentionMask mask(const Segment& segment) const {
+    const int pictures = kind == MaskKind::pictures ? segment.pictures.size() : 0;
+    return {window, kind == MaskKind::chunked, kind == MaskKind::all ? segment.end() : 0,
+            segment.pictures.data(), pictures};
+  }
   bool operator==(const AttentionShape&) const = default;
 };
 

@@ -3,13 +3,6 @@
 namespace paddock {
 namespace {
 
-// For each thread. It holds a stream's partial results at a context of 128k, and a plan counts it.
-constexpr size_t kPartialBytes = 2 << 20;
-
-size_t room(const Runtime& runtime) {
-  return runtime.pool.threads() * kPartialBytes / sizeof(float);
-}
-
 const AttentionKernel& kernel_for(const Runtime& runtime, const KvCache& cache) {
   return runtime.kernels.attention.by_format[static_cast<int>(cache.format)];
 }
@@ -36,14 +29,13 @@ struct Layer {
             .first_row = strip.first_row,
             .rows = strip.rows,
             .scale = scale,
-            .window = shape.window,
+            .mask = shape.mask(segment),
             .slopes = slopes.empty() ? nullptr : &slopes[head * group],
             .sinks = sinks.empty() ? nullptr : &sinks[head * group],
             .first_span = strip.first_span(),
             .end_span = strip.end_span(),
             .partials = nullptr,
-            .partial_stride = plan.partial_floats() * strip.spans(),
-            .horizon = shape.causal ? 0 : strip.end};
+            .partial_stride = plan.partial_floats() * strip.spans()};
   }
 
   void attend(const AttentionPlan::Part& part) const {
@@ -117,8 +109,8 @@ const AttentionPlan& AttentionRunner::plan_for(const AttentionOperands& operands
                                                const Batch& batch) {
   const auto known = std::ranges::find(plans_, operands.shape, &AttentionPlan::shape);
   if (known != plans_.end()) return *known;
-  const AttentionPlan& plan =
-      plans_.emplace_back(operands.shape, operands.cache, batch, runtime_.pool, room(runtime_));
+  const AttentionPlan& plan = plans_.emplace_back(operands.shape, operands.cache, batch,
+                                                  runtime_.pool, runtime_.partial_floats());
   if (parts_done_.size() < plan.splits.size()) {
     parts_done_ = std::vector<std::atomic<int>>(plan.splits.size());
   }
@@ -129,7 +121,7 @@ void AttentionRunner::run(const AttentionOperands& operands, const Batch& batch,
                           const Epilogue& after) {
   const AttentionPlan& plan = plan_for(operands, batch);
   const Layer layer{operands, kernel_for(runtime_, operands.cache), plan,
-                    runtime_.partials.take(room(runtime_)), after};
+                    runtime_.partials.take(runtime_.partial_floats()), after};
   runtime_.pool.run_teams("attention", plan.chunks, [&](int team, int chunk) {
     for (const AttentionPlan::Part& part : plan.parts_of(team, chunk)) {
       layer.attend(part);

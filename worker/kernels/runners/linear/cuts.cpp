@@ -22,7 +22,7 @@ void Cuts::plan(const LinearKernel& kernel, std::span<const WeightedRows> shares
   tile_rows_ = kernel.tile_rows;
   threads_ = threads;
   int64_t all_panels = 0, all_tiles = 0, units = 0, blocks = 0;
-  for (const auto& [weights, first, end] : shares) {
+  for (const auto& [weights, first, end, group] : shares) {
     all_panels += weights->shards[team].panels;
     all_tiles += int64_t{weights->shards[team].panels} * divide_up(end - first, tile_rows_);
   }

@@ -9,6 +9,7 @@ namespace paddock {
 struct WeightedRows {
   const Matrix* weights;
   int first, end;
+  int group = 0;  // if the rows have the inputs and outputs of several such matrices side by side
 };
 
 // Some rows, times some panels of the team's shard.

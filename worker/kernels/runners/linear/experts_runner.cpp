@@ -1,5 +1,6 @@
 #include "runners/linear/experts_runner.h"
 
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -8,17 +9,24 @@ namespace paddock {
 void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
   const int count = experts.down.size();
   require(count > 0 && std::ssize(experts.gate_up) == count, "each expert needs two matrices");
-  require(experts.active > 0 && experts.active <= count && experts.active < (1 << 30) / max_rows,
+  require(experts.routing.active > 0 && experts.routing.active <= count &&
+              experts.routing.active < (1 << 30) / max_rows,
           "the number of active experts is out of range");
-  require(experts.scales.empty() || std::ssize(experts.scales) == count,
+  require(experts.routing.scales.empty() || std::ssize(experts.routing.scales) == count,
           "there must be one scale for each expert");
+  const Routing& routing = experts.routing;
+  require(routing.biases.empty() || std::ssize(routing.biases) == count,
+          "there must be one bias for each expert");
+  require(routing.open_groups > 0 && routing.open_groups <= routing.groups &&
+              count % routing.groups == 0,
+          "the groups do not fit the experts");
   require(experts.up.empty() || std::ssize(experts.up) == count, "an expert lacks a matrix");
   for (const std::vector<Matrix>* all : {&experts.gate_up, &experts.up, &experts.down}) {
     for (const Matrix& one : *all) {
       require(one.layout.format == all->front().layout.format, "the experts' formats differ");
     }
   }
-  const int places = max_rows * experts.active;
+  const int places = max_rows * experts.routing.active;
   if (!grouped_) {
     grouped_.emplace(runtime_, places, experts.down[0].outputs);
     inner_.emplace(runtime_, places, experts.down[0].inputs);
@@ -30,10 +38,11 @@ void ExpertsRunner::reserve(const Experts& experts, int max_rows) {
   for (int expert = 0; expert < count; ++expert) {
     const Matrix &gate_up = experts.gate_up[expert], &down = experts.down[expert];
     const Matrix& up = experts.up.empty() ? gate_up : experts.up[expert];
-    require(gate_up.gated == experts.up.empty() && gate_up.inputs == grouped_->width &&
-                gate_up.outputs == inner_->width && up.gated == gate_up.gated &&
-                up.inputs == gate_up.inputs && up.outputs == gate_up.outputs && !down.gated &&
-                down.inputs == inner_->width && down.outputs == grouped_->width,
+    require((!gate_up.gated || experts.up.empty()) && gate_up.gated == experts.gate_up[0].gated &&
+                gate_up.inputs == grouped_->width && gate_up.outputs == inner_->width &&
+                up.gated == gate_up.gated && up.inputs == gate_up.inputs &&
+                up.outputs == gate_up.outputs && !down.gated && down.inputs == inner_->width &&
+                down.outputs == grouped_->width,
             "the experts' shapes differ");
   }
 }
@@ -44,7 +53,9 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
   require(input.width == grouped_->width, "the input does not fit the experts");
   const bool is_apart = !experts.up.empty();
   const bool orders_input = is_apart || std::ranges::any_of(experts.gate_up, &Matrix::input_order);
-  const bool orders_inner = is_apart || std::ranges::any_of(experts.down, &Matrix::input_order);
+  // Where a matrix is not gated, a piece may end within a group.
+  const bool orders_inner =
+      !experts.gate_up[0].gated || std::ranges::any_of(experts.down, &Matrix::input_order);
   const int places = grouped_->rows;
   const LayerInput& outer = inputs.add(input, experts.gate_up[0], orders_input ? places : max_rows);
   const LayerInput* up = is_apart ? &inputs.add(input, experts.up[0], places) : nullptr;
@@ -60,7 +71,7 @@ ExpertsRunner::Layer& ExpertsRunner::add(const Experts& experts, const Buffer& i
 
 void ExpertsRunner::run(Layer& layer, int rows) {
   const Experts& experts = layer.experts;
-  group(rows, experts.active, experts.down.size());
+  group(rows, experts.routing.active, experts.down.size());
   const Activation first = layer.up ? Activation{} : experts.activation;
   multiply(experts.gate_up, {layer.input, first, nullptr, *inner_, rows_.data()},
            layer.orders_input, layer.after_gate_up);
@@ -74,7 +85,7 @@ void ExpertsRunner::run(Layer& layer, int rows) {
 // A row's experts are summed in its own order, best first, whatever other rows chose.
 void ExpertsRunner::combine(const Layer& layer, int row, const float* residual,
                             float* __restrict output) const {
-  const int active = layer.experts.active;
+  const int active = layer.experts.routing.active;
   const size_t width = grouped_->stride;
   residual ? std::copy_n(residual, width, output) : std::fill_n(output, width, 0.0f);
   for (const Choice choice : std::span(choices_).subspan(row * active, active)) {
@@ -84,30 +95,77 @@ void ExpertsRunner::combine(const Layer& layer, int row, const float* residual,
 }
 
 // Keeps the best so far in order. A tie goes to the lower index, and a NaN displaces nothing.
+void ExpertsRunner::choose_best(std::span<const float> merits, std::span<Choice> choices) {
+  const int wanted = choices.size();
+  for (int index = 0; index < std::ssize(merits); ++index) {
+    int rank = std::min(index, wanted);
+    for (; rank > 0 && merits[index] > merits[choices[rank - 1].expert]; --rank) {
+      if (rank < wanted) choices[rank] = choices[rank - 1];
+    }
+    if (rank < wanted) choices[rank].expert = index;
+  }
+}
+
+void ExpertsRunner::close_groups(const Routing& routing, std::span<float> merits) {
+  thread_local std::vector<float> worths;
+  thread_local std::vector<Choice> ranked;
+  const size_t size = merits.size() / routing.groups;
+  worths.assign(routing.groups, 0);
+  ranked.resize(std::min<size_t>(2, size));
+  for (int group = 0; group < routing.groups; ++group) {
+    choose_best(merits.subspan(group * size, size), ranked);
+    for (const Choice& one : ranked) worths[group] += merits[group * size + one.expert];
+  }
+  ranked.resize(routing.groups);
+  choose_best(worths, ranked);
+  for (const Choice& closed : std::span(ranked).subspan(routing.open_groups)) {
+    std::ranges::fill(merits.subspan(closed.expert * size, size), -INFINITY);
+  }
+}
+
 void ExpertsRunner::route(const Layer& layer, int row, const float* scores) {
   const Experts& experts = layer.experts;
   if (layer.input->is_prepared() && !layer.orders_input) {
     layer.input->write(row, 0, grouped_->stride, experts.gate_up[0], row);
   }
+  const Routing& routing = experts.routing;
+  const KernelSet& kernels = runtime_.kernels;
+  const int count = experts.down.size();
+  const std::span choices = std::span(choices_).subspan(row * routing.active, routing.active);
   float* likelihoods = likelihoods_->row(row);
-  Choice* choices = &choices_[row * experts.active];
-  const int count = experts.down.size(), active = experts.active;
-  for (int expert = 0; expert < count; ++expert) {
-    int rank = std::min(expert, active);
-    for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; --rank) {
-      if (rank < active) choices[rank] = choices[rank - 1];
+  float total = 1;
+  if (routing.scoring == Routing::Scoring::softmax) {
+    total = kernels.exponentiate(scores, likelihoods, count, kernels.maximum(scores, count), 1.0f);
+  } else if (routing.scoring == Routing::Scoring::sigmoid) {
+    kernels.pointwise(Pointwise::sigmoid, scores, scores, 1, 1.0f, likelihoods, count);
+  } else {
+    for (int i = 0; i < count; ++i) {
+      const double score = scores[i];
+      likelihoods[i] = std::sqrt(score > 20 ? score : std::log1p(std::exp(score)));
     }
-    if (rank < active) choices[rank].expert = expert;
   }
-  float total =
-      runtime_.kernels.exponentiate(scores, likelihoods, count, scores[choices[0].expert], 1.0f);
-  if (experts.renormalize) {
-    total = 0;
-    for (int rank = 0; rank < active; ++rank) total += likelihoods[choices[rank].expert];
+  if (routing.is_given) {
+    for (int rank = 0; rank < routing.active; ++rank) {
+      choices[rank].expert = std::clamp<int>(scores[count + rank], 0, count - 1);
+    }
+  } else if (routing.biases.empty() && routing.groups == 1) {
+    choose_best(std::span(scores, count), choices);
+  } else {
+    thread_local std::vector<float> merits;
+    merits.resize(count);
+    for (int i = 0; i < count; ++i) {
+      merits[i] = likelihoods[i] / total + (routing.biases.empty() ? 0 : routing.biases[i]);
+    }
+    if (routing.open_groups < routing.groups) close_groups(routing, merits);
+    choose_best(merits, choices);
   }
-  for (Choice& choice : std::span(choices, active)) {
+  if (routing.renormalize) {
+    total = 1e-20f;
+    for (const Choice& choice : choices) total += likelihoods[choice.expert];
+  }
+  for (Choice& choice : choices) {
     choice.share = likelihoods[choice.expert] / total;
-    if (!experts.scales.empty()) choice.share *= experts.scales[choice.expert];
+    if (!routing.scales.empty()) choice.share *= routing.scales[choice.expert];
   }
 }
 

@@ -8,12 +8,23 @@
 
 namespace paddock {
 
+// How a row's scores become its experts and their shares.
+struct Routing {
+  enum class Scoring { softmax, sigmoid, sqrt_softplus };
+  int active;               // how many experts a row goes through
+  bool renormalize = true;  // their shares are scaled to add up to one
+  Scoring scoring = Scoring::softmax;
+  std::vector<float> scales = {};  // one more factor for each expert's share, or none
+  std::vector<float> biases = {};  // added to the shares for choosing only, or none
+  // The experts are in equal groups, of which only those with the best two experts are open.
+  int groups = 1, open_groups = 1;
+  bool is_given = false;  // a row's scores are followed by the numbers of its experts
+};
+
 struct Experts {
-  std::vector<Matrix> gate_up, down;
+  std::vector<Matrix> gate_up, down;  // the first need not be gated
   Activation activation;
-  int active;                   // how many experts a row goes through
-  bool renormalize;             // whether their shares add up to one, or those of all experts do
-  std::vector<float> scales;    // one more factor for each expert's share, or none
+  Routing routing;
   std::vector<Matrix> up = {};  // if it differs from the gate in layout; gate_up is then the gate
 };
 
@@ -44,6 +55,8 @@ class ExpertsRunner {
   };
 
   void reserve(const Experts& experts, int max_rows);
+  static void close_groups(const Routing& routing, std::span<float> merits);
+  static void choose_best(std::span<const float> merits, std::span<Choice> choices);
   void group(int rows, int active, int experts);
   void multiply(const std::vector<Matrix>& weights, LinearOperands operands, bool has_orders,
                 Epilogue& after);

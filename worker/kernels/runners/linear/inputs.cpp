@@ -25,11 +25,10 @@ const float* reordered(const float* input, const Matrix& weights) {
 
 }  // namespace
 
-LayerInput::LayerInput(const LinearKernel& kernel, const Buffer& source, const Matrix& weights,
-                       int max_rows)
+LayerInput::LayerInput(const LinearKernel& kernel, const Buffer& source, int max_rows)
     : kernel(kernel),
       source_(source),
-      stride_(prepared_stride(kernel, weights.slabs)),
+      stride_(prepared_stride(kernel, source.stride / kSlab)),
       bytes_(is_prepared() ? (max_rows + kMaxTileRows) * stride_ : 0) {}
 
 void LayerInput::write(int row, int first, int end, const Matrix& weights, int place) const {
@@ -63,7 +62,7 @@ const LayerInput& LayerInputs::add(const Buffer& source, const Matrix& weights, 
   is_allocated_ = false;
   const LinearKernel& kernel =
       runtime_.kernels.linear.by_format[static_cast<int>(weights.layout.format)];
-  return inputs_.emplace_back(kernel, source, weights, max_rows);
+  return inputs_.emplace_back(kernel, source, max_rows);
 }
 
 void LayerInputs::allocate() {

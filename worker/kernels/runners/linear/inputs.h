@@ -16,7 +16,7 @@ struct InputRows {
 
 class LayerInput {
  public:
-  LayerInput(const LinearKernel& kernel, const Buffer& source, const Matrix& weights, int max_rows);
+  LayerInput(const LinearKernel& kernel, const Buffer& source, int max_rows);
 
   bool is_prepared() const { return kernel.prepare; }
   // Prepares columns of a row of the source, for these weights, as the row `place`.

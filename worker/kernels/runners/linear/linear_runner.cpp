@@ -39,7 +39,9 @@ class PieceRunner {
   }
 
   void run(const Piece& piece) {
-    const auto [_, first_row, end_row] = piece.rows;
+    const auto [_, first_row, end_row, group] = piece.rows;
+    input_.data += size_t{1} * group * weights_.slabs * kernel_.input_slab_bytes;
+    first_column_ = group * round_up(weights_.outputs, kSlab);
     const bool is_one_tile = end_row - first_row <= kernel_.tile_rows;
     const bool is_cached =
         is_one_tile ||
@@ -118,7 +120,7 @@ class PieceRunner {
   void take_rows(int first, int end, int slab, int end_slab) {
     task_.slabs = end_slab - slab;
     task_.end_row = end - first;
-    task_.output = operands_.output.row(first);
+    task_.output = operands_.output.row(first) + first_column_;
     if (operands_.residual) task_.residual = operands_.residual + first * task_.output_stride;
     if (gathers_bands_) gather(first, end, slab, end_slab);
     task_.input_stride = input_.stride;
@@ -172,6 +174,7 @@ class PieceRunner {
   const int team_;
   InputRows input_;
   int first_row_ = 0, first_slab_ = 0;  // that it has
+  int first_column_ = 0;                // of the output
   bool gathers_bands_ = false;
   Epilogue& after_;
   TracedWork* const traced_ = Trace::current();

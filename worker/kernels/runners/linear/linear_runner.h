@@ -21,7 +21,7 @@ class LinearRunner {
 
   void run(const LinearOperands& operands, const Matrix& weights, int rows, Prologue& before,
            Epilogue& after);
-  // The shares cover the rows in order, with weights of one shape and format. `before` must have
+  // The shares have weights of one shape and format. `before` must have
   // started.
   void run(const char* name, const LinearOperands& operands, std::span<const WeightedRows> shares,
            Prologue& before, Epilogue& after);

@@ -1,0 +1,1 @@
+"""DeepSeek's families, and those with their layers."""

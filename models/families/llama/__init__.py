@@ -1,0 +1,1 @@
+"""Llama, and the families that differ little from it."""

@@ -1,0 +1,108 @@
+"""Puts a small random model of each family through llama.cpp's own converter, and keeps the file
+beside float32 transformers' log-probabilities. It needs benchmarks/install-peers.
+
+    python tests/models/converted/record.py [FAMILY...]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path += [str(HERE.parents[1] / "support"), str(HERE.parents[2] / "benchmarks")]
+
+from peer_files import PEERS  # noqa: E402
+from tiny_families import LONG_ROPE, YARN, random_model  # noqa: E402
+from tiny_models import oracle_logprobs, save_byte_level_tokenizer  # noqa: E402
+
+TOKENS = [3 + 37 * n * n % 411 for n in range(150)]
+NARROW = {"hidden_size": 24, "intermediate_size": 20, "moe_intermediate_size": 8}
+# What llama.cpp takes for granted, or GGUF cannot say.
+GRANITE = {"head_dim": 4}
+MAMBA = GRANITE | {"mamba_n_heads": 3, "mamba_d_head": 16}
+NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 16}
+FAMILIES = {
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "head_dim": 8},
+    "phi3": {
+        "head_dim": 4,
+        "rope_parameters": LONG_ROPE | {"short_factor": [1.2], "long_factor": [3.0]},
+    },
+    "ministral3": {},
+    "granite": GRANITE,
+    "granite-moe": GRANITE,
+    "granite-hybrid": MAMBA,
+    "deepseek-v3": {},
+    "deepseek-v3.2": {"index_head_dim": 12},
+    "glm4-moe": {},
+    "glm4-lite": {"rope_interleave": True, "rms_norm_eps": 1e-6},
+    "glm5": {"index_head_dim": 12, "rms_norm_eps": 1e-6},
+    "gpt-oss": {"swiglu_limit": 7.0, "rope_parameters": YARN | {"truncate": False}},
+    "qwen3-next": {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "minimax-m2": {},
+    "llama4": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "head_dim": 8}
+    | {"attention_chunk_size": 8192, "floor_scale": 8192, "intermediate_size_mlp": 16},
+    "nemotron-h": NEMOTRON | {"hybrid_override_pattern": "M*-M"},
+    "nemotron-3": NEMOTRON | {"time_step_limit": (0.0, float("inf"))},
+    "gemma3": {
+        "num_hidden_layers": 6,
+        "layer_types": None,
+        "head_dim": 8,
+        "query_pre_attn_scalar": 8,
+    },
+    "gemma4-edge": {"head_dim": 8, "global_head_dim": 16},
+    "gemma4-moe": {"head_dim": 8, "global_head_dim": 16},
+}
+CONVERT = """
+import sys, convert_hf_to_gguf, conversion
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+conversion.load_all_models()
+for kind in conversion.base.ModelBase._model_classes[conversion.base.ModelType.TEXT].values():
+    kind.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+for folder, file in zip(sys.argv[1::2], sys.argv[2::2]):
+    sys.argv = ["", folder, "--outfile", file, "--outtype", "f16", *["--no-mtp"] * ("next" in file)]
+    convert_hf_to_gguf.main()
+"""
+
+
+def as_published(stored):
+    """The converter knows configs as their makers wrote them."""
+    names = {"linear_attention": "mamba", "full_attention": "attention"}
+    if stored["model_type"] == "granitemoehybrid":
+        stored["layer_types"] = [names[kind] for kind in stored["layer_types"]]
+    stored.pop("attn_logit_softcapping", None)
+    if "index_topk" in stored:
+        del stored["layer_types"]
+    if listed := stored.pop("layers_block_type", None):
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        stored["hybrid_override_pattern"] = "".join(letters[kind] for kind in listed)
+        stored["num_hidden_layers"] = len(listed)
+        if "moe" not in listed:
+            stored = {key: value for key, value in stored.items() if "expert" not in key}
+    return stored | {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0}
+
+
+def main():
+    file, jobs = HERE / "expected.json", []
+    expected = json.loads(file.read_text()) if file.exists() else {"tokens": TOKENS}
+    with tempfile.TemporaryDirectory() as scratch:
+        for family in sys.argv[1:] or FAMILIES:
+            folder, model = Path(scratch, family), random_model(family, **NARROW | FAMILIES[family])
+            model.save_pretrained(folder)
+            save_byte_level_tokenizer(folder)
+            (folder / "tokenizer_config.json").write_text(
+                '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+            )
+            scores = oracle_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
+            expected[family] = [round(score, 5) for score in scores[::4].tolist()]
+            config = folder / "config.json"
+            config.write_text(json.dumps(as_published(json.loads(config.read_text()))))
+            jobs += [folder, HERE / f"{family}.gguf"]
+        command = [PEERS / "venv/bin/python", "-c", CONVERT, *jobs]
+        subprocess.run(command, cwd=PEERS / "llama.cpp", check=True)
+    file.write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main()
