@@ -13,18 +13,21 @@ from contenders import GGUF_PEERS, PADDOCK, gguf_peer, paddock, serving_all
 from gguf_sizes import memory_and_load, stored_bytes_a_token
 from peer_files import TYPES, gguf_of
 from results import Cell, print_tables, record
-from shaped_models import SHAPES, VOCAB_SIZE, following, shaped_gguf
+from shaped_models import VOCAB_SIZE, following, shaped_gguf
+from shapes import SHAPES
 from steps import unpin
 from turns import Client, decode_speed, first_token_seconds, take_turns, whole_speed
 
 from limits import probing
+from paddock.bench.targets import Timing
 from paddock.bench.workloads import Task
 
 TRAINED = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-MODELS = {"8b": "Llama-3-8B's shapes", "30b-a3b": "Qwen3-30B-A3B's shapes", "1.7b": "SmolLM2-1.7B"}
+MODELS = {name: shape.title for name, shape in SHAPES.items()} | {"1.7b": "SmolLM2-1.7B"}
+# Those that run in every type. The others run in the type that most of their files have.
+IN_ALL_TYPES = ["8b", "30b-a3b", "1.7b"]
 SHORT = ["prefill", "stream", "batch", "memory"]
-CONTEXTS = {"8k": 8192, "32k": 32768}
-LAYERS, LAYERS_FOR_CONTEXTS = 4, 2
+CONTEXTS = {"512": 512, "8k": 8192, "32k": 32768}
 
 PROMPT, STREAMS, PIECE = 384, 16, 1024
 SHARED, TURNS, TURN_PROMPT, TURN_ANSWER = 2048, 3, 64, 16
@@ -78,6 +81,9 @@ class Match:
         ours = paddock(self.file, room)
         with serving_all([ours]), self._clients(ours.port, room, 1) as clients:
             for context in sorted(contexts):
+                if context < PIECE:
+                    yield from self._within_a_piece(clients, context)
+                    continue
                 ends = range(PIECE * (len(seconds[PADDOCK]) + 1), context + 1, PIECE)
                 for name, more in take_turns(
                     clients, [prompt[:end] for end in ends], _read
@@ -91,6 +97,21 @@ class Match:
                 yield f"prefill at {context:,}", speeds
                 tasks = [Task(prompt[:context], 24)] * self.rounds
                 yield f"stream at {context:,}", take_turns(clients, tasks, _decode_from_cache)
+
+    def _within_a_piece(self, clients: dict[str, Client], context: int) -> Measured:
+        """Each round has a fresh prompt, and a stream that goes on from it."""
+        tasks = [Task(tokens(context), 24) for _ in range(self.rounds)]
+        timings: dict[str, list[Timing]] = {}
+
+        def measure(client: Client, task: Task) -> float:
+            timings.setdefault(client.port, []).extend(client.run([task]))
+            return context / first_token_seconds(timings[client.port][-1])
+
+        yield f"prefill at {context}", take_turns(clients, tasks, measure)
+        yield (
+            f"stream at {context}",
+            {name: [decode_speed([one]) for one in timings[c.port]] for name, c in clients.items()},
+        )
 
     @contextlib.contextmanager
     def _clients(self, our_port: str, context: int, slots: int) -> Iterator[dict[str, Client]]:
@@ -178,14 +199,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     measures = [*SHORT, "agent", *CONTEXTS]
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--types", nargs="+", type=str.upper, default=TYPES)
+    parser.add_argument("--types", nargs="+", type=str.upper)
     parser.add_argument("--measures", nargs="+", choices=measures, default=measures)
     parser.add_argument(
         "--slow-types",
         nargs="+",
         type=str.upper,
-        default=["Q4_K_M"],
-        help="those of --types that get agent, 8k and 32k",
+        default=["Q4_K_M", "MXFP4_MOE"],
+        help="those of --types that get agent, 512, 8k and 32k",
     )
     parser.add_argument("--peers", nargs="*", choices=list(GGUF_PEERS), default=list(GGUF_PEERS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -197,17 +218,17 @@ def parse_arguments() -> argparse.Namespace:
 def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Path, list[str]]]:
     """Each file with its measures. It makes the files that are missing."""
     for model in arguments.models:
-        for kind in arguments.types:
+        shape = SHAPES.get(model)
+        usual = [shape.usual_type] if shape and model not in IN_ALL_TYPES else TYPES
+        for kind in arguments.types or usual:
             own = [
                 one for one in arguments.measures if one in SHORT or kind in arguments.slow_types
             ]
             if short := [one for one in own if one not in CONTEXTS]:
-                file = (
-                    shaped_gguf(model, kind, LAYERS) if model in SHAPES else gguf_of(TRAINED, kind)
-                )
+                file = shaped_gguf(model, kind, shape.layers) if shape else gguf_of(TRAINED, kind)
                 yield model, kind, file, short
-            if model in SHAPES and (long := [one for one in own if one in CONTEXTS]):
-                yield model, kind, shaped_gguf(model, kind, LAYERS_FOR_CONTEXTS), long
+            if shape and (long := [one for one in own if one in CONTEXTS]):
+                yield model, kind, shaped_gguf(model, kind, shape.layers_for_contexts), long
 
 
 def main() -> None:
@@ -218,7 +239,9 @@ def main() -> None:
         return
     with probing_bandwidth() as bandwidth:
         for model, kind, file, measures in planned:
-            match = Match(file, model not in SHAPES, arguments.peers, arguments.rounds, bandwidth)
+            # ik_llama.cpp does not have Nemotron-H.
+            peers = [one for one in arguments.peers if model != "nemotron-3" or "ik_" not in one]
+            match = Match(file, model not in SHAPES, peers, arguments.rounds, bandwidth)
             contexts = [CONTEXTS[one] for one in measures if one in CONTEXTS]
             for measure, rounds in match.long(contexts) if contexts else match.short(measures):
                 cells.append(record(Cell(MODELS[model], kind, measure, rounds), arguments.results))

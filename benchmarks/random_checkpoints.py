@@ -35,7 +35,7 @@ _WEIGHTS = (0.02 * _random.standard_normal(1_000_003)).astype(np.float16)
 _BYTES = _random.integers(256, size=1_000_003, dtype=np.uint8)
 
 
-def _floats(*shape: int) -> NDArray[np.float16]:
+def random_floats(*shape: int) -> NDArray[np.float16]:
     return np.resize(np.roll(_WEIGHTS, _random.integers(10**6)), shape)
 
 
@@ -70,9 +70,12 @@ def _shapes(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _quantized(form: str, outputs: int, inputs: int) -> Tensors:
     groups = inputs // GROUP
-    scales = np.abs(_floats(groups, outputs))
+    scales = np.abs(random_floats(groups, outputs))
     if form == "compressed-tensors int8":
-        return {"weight": _integers(np.int8, outputs, inputs), "weight_scale": _floats(outputs, 1)}
+        return {
+            "weight": _integers(np.int8, outputs, inputs),
+            "weight_scale": random_floats(outputs, 1),
+        }
     if form == "compressed-tensors int4":
         return {
             "weight_packed": _integers(np.int32, outputs, inputs // 8),
@@ -88,18 +91,18 @@ def _quantized(form: str, outputs: int, inputs: int) -> Tensors:
     return parts | {"qweight": _integers(np.int32, inputs // 8, outputs)}
 
 
-def write_safetensors(
-    folder: Path, config: dict[str, Any], form: str = "f16", given: Tensors | None = None
-) -> Path:
-    """`form` is f16 or one of QUANTIZATIONS. `given` tensors take the place of random ones."""
+def write_safetensors(folder: Path, config: dict[str, Any], form: str = "f16") -> Path:
+    """`form` is f16 or one of QUANTIZATIONS."""
     tensors: Tensors = {}
     for name, shape in _shapes(config):
         if form in QUANTIZATIONS and name.endswith("_proj"):
             tensors |= {f"{name}.{part}": one for part, one in _quantized(form, *shape).items()}
         else:
-            tensors[f"{name}.weight"] = _floats(*shape) if shape[1:] else np.ones(shape, np.float16)
+            tensors[f"{name}.weight"] = (
+                random_floats(*shape) if shape[1:] else np.ones(shape, np.float16)
+            )
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors | (given or {}), folder / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
     stored = config | {"quantization_config": QUANTIZATIONS.get(form)}
     (folder / "config.json").write_text(json.dumps(stored))
     return folder

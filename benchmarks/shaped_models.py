@@ -1,6 +1,6 @@
 """GGUF files with a few random layers of a large model's shapes.
 
-Quantizing is slow, so llama.cpp's tools make two layers with few experts, and those are repeated.
+Quantizing is slow, so llama.cpp's tools make a few layers with few experts, and those are repeated.
 A copy has its own place in memory, and costs as much to read as any other weights.
 """
 
@@ -15,20 +15,20 @@ import gguf
 import numpy as np
 import tokenizers
 from peer_files import convert, made, models_folder, quantized
-from random_checkpoints import write_safetensors
+from random_checkpoints import random_floats
+from shapes import SHAPES, Shape
 
-from paddock.doctor.random_models import LLAMA_3_8B, QWEN3_30B_A3B
-
-SHAPES: dict[str, dict[str, Any]] = {
-    "8b": LLAMA_3_8B | {"architectures": ["LlamaForCausalLM"]},
-    "30b-a3b": QWEN3_30B_A3B | {"architectures": ["Qwen3MoeForCausalLM"]},
-}
 # Small, so that the output layer has no greater share of the weights than in the whole model.
 VOCAB_SIZE = 8192
-# Of two layers, the _M mixtures give one more bits: half, as in the whole model.
-_SAMPLE_LAYERS = 2
 # Not 8, for which llama-quantize has rules of its own.
-_SAMPLE_EXPERTS = 16
+_SAMPLE_EXPERTS = 4
+# What a sample has less of: the name in GGUF, those in config.json, and the sample's value.
+_ROUTING = {
+    "expert_count": (("num_experts", "n_routed_experts", "num_local_experts"), _SAMPLE_EXPERTS),
+    "expert_used_count": (("num_experts_per_tok",), 2),
+    "expert_group_count": (("n_group",), 1),
+    "expert_group_used_count": (("topk_group",), 1),
+}
 _END = "<|endoftext|>"
 _FIRST_WORD = 257
 
@@ -42,24 +42,40 @@ def shaped_gguf(name: str, kind: str, layers: int) -> Path:
     folder, shape = models_folder(f"{name}-shapes"), SHAPES[name]
     whole = made(folder / "sample/f16.gguf", lambda new: _write_sample(shape, new))
     file = folder / f"{layers}-layers/{kind.lower()}.gguf"
-    experts = shape.get("num_experts", 0)
-    return made(file, lambda new: _repeat(quantized(whole, kind), new, layers, experts))
+    return made(file, lambda new: _repeat(quantized(whole, kind), new, shape, layers))
 
 
-def _write_sample(shape: dict[str, Any], file: Path) -> None:
-    config = shape | {"num_hidden_layers": _SAMPLE_LAYERS, "vocab_size": VOCAB_SIZE}
-    config |= {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "bos_token_id": 0, "eos_token_id": 0}
-    if "num_experts" in shape:
-        config["num_experts"] = _SAMPLE_EXPERTS
-    # With small embeddings, attention would make all rows alike, and so their experts too.
-    size = VOCAB_SIZE, shape["hidden_size"]
-    table = np.random.default_rng(0).standard_normal(size, np.float32).astype(np.float16)
-    head = 0.02 * np.roll(table, 1, axis=0)
-    head[_FIRST_WORD], head[:_FIRST_WORD] = head[0], 0
-    given = {"model.embed_tokens.weight": table, "lm_head.weight": head}
+def _write_sample(shape: Shape, file: Path) -> None:
+    config = shape.config | {"num_hidden_layers": shape.sample_layers, "vocab_size": VOCAB_SIZE}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "tie_word_embeddings": False}
+    config |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config |= {key: few for keys, few in _ROUTING.values() for key in keys if key in config}
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        _write_tokenizer(write_safetensors(Path(scratch), config, given=given))
-        convert(Path(scratch), file, "--outtype", "f16", is_random=True)
+        _write_model(config, Path(scratch))
+        _write_tokenizer(Path(scratch))
+        flags = ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+        convert(Path(scratch), file, "--outtype", "f16", *flags, is_random=True)
+
+
+def _write_model(config: dict[str, Any], folder: Path) -> None:
+    import torch
+    import transformers
+
+    (stored := folder / "config.json").write_text(json.dumps(config))
+    with torch.device("meta"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            transformers.AutoConfig.from_pretrained(folder), dtype=torch.float16
+        )
+    for name, weight in model.to_empty(device="cpu").state_dict().items():
+        is_gain = "norm" in name and name.endswith("weight")
+        weight.copy_(torch.tensor(1) if is_gain else torch.from_numpy(random_floats(*weight.shape)))
+    # With small embeddings, attention would make all rows alike, and so their experts too.
+    table = model.get_input_embeddings().weight.data.normal_(generator=torch.manual_seed(0))
+    head = model.lm_head.weight.data.copy_(0.02 * table.roll(1, 0))
+    head[_FIRST_WORD], head[:_FIRST_WORD] = head[0].clone(), 0
+    model.save_pretrained(folder)
+    # The converter knows configs as their makers wrote them.
+    stored.write_text(json.dumps(config | {"architectures": [type(model).__name__]}))
 
 
 def _write_tokenizer(folder: Path) -> None:
@@ -78,11 +94,16 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _repeat(sample: Path, file: Path, layers: int, experts: int) -> None:
+def _repeat(sample: Path, file: Path, shape: Shape, layers: int) -> None:
     reader, chance = gguf.GGUFReader(sample), np.random.default_rng(0)
     family = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(file, family)
-    changes = {f"{family}.block_count": layers, f"{family}.expert_count": experts}
+    changes = {f"{family}.block_count": layers} | {
+        f"{family}.{name}": shape.config[key]
+        for name, (keys, _) in _ROUTING.items()
+        for key in shape.config.keys() & keys
+    }
+    experts = changes.get(f"{family}.expert_count", 0)
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
             writer.add_key_value(key, changes.get(key, field.contents()), *field.types[:2])
@@ -90,14 +111,15 @@ def _repeat(sample: Path, file: Path, layers: int, experts: int) -> None:
         if not tensor.name.startswith("blk."):
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     for layer, tensor in itertools.product(range(layers), reader.tensors):
-        part = tensor.name.removeprefix(f"blk.{layer % _SAMPLE_LAYERS}.")
+        part = tensor.name.removeprefix(f"blk.{layer % shape.sample_layers}.")
         if part == tensor.name:
             continue
         data = tensor.data
         if "_exps" in part:
-            data = np.tile(data, (experts // _SAMPLE_EXPERTS, 1, 1))
-        elif "gate_inp" in part:
-            data = 0.02 * chance.standard_normal((experts, data.shape[1]), np.float32)
+            data = np.concatenate([data] * (experts // len(data)))
+        elif part.startswith(("ffn_gate_inp.", "exp_probs_b.")):
+            spread = 0.02 if part.endswith("weight") else 0.001
+            data = spread * chance.standard_normal((experts, *data.shape[1:]), np.float32)
         writer.add_tensor(f"blk.{layer}.{part}", data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

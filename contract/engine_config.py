@@ -48,14 +48,18 @@ class EngineConfig:
     max_draft_tokens: Annotated[Count, Field(le=63)] = setting(
         16, "The most guesses for a sequence in one step.", alias="num-speculative-tokens"
     )
-    max_image_megapixels: Annotated[Count, Field(le=64)] = setting(
-        64, "Refuse larger images. Each takes 16 MB of a worker's plan."
+    max_image_megapixels: Annotated[int, Field(ge=0, le=64)] = setting(
+        64, "Refuse larger images. Each takes 16 MB of a worker's plan. 0 serves text alone."
     )
     blocks: int = 0  # in the KV cache
 
     @property
     def kv_format(self) -> str:
         return "f16" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+    @property
+    def sees(self) -> bool:
+        return self.max_image_megapixels > 0
 
     @property
     def uses_torch(self) -> bool:

@@ -76,7 +76,9 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
         names = settings.models
-        models = preview_models(names.model, names.revision, names.draft_model, onlooker.say)
+        models = preview_models(
+            names.model, names.revision, names.draft_model, settings.engine.sees, onlooker.say
+        )
         machine = Machine(read_topology(), read_limits(), wishes, Claims())
         reserve = reserve_for(settings.service, models[0].config.vocab_size)
         if settings.has_own_workers:

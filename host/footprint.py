@@ -74,21 +74,28 @@ class Footprint:
             one.graph_in(self._held_as(form)) for one, form in zip(models, formats, strict=True)
         ]
         self._graph, self.sizes = graphs[0], list(map(measure, graphs))
+        self._picture_tokens = self._graph.picture_tokens
         self.specs = [CacheSpec.of(one, config.kv_format, config.block_size) for one in graphs]
         # The encoder's results are kept for as many tokens as the cache holds.
-        rows = 4 * served.config.hidden_size * config.block_size if served.graph.encoder else 0
+        rows = self._image_row_bytes * config.block_size
         self.block_bytes = max(1, rows + sum(spec.block_bytes for spec in self.specs))
+
+    @property
+    def _image_row_bytes(self) -> int:
+        encoder = self._graph.encoder
+        return 4 * sum(node.width for node in encoder.connector.results) if encoder else 0
+
+    def _budget(self, threads: int) -> int:
+        return max(token_budget(self.config, threads), self._picture_tokens)
 
     def kv_bytes(self, tokens: int, threads: int = _MOST_BUDGET) -> int:
         """For one sequence."""
-        return self.block_bytes * self.specs[0].blocks_for(
-            tokens, token_budget(self.config, threads)
-        )
+        return self.block_bytes * self.specs[0].blocks_for(tokens, self._budget(threads))
 
     def config_for(self, placement: Placement) -> EngineConfig:
         blocks, budget = (
             placement.kv_bytes // self.block_bytes,
-            token_budget(self.config, placement.threads),
+            self._budget(placement.threads),
         )
         return replace(self.config, blocks=blocks, max_num_batched_tokens=budget)
 
@@ -103,7 +110,7 @@ class Footprint:
         per_token = sum(
             sizes.per_token + sizes.per_logit_row // TOKENS_PER_LOGIT_ROW for sizes in self.sizes
         )
-        least, most = (token_budget(self.config, threads) for threads in (1, _MOST_BUDGET))
+        least, most = (self._budget(threads) for threads in (1, _MOST_BUDGET))
         growth = sum(sizes.working(most, 0) - sizes.working(least, 0) for sizes in self.sizes)
         # Windows let a block stand for more tokens than its own.
         tokens = -(-self.context * self.block_bytes // self.kv_bytes(self.context, 1))
@@ -162,7 +169,8 @@ class Footprint:
         from paddock.models.images.cutting import bytes_of_tiles, bytes_to_cut
 
         tiles = bytes_of_tiles(encoder.tower.rows * encoder.patch_size**2)
-        rows = 4 * self._served.config.hidden_size * context
+        tiles += 3 * 4 * encoder.tower.rows * sum(node.width for node in encoder.tower.inputs)
+        rows = self._image_row_bytes * context
         return bytes_to_cut(self.config.max_image_megapixels * 10**6) + tiles + rows
 
 

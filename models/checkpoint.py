@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddock.models.families.base.vision import PREPROCESSOR_FILES
 from paddock.models.files.content import Content
 from paddock.models.files.folder import open_folder
 from paddock.models.files.held import HeldFile, HeldPath
@@ -24,27 +25,36 @@ class Checkpoint(Model):
     content: Content
 
     @classmethod
-    def open(cls, path: Path, outlines: Mapping[Path, HeldFile] | None = None) -> "Checkpoint":
+    def open(
+        cls, path: Path, outlines: Mapping[Path, HeldFile] | None = None, sees: bool = True
+    ) -> "Checkpoint":
         """`path` is a folder or a GGUF file. `outlines` stand for its missing weights."""
         if path.is_dir():
-            source = open_folder(path, outlines or {})
+            source = open_folder(path, outlines or {}, sees)
         else:
             from paddock.models.files.gguf.source import open_gguf  # which imports numpy
 
-            source = open_gguf(path, outlines or {})
+            source = open_gguf(path, outlines or {}, sees)
         config, folder = source.config, source.folder
         embedding = f"{config.embedding_name}.weight"
         # The output layer may be the only table.
         marks = embedding, f"{config.norm_name}.weight"
         stored = dict(source.tensors)
-        for old, new in config.renamed.items():
+        for old, new in () if config.is_gguf else config.renamed.items():
             stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
         stored = language_model(stored, marks, config.outer_tensors)
         if source.quantization:
             stored = join_parts(stored, source.quantization)
         tensors = TensorIndex(stored, folder)
         is_tied = bool(config.tie_word_embeddings) and tensors.tie(f"model.{embedding}")
-        config = config.model_copy(update={"tie_word_embeddings": is_tied})
+        # A checkpoint may have been stripped of its tower, or of its preprocessor.
+        has_tower = any(
+            name.removeprefix("model.").startswith(config.outer_tensors) for name in stored
+        )
+        sees = (
+            config.sees and has_tower and any((folder / one).exists() for one in PREPROCESSOR_FILES)
+        )
+        config = config.model_copy(update={"tie_word_embeddings": is_tied, "sees": sees})
         checkpoint = cls(config, tensors, "", folder, source.content)
         checkpoint._check()
         return checkpoint

@@ -43,6 +43,7 @@ def parse_config(stored: dict[str, Any], source: object, is_gguf: bool = False) 
             named = _Labels.model_validate(stored)
             labels = len(named.id2label) or named.num_labels
         ours = {"architecture": architecture, "labels": labels, "is_gguf": is_gguf}
+        ours["sees"] = bool(family.outer_tensors and text.get("vision_config"))
         return family.model_validate(text | ours)
 
 

@@ -26,9 +26,10 @@ class Model:
     claimed_format: str  # by config.json
 
     @classmethod
-    def from_config(cls, folder: AnyPath) -> "Model":
+    def from_config(cls, folder: AnyPath, sees: bool = True) -> "Model":
         stored = read_json(path := folder / "config.json")
         config, outer = parse_config(stored, path), Outer.parse(stored, path)
+        config = config.model_copy(update={"sees": sees and config.sees})
         form = {"float16": "f16", "float32": "f32"}.get(str(outer.dtype), "bf16")
         scheme = read_quantization(folder)
         claims = Claims(form, scheme)

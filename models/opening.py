@@ -15,22 +15,28 @@ _LEAST_AGREEMENT = 0.9
 Announce = Callable[[str], object]
 
 
-def preview(name: str, revision: str | None, announce: Announce = lambda _: None) -> Checkpoint:
+def preview(
+    name: str, revision: str | None, sees: bool, announce: Announce = lambda _: None
+) -> Checkpoint:
     """If the weights are still on the hub, it has only their outlines."""
     if path := find_on_disk(name, revision):
-        return Checkpoint.open(path)
-    path = hub.fetch(name, revision, announce, "small files")
-    return Checkpoint.open(path, hub.outline(name, path))
+        return Checkpoint.open(path, sees=sees)
+    path = hub.fetch(name, revision, announce, "small files", sees)
+    return Checkpoint.open(path, hub.outline(name, path, sees), sees)
 
 
 def preview_models(
-    name: str, revision: str | None, draft_name: str | None, announce: Announce = lambda _: None
+    name: str,
+    revision: str | None,
+    draft_name: str | None,
+    sees: bool,
+    announce: Announce = lambda _: None,
 ) -> list[Checkpoint]:
-    served = preview(name, revision, announce)
+    served = preview(name, revision, sees, announce)
     if not draft_name:
         return [served]
     try:
-        draft = preview(draft_name, None, announce)
+        draft = preview(draft_name, None, False, announce)
         if not draft.generates:
             raise PaddockError(f"{draft_name} cannot generate")
         ours, theirs = _tokens(served), _tokens(draft)
@@ -45,7 +51,8 @@ def complete(name: str, model: Checkpoint, announce: Announce = lambda _: None) 
     """Fetches the weights of a preview, from its own commit."""
     if not model.content.is_outline:
         return model
-    return Checkpoint.open(hub.fetch(name, hub.commit_of(model.folder.origin), announce))
+    commit, sees = hub.commit_of(model.folder.origin), model.config.sees
+    return Checkpoint.open(hub.fetch(name, commit, announce, "weights", sees), sees=sees)
 
 
 def _tokens(checkpoint: Checkpoint) -> set[str]:

@@ -65,7 +65,7 @@ class Engine:
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         chosen = _to_settings(model, settings)
         names, self._claims = chosen.models, Claims()
-        models = preview_models(names.model, names.revision, names.draft_model)
+        models = preview_models(names.model, names.revision, names.draft_model, chosen.engine.sees)
         try:
             wishes = chosen.placement.wishes(chosen.engine.device)
             wishes = replace(wishes, workers=1, gpus=wishes.gpus[:1])

@@ -34,7 +34,10 @@ def meet(terms: join.Terms, settings: JoinerSettings, given: Limits, claims: Cla
     if settings.instruction_set != "auto":
         config = replace(config, instruction_set=settings.instruction_set)
     wanted = _wanted(terms.models, settings.models)
-    models = [_preview(*one, is_own=bool(settings.models.model)) for one in wanted]
+    models = [
+        _preview(*one, config.sees and not index, bool(settings.models.model))
+        for index, one in enumerate(wanted)
+    ]
 
     def read_machine() -> Machine:
         topology, now = read_topology(), read_limits()
@@ -80,9 +83,9 @@ def _wanted(
     return wanted
 
 
-def _preview(name: str, revision: str | None, is_own: bool) -> Checkpoint:
+def _preview(name: str, revision: str | None, sees: bool, is_own: bool) -> Checkpoint:
     try:
-        return preview(name, revision, _log.info)
+        return preview(name, revision, sees, _log.info)
     except PaddockError as error:
         if is_own or not name.startswith("/"):
             raise

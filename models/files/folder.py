@@ -64,14 +64,16 @@ def has_weights(path: Path) -> bool:
     return all(path.with_name(name).exists() for name in all_parts(path.name))
 
 
-def open_folder(path: Path, outlines: Mapping[Path, HeldFile]) -> ModelSource:
+def open_folder(path: Path, outlines: Mapping[Path, HeldFile], sees: bool) -> ModelSource:
     # All is opened from one directory, even if a link to it is repointed meanwhile.
     try:
         directory = HeldFile(path, os.open(path, os.O_PATH | os.O_DIRECTORY))
     except OSError as error:
         raise PaddockError(f"cannot read {path}: {error.strerror}") from None
     folder = _copy_small_files(directory)
-    config = Model.from_config(folder).config  # what cannot run is named before what is missing
+    config = Model.from_config(
+        folder, sees
+    ).config  # what cannot run is named before what is missing
     single = _hold(directory, SINGLE_FILE)
     files = (
         [single]

@@ -64,7 +64,7 @@ def _put_back(lost: Checkpoint, digest: str, cpus: Collection[int]) -> Checkpoin
     except OSError:
         pass
     try:
-        again = Checkpoint.open(lost.folder.origin)
+        again = Checkpoint.open(lost.folder.origin, sees=lost.config.sees)
         return again if again.hash_on(cpus) == digest else None
     except PaddockError:
         return None

@@ -118,8 +118,8 @@ def language_model(
             kept[head] = tensor
         elif name.startswith("head."):
             kept[f"lm_{name}"] = tensor
-        elif name.startswith(others):
-            kept[name] = tensor
+        elif (inner := name.removeprefix("model.")).startswith(others):
+            kept[f"model.{inner}"] = tensor
         elif name.startswith(prefix):
             kept["model." + name.removeprefix(prefix)] = tensor
     return kept

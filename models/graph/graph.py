@@ -52,6 +52,11 @@ class Stage:
                 path.append(missing)
         return list(done)
 
+    @property
+    def inputs(self) -> list[Node]:
+        found = {node.op.index: node for node in self.nodes if isinstance(node.op, Input)}
+        return [found[index] for index in sorted(found)]
+
     def buffers(self) -> dict[Node, Node]:
         """For each node, the one whose buffer it writes: itself, or one that is no longer read."""
         last_reader = {source: node for node in self.nodes for source in node.inputs}
@@ -73,12 +78,20 @@ class Stage:
 
 
 class Encoder(NamedTuple):
-    """A tower over the patches of an image's tile, whose squares a connector turns into tokens."""
+    """A tower over the patches of an image's tile, whose squares a connector turns into tokens.
+
+    The tower takes pixels, position embeddings, and perhaps a rope's cosines and sines, for one
+    square after another. The connector takes each of its results, a square's rows side by side.
+    """
 
     tower: Stage
     connector: Stage
     patch_size: int  # in pixels a side
     merge: int  # a square of this many patches a side makes one token
+    # A square grid, which is stretched over the tile; or a table for columns and one for rows.
+    positions: Weight
+    rope_theta: float = 0  # half of a head turns by the patch's row, and half by its column
+    has_colours_last: bool = False  # within a patch
 
 
 @dataclass(frozen=True)
@@ -117,6 +130,12 @@ class Graph:
         text = [stage for stage in (self.body, self.features, self.logits) if stage]
         return text + self.encoder_stages
 
+    @property
+    def picture_tokens(self) -> int:
+        """The most that a step must take together, since they see each other both ways."""
+        is_both_ways = any(op.mask == "pictures" for op in self.find(Attention))
+        return self.encoder.connector.rows if self.encoder and is_both_ways else 0
+
     def find(self, kind: type[_Part]) -> list[_Part]:
         """Every operation, matrix or weight of this type, once."""
         return [part for part in self._all_parts if isinstance(part, kind)]
@@ -124,7 +143,8 @@ class Graph:
     @cached_property
     def _all_parts(self) -> list[object]:
         ops = (node.op for stage in self.stages for node in stage.nodes)
-        return list(dict.fromkeys(part for op in ops for part in _parts(op)))
+        wholes = [*ops, *([self.encoder.positions] if self.encoder else [])]
+        return list(dict.fromkeys(part for whole in wholes for part in _parts(whole)))
 
 
 def _parts(whole: object) -> Iterator[object]:

@@ -1,12 +1,13 @@
 """The memory and the arithmetic that a graph takes, once its formats are chosen."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 from paddock.models.graph import ops
 from paddock.models.graph.cache import SLAB, padded
-from paddock.models.graph.graph import Graph, Node, Stage, max_logit_rows
+from paddock.models.graph.graph import Encoder, Graph, Node, Stage, max_logit_rows
 from paddock.models.graph.weights import Matrix, Weight
 
 
@@ -32,6 +33,7 @@ def measure(graph: Graph) -> Sizes:
     fixed += sum(rope.long_offset * _floats(rope.width(size)) for rope, size in tables)
     for stage in graph.encoder_stages:  # their inputs, keys and values
         fixed += stage.rows * sum(map(_held_bytes, {one.op: one for one in stage.nodes}.values()))
+    fixed += 4 * math.prod(graph.encoder.positions.shape) if graph.encoder else 0
     return Sizes(
         weights=sum(matrix_bytes(one) * _copies(one) for one in graph.find(Matrix)),
         per_token=_row_bytes(graph.body),
@@ -56,13 +58,14 @@ def parameters(graph: Graph) -> int:
 
 def products(*stages: Stage) -> int:
     """The multiplications for each row, but for those with a sequence's keys and values."""
-    full = (
-        2 * stage.rows * node.width
-        for stage in stages
-        for node in stage.nodes
-        if isinstance(node.op, ops.FullAttention)
-    )
-    return _sum_used(stages, lambda matrix: matrix.size) + sum(full)
+    return _sum_used(stages, lambda matrix: matrix.size)
+
+
+def encoder_products(encoder: Encoder, tokens: int) -> int:
+    """For a tile that becomes so many."""
+    patches, tower = tokens * encoder.merge**2, encoder.tower
+    mixed = sum(node.width for node in tower.nodes if isinstance(node.op, ops.FullAttention))
+    return patches * (products(tower) + 2 * patches * mixed) + tokens * products(encoder.connector)
 
 
 def bytes_read(*stages: Stage) -> int:
@@ -92,7 +95,7 @@ def _row_bytes(stage: Stage) -> int:
             each = _floats(node.width) + _floats(op.down.inputs)
             experts = op.active * each + _floats(op.experts)
         elif isinstance(op, ops.Overlay):
-            given = _floats(node.width) + _floats(1)
+            given += _floats(node.width) + _floats(1)
     buffers = sum(_floats(owner.width) for owner in set(stage.buffers().values()))
     return buffers + _rounded_bytes(stage) + experts + given
 

@@ -26,6 +26,7 @@ PointwiseKind = Literal[
     "multiply",
     "sigmoid_gate",  # a sigmoid(b)
     "silu_gate",  # a silu(b)
+    "gelu_gate",  # a gelu(b)
     "scale",  # a c
     "soft_cap",  # tanh(a / c) c
     "sigmoid",  # sigmoid(a) c
@@ -57,14 +58,16 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor's rows, in a stage that always has as many."""
+    """The same row for each, in an encoder."""
 
-    values: Weight
+    values: Vector
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """Replaces the rows that a step is given, such as an image's. A model does this once."""
+    """Replaces the rows that a step is given, such as an image's. Those may have several parts."""
+
+    part: int = 0
 
 
 @dataclass(frozen=True)

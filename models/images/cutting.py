@@ -10,6 +10,8 @@ from paddock.models.images.tiling import MOST_TILES, Tile, Tiler
 _NUMPY_BYTES = 64 << 20
 # Scaling up to the largest tiling holds less than decoding this many pixels.
 _LEAST_PIXELS = 4_000_000
+# Only small tiles come in grids.
+_MOST_TILED_PIXELS = MOST_TILES * 512**2
 
 
 def bytes_to_cut(most_pixels: int) -> int:
@@ -18,7 +20,7 @@ def bytes_to_cut(most_pixels: int) -> int:
 
 def bytes_of_tiles(pixels: int) -> int:
     """In the worker: those of one image, and those of the next as they arrive."""
-    return 3 * MOST_TILES * 3 * pixels
+    return 3 * 3 * min(MOST_TILES * pixels, max(pixels, _MOST_TILED_PIXELS))
 
 
 def cut(tiler: Tiler, file: bytes, longest_edge: int, most_pixels: int) -> list[tuple[bytes, Tile]]:

@@ -1,6 +1,7 @@
-"""Cuts an image into a grid of square tiles, and then puts the whole of it into one more."""
+"""The ways to scale an image and cut it into tiles, each of which the encoder takes alone."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,32 +18,86 @@ MOST_TILES = MOST_TILES_A_SIDE**2 + 1
 
 
 @dataclass(frozen=True)
-class Tiler:
-    tokens: int  # for each tile
-    # The lengths that an image's longer side may be scaled to: from a tile's to the model's own.
+class Tiler(ABC):
+    # What a request may ask for, up to the model's own: the length of an image's longer side, or
+    # where images keep their shape, that of a square of the same area.
     edges: range
-    splits: bool
     resample: int
     levels: NDArray[np.float32]  # the encoder's input for each level of each colour
-    # What a chat template writes for an image, and the token that holds the place of each row.
-    placeholder: str
+    mark: str  # what a chat template writes for an image
+    placeholder: str  # the token that holds the place of each row
+
+    @abstractmethod
+    def spell(self, size: Size, longest_edge: int) -> tuple[str, list[Size]]:
+        """For an image of this width and height: its text, with a run of placeholders for each
+        tile, and each tile's width and height in tokens.
+        """
+
+    @abstractmethod
+    def cut(self, image: Image.Image, longest_edge: int) -> list[Tile]:
+        """In the order of their runs."""
+
+
+@dataclass(frozen=True)
+class WholeTiler(Tiler):
+    """The image is one tile."""
+
+    token_side: int  # in pixels
+    most_tokens: int
+    around: tuple[str, str]
+    # With this it keeps its size if that is within limits. Otherwise it is as large as it may be.
+    least_pixels: int = 0
+    is_square: bool = False
+
+    def spell(self, size: Size, longest_edge: int) -> tuple[str, list[Size]]:
+        columns, rows = self._grid(size, longest_edge)
+        return (self.placeholder * columns * rows).join(self.around), [(columns, rows)]
+
+    def cut(self, image: Image.Image, longest_edge: int) -> list[Tile]:
+        columns, rows = self._grid(image.size, longest_edge)
+        size = columns * self.token_side, rows * self.token_side
+        return [np.asarray(image.resize(size, self.resample))]
+
+    def _grid(self, size: Size, longest_edge: int) -> Size:
+        """Rounded as transformers rounds it."""
+        side, area = self.token_side, size[0] * size[1]
+        most = min(self.most_tokens, longest_edge**2 // side**2)
+        grid = [round(length / side) for length in size]
+        if self.is_square:
+            grid = [math.isqrt(most)] * 2
+        elif not self.least_pixels:
+            grid = [math.floor(math.sqrt(most * side**2 / area) * one / side) for one in size]
+        elif grid[0] * grid[1] > most:
+            grid = [math.floor(one / math.sqrt(area / (most * side**2)) / side) for one in size]
+        elif grid[0] * grid[1] * side**2 < self.least_pixels:
+            grid = [math.ceil(one * math.sqrt(self.least_pixels / area) / side) for one in size]
+        # A sliver of an image is still a token thick.
+        columns, rows = (min(max(1, one), most) for one in grid)
+        return min(columns, most // rows), rows
+
+
+@dataclass(frozen=True)
+class GridTiler(Tiler):
+    """A grid of square tiles, and then the whole image in one more."""
+
+    tokens_a_side: int
+    splits: bool
     before_tile: str
     around_whole: tuple[str, str]
 
-    def spell(self, size: Size, longest_edge: int) -> str:
-        """The text for an image of this width and height, with a run of placeholders a tile."""
+    def spell(self, size: Size, longest_edge: int) -> tuple[str, list[Size]]:
         columns, rows = self._grid(_fit(size, longest_edge))
-        whole = (run := self.placeholder * self.tokens).join(self.around_whole)
+        whole = (run := self.placeholder * self.tokens_a_side**2).join(self.around_whole)
+        tile = self.tokens_a_side, self.tokens_a_side
         if columns * rows == 1:
-            return whole
+            return whole, [tile]
         lines = [
             "".join(self.before_tile.format(row=row, column=n + 1) + run for n in range(columns))
             for row in range(1, rows + 1)
         ]
-        return "\n".join([*lines, "", whole])
+        return "\n".join([*lines, "", whole]), [tile] * (columns * rows + 1)
 
     def cut(self, image: Image.Image, longest_edge: int) -> list[Tile]:
-        """In the order of their runs."""
         # The models were trained on images that were scaled twice, so once would not do.
         image, side = image.resize(_fit(image.size, longest_edge), self.resample), self.edges[0]
         columns, rows = self._grid(image.size)

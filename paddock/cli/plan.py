@@ -50,7 +50,7 @@ def plan(
     wishes, model = settings.placement.wishes(settings.engine.device, root), None
     kernels = _instruction_set(settings.engine.instruction_set, topology, is_live=not sysroot)
     if settings.models.model:
-        models = _models(settings.models)
+        models = _models(settings.models, settings.engine.sees)
         config = replace(settings.engine, instruction_set=kernels)
         reserve = reserve_for(settings.service, models[0].config.vocab_size)
         model = fit(models, config, topology, limits, wishes, reserve)
@@ -77,7 +77,7 @@ def _instruction_set(wanted: str, topology: Topology, is_live: bool) -> str:
         raise PaddockError(str(error)) from None
 
 
-def _models(names: ModelSettings) -> "list[Model]":
+def _models(names: ModelSettings, sees: bool) -> "list[Model]":
     """Planning for a large model does not download it. config.json or a GGUF header will do."""
     from paddock.models.checkpoint import Checkpoint
     from paddock.models.files.folder import has_weights
@@ -85,13 +85,15 @@ def _models(names: ModelSettings) -> "list[Model]":
     from paddock.models.files.hub.locate import find_on_disk, locate
     from paddock.models.model import Model
 
-    def read(name: str, revision: str | None) -> Model:
+    def read(name: str, revision: str | None, sees: bool) -> Model:
         path = locate(name, revision, depth="config")
         if path.is_dir() and not has_weights(path):
-            return Model.from_config(path)
-        return Checkpoint.open(path, None if find_on_disk(name, revision) else outline(name, path))
+            return Model.from_config(path, sees)
+        return Checkpoint.open(
+            path, None if find_on_disk(name, revision) else outline(name, path, sees), sees
+        )
 
-    return list(map(read, names.listed, [names.revision, None]))
+    return list(map(read, names.listed, [names.revision, None], [sees, False]))
 
 
 def _save(root: Path, archive: Path) -> None:

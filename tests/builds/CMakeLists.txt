@@ -11,7 +11,8 @@ else()
 endif()
 link_libraries(kernels)
 add_executable(check_kernels check_kernels/main.cpp check_kernels/linear.cpp
-               check_kernels/attention.cpp check_kernels/row_operations.cpp check_kernels/teams.cpp)
+               check_kernels/attention.cpp check_kernels/latent.cpp
+               check_kernels/row_operations.cpp check_kernels/teams.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_executable(check_step_down check_step_down.cpp)
 endif()

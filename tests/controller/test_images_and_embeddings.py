@@ -14,6 +14,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
+from seeing_families import IDS, save_seeing_family
 from servers import ANY_PORTS, FAULTS, Server, assert_one_line_error, run_paddock
 from tiny_vision import TILE_TOKENS, as_file, noise
 from yarl import URL
@@ -102,6 +103,28 @@ def test_a_conversation_with_images_is_tokenized_as_transformers_does(seeing, ti
     assert seeing.client.tokenize(theirs) == expected
     ours = turns(lambda file: {"type": "image_url", "image_url": {"url": data_url(file)}})
     assert seeing.json("/tokenize", {"messages": ours})["tokens"] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens"), [("qwen3.5", 77), ("gemma3", 36), ("gemma4-moe", 60)]
+)
+def test_each_family_sees_through_a_server(tmp_path, family, tokens):
+    folder = save_seeing_family(tmp_path, family)
+    with Server(folder, "--workers", 1, "--max-num-batched-tokens", 32, plain=False) as server:
+        prompt = server.json("/tokenize", {"messages": asking(data_url(CAT))})["tokens"]
+        assert sum(token in (IDS["<pad>"], IDS["<|image_pad|>"]) for token in prompt) == tokens
+        bodies = [
+            {"messages": asking(data_url(file)), "logprobs": True} for file in (CAT, DOG, CAT)
+        ]
+        answers = [server.json("/v1/chat/completions", one | GREEDY)["choices"] for one in bodies]
+        assert answers[0] == answers[2] != answers[1]
+
+
+def test_a_model_that_sees_can_serve_text_alone(tmp_path):
+    folder, question = save_seeing_family(tmp_path, "qwen3-vl"), [{"role": "user", "content": "Hi"}]
+    with Server(folder, "--workers", 1, "--max-image-megapixels", 0, plain=False) as server:
+        assert "images are not supported" in chat(server, asking(data_url(CAT)), 400)
+        assert chat(server, question)
 
 
 def test_every_door_gives_the_same_answer(seeing, listed, tmp_path):

@@ -137,7 +137,7 @@ def check_against_transformers(tiler, processor, image):
     tiles = np.stack(tiler.cut(image, tiler.edges[-1]))
     ours = tiler.levels[tiles, np.arange(3)].transpose(0, 3, 1, 2)
     assert np.array_equal(ours, expected["pixel_values"][0])
-    assert tiler.spell(image.size, tiler.edges[-1]) == processor.replace_image_token(expected, 0)
+    assert tiler.spell(image.size, tiler.edges[-1])[0] == processor.replace_image_token(expected, 0)
 
 
 def test_smolvlm_cuts_real_images_as_transformers_does():

@@ -61,7 +61,7 @@ class Backend(Protocol):
     def features(self, rows: Sequence[int]) -> Floats:
         """Likewise, the final hidden states of up to MAX_FEATURE_ROWS."""
 
-    def encode(self, stage: Stage, values: Floats) -> Generator[None, None, Floats]:
+    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
         """Runs a stage of the encoder, and pauses between pieces of the work."""
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:

@@ -45,8 +45,7 @@ class Lowering:
         self._ropes: dict[tuple[Rope, int], Buffer] = {}
         self._full_caches: dict[ops.FullAttention, KvCache] = {}
         # What an Overlay reads: a row for each of the step's, and a mark for those that count.
-        self.given: Floats = np.empty(0, np.float32)
-        self.marks = self.given
+        self.overlays: dict[int, tuple[Floats, Floats]] = {}
 
     def pack(self, matrix: Matrix) -> list[_kernels.Matrix]:
         """One for each expert, or just one."""
@@ -70,13 +69,16 @@ class Lowering:
         match op:
             case ops.Input():
                 program.gather(x[0], y)
-            case ops.Constant(values=table) | ops.Lookup(table=table):
-                program.gather(self._constant(self._reader.tensor(table)), y)
+            case ops.Constant():
+                values = np.tile(self._reader.vector(op.values), (rows, 1))
+                program.gather(self._constant(values), y)
+            case ops.Lookup():
+                program.gather(self._constant(self._reader.tensor(op.table)), y)
             case ops.Embed():
                 program.embed(self.pack(op.table)[0], y)
             case ops.Overlay():
                 given, marks = (Buffer(self._runtime, rows, width) for width in (y.width, 1))
-                self.given, self.marks = given.view(), marks.view()
+                self.overlays[op.part] = given.view(), marks.view()
                 program.overlay(x[0], given, marks, y)
             case ops.Linear():
                 residual = x[1] if x[1:] else None

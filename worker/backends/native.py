@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from paddock.affinity.placement import ThreadCpus
 from paddock.contract.engine_config import EngineConfig
-from paddock.models.graph import ops
 from paddock.models.graph.cache import CacheSpec
 from paddock.models.graph.graph import Graph, Stage, max_logit_rows
 from paddock.models.graph.weights import Matrix
@@ -30,28 +29,30 @@ class NativeBackend:
             if matrix.role == "vocabulary":
                 lowering.pack(matrix)
         self._body, carried = lowering.lower(graph.body, [])
-        self._given, self._marks = lowering.given, lowering.marks
+        self._overlays = lowering.overlays
         self._tail, [buffer] = lowering.lower(graph.features, carried)
         self._features = buffer.view()
         if graph.logits:
             head = replace(graph.logits, rows=max_logit_rows(config.max_num_batched_tokens))
             self._head, [buffer] = lowering.lower(head, carried)
             self._logits = buffer.view()
-        self._encoder: dict[Stage, tuple[Buffer, Lowered]] = {}
+        self._encoder: dict[Stage, tuple[list[Buffer], Lowered]] = {}
         for stage in graph.encoder_stages:
-            [width] = [node.width for node in stage.nodes if isinstance(node.op, ops.Input)]
-            source = Buffer(runtime, stage.rows, width)
-            self._encoder[stage] = source, lowering.lower(stage, [source])
+            sources = [Buffer(runtime, stage.rows, node.width) for node in stage.inputs]
+            self._encoder[stage] = sources, lowering.lower(stage, sources)
 
     def forward(
         self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
     ) -> None:
         for first, rows in given:
-            self._given[first : first + len(rows)] = rows
-            self._marks[first : first + len(rows)] = 1
+            width = self._overlays[0][0].shape[1]
+            for part in range(rows.shape[1] // width):
+                values, marks = self._overlays[part]
+                values[first : first + len(rows)] = rows[:, part * width : (part + 1) * width]
+                marks[first : first + len(rows)] = 1
         self._body.run(tokens, segments)
-        if given:
-            self._marks[: len(tokens)] = 0
+        for _, marks in self._overlays.values() if given else ():
+            marks[: len(tokens)] = 0
 
     def logits(self, rows: Sequence[int]) -> Floats:
         self._head.run(rows, ())
@@ -61,14 +62,15 @@ class NativeBackend:
         self._tail.run(rows, ())
         return self._features[: len(rows)]
 
-    def encode(self, stage: Stage, values: Floats) -> Generator[None, None, Floats]:
-        source, (program, [result]) = self._encoder[stage]
-        source.view()[:] = values
-        rows, segments = list(range(stage.rows)), [Segment(0, stage.rows, [[0]])]
+    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
+        (sources, (program, results)), count = self._encoder[stage], len(inputs[0])
+        for source, values in zip(sources, inputs, strict=True):
+            source.view()[:count] = values
+        rows, segments = list(range(count)), [Segment(0, count, [[0]])]
         for job in range(program.jobs):
             program.run(rows, segments, job, job + 1)
             yield
-        return result.view().copy()
+        return [result.view()[:count].copy() for result in results]
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         pin_teams(self.runtime, teams)

@@ -16,7 +16,7 @@ class Draft(NamedTuple):
 
 
 def _segment(sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> Segment:
-    return Segment(start, tokens, sequence.tables, *moves, (), sequence.rope_offset)
+    return Segment(start, tokens, sequence.tables, *moves, sequence.pictures, sequence.rope_offset)
 
 
 class Batch:

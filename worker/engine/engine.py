@@ -17,7 +17,7 @@ from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.engine.batch import Batch, Draft
 from paddock.worker.engine.guidance.grammars import Grammars
 from paddock.worker.engine.guidance.guide import Guide, needs_guide
-from paddock.worker.engine.inserts import Inserts, Vision
+from paddock.worker.engine.inserts import Inserts
 from paddock.worker.engine.pace import Pace
 from paddock.worker.engine.pooling import pool
 from paddock.worker.engine.sampler import LogitRow, Sample, Sampler
@@ -25,6 +25,7 @@ from paddock.worker.engine.scheduler import Schedule, Scheduler
 from paddock.worker.engine.sequence import Generation, Pooling, Sequence
 from paddock.worker.engine.speculation.draft_model import DraftModel
 from paddock.worker.engine.speculation.speculator import Speculator
+from paddock.worker.engine.vision import Vision
 
 # With nothing to do but wait for a grammar, the engine looks up this often for new requests.
 _WAIT_SECONDS = 0.02
@@ -44,13 +45,15 @@ class Engine:
         self.backend, self.sampler = backend, sampler
         spec, budget = backend.store.spec, config.max_num_batched_tokens
         self._cache = BlockManager(spec, config, backend.store.stripes)
-        self.scheduler = Scheduler(self._cache, budget, config.max_num_seqs)
+        self.scheduler = Scheduler(
+            self._cache, budget, config.max_num_seqs, bool(backend.graph.picture_tokens)
+        )
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
         if config.prompt_lookup or draft_model:
             self.speculator = Speculator(config, draft_model, model, not spec.states)
         tiler = model.config.tiler(model.folder)
-        vision = Vision(tiler, backend, config) if tiler else None
+        vision = Vision(tiler, model, backend, config) if tiler else None
         self._inserts = Inserts(model.config.hidden_size, vision)
         self.grammars = Grammars(self._inserts.cached_bytes)
         self._pace = Pace(config.target_token_gap)
@@ -160,6 +163,8 @@ class Engine:
             raise ValueError("the prompt is empty or has a token outside the vocabulary")
         if not len(sequence.tokens) <= sequence.max_length <= self._max_length:
             raise ValueError(f"the sequence does not fit in {self._max_length} tokens")
+        if not self.scheduler.can_take(sequence):
+            raise ValueError("a picture has more tokens than a step")
         if isinstance(task := sequence.task, Pool):
             if task.kind == "logits" and max(task.outputs, default=2**32) >= self._outputs:
                 raise ValueError("a score names no outputs, or one that the model does not have")

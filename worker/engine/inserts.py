@@ -9,40 +9,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import RequestError
 from paddock.contract.requests import Content, Insert
 from paddock.models.images.cutting import cut
-from paddock.models.images.tiling import Tile, Tiler
-from paddock.worker.backends.interface import Backend, Floats
+from paddock.models.images.tiling import Tile
+from paddock.worker.backends.interface import Floats
 from paddock.worker.engine.helper_threads import leave_the_engines_core
 from paddock.worker.engine.sequence import Sequence
+from paddock.worker.engine.vision import Vision
 
 # Like a block's name, an image's and a tile's start from the request's salt.
 _Name = tuple[bytes, bytes]
-
-
-class Vision:
-    """What a model needs in order to see."""
-
-    def __init__(self, tiler: Tiler, backend: Backend, config: EngineConfig) -> None:
-        self.tiler, self._backend = tiler, backend
-        self.cache_tokens = config.blocks * config.block_size
-        self.most_pixels = config.max_image_megapixels * 10**6
-
-    def encode(self, tile: Tile) -> Generator[None, None, Floats]:
-        """Returns a row for each of the tile's placeholders, and pauses often on the way.
-
-        Only one tile can be under way; starting another abandons it.
-        """
-        assert self._backend.graph.encoder is not None
-        tower, connector, side, merge = self._backend.graph.encoder
-        count = len(tile) // side
-        pixels = self.tiler.levels[tile[: count * side, : count * side], np.arange(3)]
-        patches = pixels.reshape(count, side, count, side, 3).transpose(0, 2, 4, 1, 3)
-        rows = yield from self._backend.encode(tower, patches.reshape(tower.rows, -1))
-        squares = rows.reshape(count // merge, merge, count // merge, -1).transpose(0, 2, 1, 3)
-        return (yield from self._backend.encode(connector, squares.reshape(connector.rows, -1)))
 
 
 @dataclass
@@ -69,7 +46,7 @@ class Inserts:
         self._images: dict[_Name, _Pending] = {}
         self._tile_names = OrderedDict[_Name, list[bytes]]()
         self._encoded = OrderedDict[_Name, Floats]()
-        self._encoded_tokens = 0
+        self._encoded_tokens = self._encoded_width = 0
         # Those that have left the cache, and that sequences still hold.
         self._evicted = WeakValueDictionary[int, Floats]()
         # One image at a time has its pixels in memory.
@@ -80,7 +57,7 @@ class Inserts:
         self._cutter = concurrent.futures.ThreadPoolExecutor(1, "images")
 
     def cached_bytes(self) -> int:
-        return 4 * self._width * self._encoded_tokens
+        return 4 * self._encoded_width * self._encoded_tokens
 
     def add(self, sequence: Sequence, contents: Mapping[bytes, Content]) -> bool:
         """Returns whether it has all its rows already. Raises ValueError if they cannot fit."""
@@ -90,6 +67,8 @@ class Inserts:
                 raise ValueError("an insert is out of order, or has no content")
             if (end := insert.position + insert.tokens) > sequence.prompt_length:
                 raise ValueError("an insert runs past the prompt")
+            if insert.tokens % (insert.columns or 1):
+                raise ValueError("a picture is not a whole grid")
             by_digest[insert.digest].append(insert)
         for digest, inserts in by_digest.items():
             content, name = contents[digest], (sequence.request.cache_salt, digest)
@@ -189,7 +168,7 @@ class Inserts:
         except StopIteration as done:
             self._encoding = None
             self._evict(self._vision.cache_tokens)
-            self._encoded[name] = done.value
+            self._encoded[name], self._encoded_width = done.value, done.value.shape[1]
             self._encoded_tokens += len(done.value)
 
     def _evict(self, most_tokens: int) -> None:

@@ -38,12 +38,24 @@ class Scheduler:
     Sequences wait in order of priority, and the least urgent are the ones to be preempted.
     """
 
-    def __init__(self, cache: BlockManager, token_budget: int, max_sequences: int) -> None:
+    def __init__(
+        self,
+        cache: BlockManager,
+        token_budget: int,
+        max_sequences: int,
+        keeps_pictures: bool = False,
+    ) -> None:
+        """With `keeps_pictures`, no chunk ends within one."""
         self.cache = cache
         self.running: list[Sequence] = []
         self.waiting = deque[Sequence]()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
+        self._keeps_pictures = keeps_pictures
+
+    def can_take(self, sequence: Sequence) -> bool:
+        largest = max((picture.tokens for picture in sequence.pictures), default=0)
+        return not self._keeps_pictures or largest <= self._token_budget
 
     def add(self, sequence: Sequence) -> None:
         insort_right(self.waiting, sequence, key=_priority)
@@ -78,10 +90,17 @@ class Scheduler:
         self.cache.audit(self.running)
 
     def _take_chunk(self, sequence: Sequence, schedule: Schedule) -> None:
-        tokens = min(len(sequence.tokens) - sequence.computed, schedule.budget)
-        schedule.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + tokens))
-        schedule.budget -= tokens
-        schedule.moves.append(self.cache.advance(sequence, tokens))
+        start = sequence.computed
+        end = min(len(sequence.tokens), start + schedule.budget)
+        schedule.budget -= end - start
+        for first, tokens, _ in sequence.pictures if self._keeps_pictures else ():
+            if first < end < first + tokens:  # it takes all of it or none, and ends the step
+                taken = sum(chunk.end - chunk.start for chunk in schedule.chunks)
+                fits = first <= start and taken + first + tokens - start <= self._token_budget
+                end = first + tokens if fits else max(start, first)
+        if end > start:
+            schedule.chunks.append(Chunk(sequence, start, end))
+            schedule.moves.append(self.cache.advance(sequence, end - start))
 
     def _make_way(self, schedule: Schedule) -> None:
         """Preempts what keeps a more urgent sequence from starting in this step."""

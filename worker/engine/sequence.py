@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from paddock.contract.outputs import Logprobs
 from paddock.contract.requests import EngineRequest, Generate, Pool
 from paddock.worker._kernels import Sampling
+from paddock.worker.backends.interface import Picture
 from paddock.worker.engine.guidance.guide import Guide
 
 
@@ -21,6 +22,9 @@ class Sequence:
         self.priority = request.priority
         # By position, the rows that the model reads in place of some of the prompt's tokens.
         self.inserts: dict[int, NDArray[np.float32]] = {}
+        self.pictures = [
+            Picture(one.position, one.tokens, one.columns) for one in request.inserts if one.columns
+        ]
 
         self.computed = 0
         # Once it is admitted, for each group of layers: its pages, and the first that is its own.

@@ -55,6 +55,7 @@ enum class Pointwise {
   multiply,      // a * b
   sigmoid_gate,  // a * sigmoid(b)
   silu_gate,     // a * silu(b)
+  gelu_gate,     // a * gelu(b)
   scale,         // a * c
   soft_cap,      // tanh(a / c) * c
   sigmoid,       // sigmoid(a) * c

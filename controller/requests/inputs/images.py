@@ -18,7 +18,7 @@ from paddock.controller.requests.request import MAX_REQUEST_BYTES
 from paddock.controller.settings import RequestSettings
 from paddock.limits.budget import holding, keep
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.graph.measure import products
+from paddock.models.graph.measure import encoder_products, products
 from paddock.models.images.decoding import MAX_PIXELS, bytes_to_measure, measure
 from paddock.models.images.image import MAX_IMAGES, ImageInput
 
@@ -32,8 +32,9 @@ _SIZES_REMEMBERED = 4096
 class ReadImage(NamedTuple):
     content: Content
     spelling: str
-    tiles: int
+    tiles: list[tuple[int, int]]  # the columns and rows of each one's tokens
     pixels: int
+    cost: int  # how many of a prompt's tokens take as long as the encoder does for it
 
 
 ReadImages = Mapping[ImageInput, ReadImage]
@@ -43,11 +44,9 @@ class ImageReader:
     def __init__(self, model: Checkpoint, most_megapixels: int, settings: RequestSettings) -> None:
         self._tiler = model.config.tiler(model.folder)
         self.placeholder = self._tiler.placeholder if self._tiler else None
-        # How many of a prompt's tokens take as long as the encoder does for one tile.
-        graph, self.tile_cost = model.graph, 0
-        if graph.encoder:
-            tile = sum(stage.rows * products(stage) for stage in graph.encoder_stages)
-            self.tile_cost = tile // products(graph.body, graph.features)
+        self.mark = self._tiler.mark if self._tiler else None
+        self._encoder = model.graph.encoder
+        self._token_products = products(model.graph.body, model.graph.features)
         self._most_edge, self._most_megapixels = settings.max_image_edge, most_megapixels
         self._fetcher = Fetcher(settings.allowed_media_domains)
         self._threads = ThreadPoolExecutor(_THREADS, "images")
@@ -76,7 +75,7 @@ class ImageReader:
             raise RequestError(f"a request takes at most {MAX_IMAGES} images", field="messages")
 
     def _read(self, image: ImageInput, fetched: bytes | None, tenant: bytes) -> ReadImage:
-        assert self._tiler is not None
+        assert self._tiler and self._encoder
         with holding(_bytes_to_read(image)):
             file, edges = image.own_file() if fetched is None else fetched, self._tiler.edges
         edge = max(edges[0], min(edges[-1], self._most_edge or edges[-1]))
@@ -95,9 +94,9 @@ class ImageReader:
                 f"the image is too large, {size[0]} by {size[1]} pixels; "
                 f"this server's --max-image-megapixels is {self._most_megapixels}"
             )
-        spelling = self._tiler.spell(size, edge)
-        tiles = spelling.count(self._tiler.placeholder) // self._tiler.tokens
-        return ReadImage(content, spelling, tiles, size[0] * size[1])
+        spelling, tiles = self._tiler.spell(size, edge)
+        cost = sum(encoder_products(self._encoder, columns * rows) for columns, rows in tiles)
+        return ReadImage(content, spelling, tiles, size[0] * size[1], cost // self._token_products)
 
 
 def _bytes_to_read(image: ImageInput) -> int:

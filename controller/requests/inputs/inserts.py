@@ -28,20 +28,27 @@ def image_content(file: bytes, longest_edge: int) -> Content:
 
 
 def with_images(
-    tokens: list[int], placeholder: int, images: Sequence[Content], runs: Sequence[int]
+    tokens: list[int],
+    placeholder: int,
+    images: Sequence[Content],
+    tiles: Sequence[Sequence[tuple[int, int]]],
 ) -> FilledPrompt:
-    """Each image takes so many of the next runs of placeholders."""
+    """Each image takes a run of placeholders for each of its tiles."""
     places, position = [], 0
     for token, run in itertools.groupby(tokens):
         count = sum(1 for _ in run)
         places += [(position, count)] if token == placeholder else []
         position += count
-    parts = [(one.digest, part) for one, n in zip(images, runs, strict=True) for part in range(n)]
-    if len(parts) != len(places):
+    parts = [
+        (image.digest, part, columns, columns * rows)
+        for image, own in zip(images, tiles, strict=True)
+        for part, (columns, rows) in enumerate(own)
+    ]
+    if [part[-1] for part in parts] != [count for _, count in places]:
         raise RequestError("the model's tokenizer does not keep an image's tokens whole")
     inserts = [
-        Insert(position=position, tokens=count, digest=digest, part=part)
-        for (position, count), (digest, part) in zip(places, parts, strict=True)
+        Insert(position, count, digest, part, columns)
+        for (position, count), (digest, part, columns, _) in zip(places, parts, strict=True)
     ]
     return FilledPrompt(tokens, inserts, images)
 

@@ -51,7 +51,11 @@ class InputProcessor:
         placeholder = self.images.placeholder
         self.defaults = defaults = read_generation_defaults(model.folder)
         self.tokenizer = Tokenizer(
-            model.folder, settings.chat_options, placeholder, self._vocab_size, defaults.end_tokens
+            model.folder,
+            settings.chat_options,
+            self.images.mark,
+            self._vocab_size,
+            defaults.end_tokens,
         )
         self._placeholder_token = self.tokenizer.encode(placeholder or "", False)
         if placeholder and len(self._placeholder_token) != 1:
@@ -195,8 +199,7 @@ class InputProcessor:
             task, max_tokens=most, min_tokens=min(request.min_tokens, most), thinking=thinking
         )
         costs = {
-            read[one].content.digest + made.cache_salt: read[one].tiles * self.images.tile_cost
-            for one in images_of(prompt)
+            read[one].content.digest + made.cache_salt: read[one].cost for one in images_of(prompt)
         }
         return Prepared(filled.tokens, expected, made, task, hashes, filled.contents, costs)
 

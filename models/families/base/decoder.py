@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from paddock.models.families.base.gguf_names import GgufConfig, GgufNames, GgufShapes
+from paddock.models.families.base.gguf_names import (
+    GgufConfig,
+    GgufNames,
+    GgufShapes,
+    ProjectorNames,
+)
 from paddock.models.families.base.rope_settings import RopeSettings, Share, Theta
 from paddock.models.files.held import AnyPath
 from paddock.models.files.schema import Count, Index, Positive, Schema, Unsupported
@@ -44,12 +49,13 @@ Experts = Annotated[
 
 class Decoder(Schema):
     gguf: ClassVar[GgufNames | None] = None
+    projector: ClassVar[ProjectorNames | None] = None
     embedding_name: ClassVar[str] = "embed_tokens"
     layers_name: ClassVar[str] = "layers"
     norm_name: ClassVar[str] = "norm"
     # Where checkpoints differ: parts of tensors' names, and what the layers call them.
     renamed: ClassVar[Mapping[str, str]] = {}
-    # Where config.json has a text_config: the keys beside it, and the tensors beside its model.
+    # Where config.json has a text_config: the keys beside it, and the tensors that let it see.
     outer_keys: ClassVar[tuple[str, ...]] = ()
     outer_tensors: ClassVar[tuple[str, ...]] = ()
     activation: ClassVar[ops.Activation] = ops.SILU
@@ -62,6 +68,7 @@ class Decoder(Schema):
     # Paddock's own.
     architecture: str = ""
     labels: int = 0  # a classifier has these outputs in place of a vocabulary
+    sees: bool = False  # its tower is there, and is wanted
     is_gguf: bool = False  # llama.cpp's converter changes some weights
 
     vocab_size: Count
@@ -106,6 +113,11 @@ class Decoder(Schema):
         """What to change in a file's settings, beyond their names."""
         return {}
 
+    @classmethod
+    def from_projector(cls, settings: GgufConfig, tensors: GgufShapes) -> GgufConfig:
+        """What an mmproj file adds to a config. Its settings have lost their prefix."""
+        return {}
+
     def build(self, root: Scope) -> Graph:
         model = root / "model"
         table = model.matrix(self.embedding_name, self.vocab_size, self.hidden_size)
@@ -119,7 +131,7 @@ class Decoder(Schema):
             logits = self.logits(features, table)
         elif "lm_head.weight" in root or not root.tensors:  # an embedding model may have none
             logits = self.logits(features, root.matrix("lm_head", table.outputs, table.inputs))
-        return Graph.of(features, logits, self.encoder(model))
+        return Graph.of(features, logits, self.encoder(model) if self.sees else None)
 
     def embed(self, table: Weight) -> Node:
         """As transformers' `inputs_embeds` would have them."""
@@ -146,6 +158,9 @@ class Decoder(Schema):
         return None
 
     def tiler(self, folder: AnyPath) -> "Tiler | None":
+        return self.read_tiler(folder) if self.sees else None
+
+    def read_tiler(self, folder: AnyPath) -> "Tiler | None":
         return None
 
     def gains(self, scope: Scope, size: int) -> Vector:

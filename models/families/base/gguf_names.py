@@ -37,6 +37,15 @@ class GgufNames:
         return (self.architecture,) if isinstance(self.architecture, str) else self.architecture
 
 
+@dataclass(frozen=True)
+class ProjectorNames:
+    """Likewise for an mmproj file, which has what lets a model see."""
+
+    kind: str
+    # Names less their last word, where {} is the number of a layer.
+    tensors: Mapping[str, str]
+
+
 def expert_names(router: str, gate: str, up: str, down: str) -> dict[str, tuple[str, ...]]:
     return {
         "ffn_gate_inp": (router,),

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from paddock.models.files.schema import Count, NonNegative, Positive, Schema
+from paddock.models.files.schema import Count, Index, NonNegative, Positive, Schema
 from paddock.models.graph.ops import Rope
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -43,7 +43,7 @@ class RopeSettings(Schema):
     llama_4_scaling_beta: NonNegative = 0
     max_position_embeddings: Any = None
     # These share the waves out among an image's axes. In text, all axes have one position.
-    mrope_section: Any = None
+    mrope_section: Annotated[tuple[Index, ...], Field(min_length=3)] | None = None
     mrope_interleaved: Any = None
     # Of YaRN's first code. transformers passes over them.
     attn_factor: Any = None

@@ -1,6 +1,6 @@
 """DeepSeek-V3.2: V3, where an indexer chooses the positions that each token sees."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -26,7 +26,9 @@ IndexHeads = Annotated[int, Field(gt=0, le=64)]
 
 
 class DeepseekV32(v3.DeepseekV3):
-    gguf = GgufNames("deepseek32", GGUF_SETTINGS, GGUF_TENSORS, rope=YARN_SETTINGS)
+    gguf: ClassVar[GgufNames | None] = GgufNames(
+        "deepseek32", GGUF_SETTINGS, GGUF_TENSORS, rope=YARN_SETTINGS
+    )
 
     rope_interleave: Literal[True] = True
     indexer_rope_interleave: bool = False

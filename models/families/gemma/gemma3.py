@@ -1,10 +1,11 @@
-"""Gemma 3's text model: a norm before and after each block, and windows in most layers."""
+"""Gemma 3: a norm before and after each block, and windows in most layers."""
 
 from dataclasses import replace
 
 from paddock.models.families.base.decoder import FULL, SLIDING, Decoder, Heads
 from paddock.models.families.base.gguf_names import GgufConfig, GgufNames, GgufShapes
 from paddock.models.families.base.rope_settings import Theta
+from paddock.models.families.gemma.vision import Gemma3Vision
 from paddock.models.files.schema import Count, Index, NonNegative, Positive
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Node
@@ -69,7 +70,7 @@ class Gemma(Decoder):
         return self.read_rope(stored or {}, theta)
 
 
-class Gemma3(Gemma):
+class Gemma3(Gemma, Gemma3Vision):
     gguf = GgufNames("gemma3", SETTINGS, TENSORS)
 
     vocab_size: Count = 262208
@@ -95,4 +96,6 @@ class Gemma3(Gemma):
         return replace(scope.vector("weight", size), offset=0 if self.is_gguf else 1)
 
     def attention(self, scope: Scope, cache: ops.KvLayer) -> ops.Attention:
-        return ops.Attention(cache, self.query_pre_attn_scalar**-0.5)
+        return ops.Attention(
+            cache, self.query_pre_attn_scalar**-0.5, mask="pictures" if self.sees else "causal"
+        )

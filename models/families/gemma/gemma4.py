@@ -1,4 +1,4 @@
-"""Gemma 4's text model: Gemma 3, with experts beside the dense network in some sizes.
+"""Gemma 4: Gemma 3, with experts beside the dense network in some sizes.
 
 The small sizes embed each token again for each layer, and their last layers keep no keys or values.
 """
@@ -11,6 +11,7 @@ from pydantic import ConfigDict
 from paddock.models.families.base.decoder import FULL, SLIDING, Experts, Heads
 from paddock.models.families.base.gguf_names import GgufConfig, GgufNames, GgufShapes, expert_names
 from paddock.models.families.gemma.gemma3 import SETTINGS, TENSORS, Gemma
+from paddock.models.families.gemma.vision import Gemma4Vision
 from paddock.models.files.schema import Count, Index, Schema, Unsupported
 from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Node
@@ -53,7 +54,7 @@ _OUTSIDE = {
 }
 
 
-class Gemma4(Gemma):
+class Gemma4(Gemma, Gemma4Vision):
     gguf: ClassVar[GgufNames | None] = GgufNames("gemma4", _SETTINGS, _TENSORS, outside=_OUTSIDE)
 
     sliding_window: Index | None = 512
@@ -96,6 +97,10 @@ class Gemma4(Gemma):
             "attention_k_eq_v": f"blk.{first_full}.attn_k.weight" in tensors
             and f"blk.{first_full}.attn_v.weight" not in tensors,
             "intermediate_size": sizes[0],
+            # The file does not say, but only the sizes without these inputs were trained so.
+            "use_bidirectional_attention": None
+            if config.get("hidden_size_per_layer_input")
+            else "vision",
             "use_double_wide_mlp": sizes[-1] != sizes[0],
             "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
             "top_k_experts": config.get("num_experts_per_tok"),
@@ -167,7 +172,8 @@ class Gemma4(Gemma):
         return super().head_gains(scope, size, kv_heads) + ones
 
     def attention(self, scope: Scope, cache: ops.KvLayer) -> ops.Attention:
-        return ops.Attention(cache, 1.0)
+        is_both_ways = self.sees and cache.window and self.use_bidirectional_attention
+        return ops.Attention(cache, 1.0, mask="pictures" if is_both_ways else "causal")
 
     def cache(self, index: int) -> ops.KvLayer:
         if index < self._own_layers:
@@ -194,6 +200,7 @@ class Gemma4(Gemma):
 
 class Gemma4Unified(Gemma4):
     gguf = None
+    outer_keys = outer_tensors = ()
 
     sliding_window: Index | None = 1024
     max_position_embeddings: Count = 262144

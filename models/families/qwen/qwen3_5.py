@@ -1,15 +1,16 @@
-"""Qwen3.5's text model: mostly Gated DeltaNet layers, which keep a state and no keys or values."""
+"""Qwen3.5: mostly Gated DeltaNet layers, which keep a state and no keys or values."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from paddock.models.families.base.decoder import Decoder, Heads, parts_of_heads
+from paddock.models.families.base.decoder import Heads, parts_of_heads
 from paddock.models.families.base.gguf_names import EXPERT_NAMES, GgufNames, shared_expert_names
 from paddock.models.families.base.mamba import decay_rates
 from paddock.models.families.base.rope_settings import Share
 from paddock.models.families.qwen.qwen import RoutedExperts
+from paddock.models.families.qwen.vision import QwenVision
 from paddock.models.files.schema import Count
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Node
@@ -46,7 +47,8 @@ MIXTURE_TENSORS = (
 )
 
 
-class Qwen3_5(Decoder):
+class Qwen3_5(QwenVision):
+    usual_sections = 11, 11, 10
     gguf: ClassVar[GgufNames | None] = GgufNames("qwen35", SETTINGS, TENSORS)
     norms_heads = turns_part_of_heads = True
 

@@ -25,6 +25,7 @@ from paddock.models.graph.layers import (
 
 class Qwen4(Qwen3_5):
     gguf = None
+    outer_keys = outer_tensors = ()
     norm_name = "hyper_connection_mixer.hc_norm"
 
     num_key_value_heads: Heads | None = 2

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from paddock.contract.errors import PaddockError
 
@@ -48,3 +49,16 @@ def is_named_in_full(name: str, tag: str) -> bool:
 
 def _tag_of(stem: str) -> str:
     return tag[0] if (tag := _TAG.search(stem)) else stem
+
+
+def projectors_for(model: str, files: Iterable[str]) -> list[str]:
+    """The mmproj files beside a model, or above the folder of its parts. The best come first."""
+    folder = PurePath(model).parent
+    places = [folder, *[folder.parent] * (len(all_parts(model)) > 1)]
+    found = [
+        name
+        for name in files
+        if PurePath(name).parent in places
+        if re.fullmatch(r"(?i)(?!\._).*mmproj.*\.gguf", PurePath(name).name)
+    ]
+    return sorted(found, key=lambda name: (not re.search(r"(?i)f16", name), name))

@@ -27,6 +27,7 @@ _RENAMED = {
 }
 _ROPE = {
     "rope.freq_base": "rope_theta",
+    "rope.dimension_sections": "mrope_section",
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -38,7 +39,7 @@ ROPE_TENSORS = {
     "rope_factors_short.weight": "short_factor",
 }
 _WITHOUT_EFFECT = {
-    *("vocab_size", "rope.scaling.finetuned", "rope.dimension_sections"),
+    *("vocab_size", "rope.scaling.finetuned"),
     "classifier.output_labels",
     # Its converter writes these, but llama.cpp does not read them for these architectures.
     *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "ext_factor", "truncate")),
@@ -132,7 +133,7 @@ def _rope(header: Header, own: dict[str, Any], shape: _Shape, head: int) -> dict
     if "rope_factors_long.weight" in header.tensors:
         rope |= {"rope_type": "longrope", "attention_factor": rope.pop("extra_gain", 1)}
     elif kind == "none" and rope.get("rope_type") != "longrope":
-        rope = {name: rope.get(name) for name in ("rope_theta", "extra_gain")}
+        rope = {name: rope.get(name) for name in ("rope_theta", "extra_gain", "mrope_section")}
     else:
         rope.setdefault("rope_type", kind)
     rope["partial_rotary_factor"] = (shape.rope_width or head) / head

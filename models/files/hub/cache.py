@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paddock.contract.errors import PaddockError
 from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, weight_files
-from paddock.models.files.gguf.names import choose, is_named_in_full
+from paddock.models.files.gguf.names import choose, is_named_in_full, projectors_for
 from paddock.models.pooling import module_files
 
 
@@ -16,15 +16,23 @@ class CachedCopy:
 
     path: Path  # a folder, or a GGUF file
     commit: str
-    missing: list[str] | None  # None if the cache has no list of the commit's files
+    missing: list[str] | None  # None if it is not known, or it can do without them
 
     @property
     def is_whole(self) -> bool:
         return self.missing == []
 
 
-def find_copy(model: str, revision: str | None, config_only: bool) -> CachedCopy | None:
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+def listed_files(repository: str, commit: str) -> list[str] | None:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repository, revision=commit)]
+    return None
+
+
+def find_copy(model: str, revision: str | None, config_only: bool, sees: bool) -> CachedCopy | None:
+    from huggingface_hub import errors, snapshot_download
 
     repository, _, tag = model.partition(":")
     try:
@@ -35,12 +43,10 @@ def find_copy(model: str, revision: str | None, config_only: bool) -> CachedCopy
         )
     except errors.LocalEntryNotFoundError:
         return None
-    listed = None
-    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-        listed = [file.path for file in get_cached_repo_tree(repository, revision=folder.name)]
+    listed = listed_files(repository, folder.name)
     with contextlib.suppress(PaddockError):  # the hub may have what this commit has not
         if tag:
-            return _gguf_copy(folder, listed, tag)
+            return _gguf_copy(folder, listed, tag, sees)
         return _folder_copy(folder, listed, config_only)
     return None
 
@@ -56,13 +62,14 @@ def _folder_copy(folder: Path, listed: list[str] | None, config_only: bool) -> C
     return CachedCopy(folder, folder.name, None if listed is None else _absent(folder, small))
 
 
-def _gguf_copy(folder: Path, listed: list[str] | None, tag: str) -> CachedCopy | None:
+def _gguf_copy(folder: Path, listed: list[str] | None, tag: str, sees: bool) -> CachedCopy | None:
     """Only the whole list tells whether `Q4_K_M` may stand for `UD-Q4_K_M`."""
     cached = [str(file.relative_to(folder)) for file in folder.rglob("*")]
     parts = choose(listed or cached, tag, folder.name)
     if _absent(folder, parts) or not (listed or is_named_in_full(parts[0], tag)):
         return None
-    return CachedCopy(folder / parts[0], folder.name, [])
+    lacks_tower = _absent(folder, projectors_for(parts[0], listed or ())[:sees])
+    return CachedCopy(folder / parts[0], folder.name, None if lacks_tower else [])
 
 
 def _absent(folder: Path, names: list[str]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Literal
 
 from paddock.contract.errors import PaddockError, one_line
 from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, has_weights, weight_files
-from paddock.models.files.gguf.names import all_parts, choose, models_among
+from paddock.models.files.gguf.names import all_parts, choose, models_among, projectors_for
 from paddock.models.files.held import HeldFile
-from paddock.models.files.hub.cache import CachedCopy, find_copy
+from paddock.models.files.hub.cache import CachedCopy, find_copy, listed_files
 from paddock.models.model import Model
 from paddock.models.pooling import module_files
 
@@ -22,21 +22,27 @@ _ANSWER_SECONDS = 10
 Depth = Literal["config", "small files", "weights"]
 
 
-def fetch(model: str, revision: str | None, announce: Announce, depth: Depth = "weights") -> Path:
+def fetch(
+    model: str,
+    revision: str | None,
+    announce: Announce,
+    depth: Depth = "weights",
+    sees: bool = True,
+) -> Path:
     """A folder, or for `OWNER/NAME:TAG` a GGUF file. A whole copy on disk needs no network."""
     with _explained(model, revision):
-        copy = find_copy(model, revision, depth == "config")
+        copy = find_copy(model, revision, depth == "config", sees)
     if copy and copy.is_whole:
         return copy.path
     # What is there is completed from its own commit, so that a start never changes the weights.
-    return _renew(model, copy.commit if copy else revision, announce, depth, copy)
+    return _renew(model, copy.commit if copy else revision, announce, depth, sees, copy)
 
 
 def refresh(model: str, revision: str | None, announce: Announce) -> Path:
     """As `fetch`, but it takes what the revision names now, if the hub answers."""
     with _explained(model, revision):
-        copy = find_copy(model, revision, config_only=False)
-    return _renew(model, revision, announce, "weights", copy)
+        copy = find_copy(model, revision, False, True)
+    return _renew(model, revision, announce, "weights", True, copy)
 
 
 def commit_of(path: Path) -> str | None:
@@ -44,27 +50,40 @@ def commit_of(path: Path) -> str | None:
     return next((one.name for one in (path, *path.parents) if one.parent.name == "snapshots"), None)
 
 
-def outline(model: str, path: Path) -> Mapping[Path, HeldFile]:
+def outline(model: str, path: Path, sees: bool) -> Mapping[Path, HeldFile]:
     """For all the weight files of what `fetch` returned, unless they are all there."""
-    if has_weights(path):
+    folder = next(one for one in (path, *path.parents) if one.name == commit_of(path))
+    repository = model.partition(":")[0]
+    names = weight_files(folder) if path.is_dir() else all_parts(str(path.relative_to(folder)))
+    if not path.is_dir():
+        names += projectors_for(names[0], listed_files(repository, folder.name) or ())[:sees]
+    if all((folder / name).exists() for name in names):
         return {}
     from paddock.models.files.hub import weights as large
 
-    folder = next(one for one in (path, *path.parents) if one.name == commit_of(path))
-    names = weight_files(folder) if path.is_dir() else all_parts(str(path.relative_to(folder)))
-    with _explained(model, folder.name):
-        return large.outline(folder, large.describe(model.partition(":")[0], folder, names))
+    try:
+        with _explained(model, folder.name):
+            return large.outline(folder, large.describe(repository, folder, names))
+    except PaddockError:
+        if has_weights(path):  # it can still serve text
+            return {}
+        raise
 
 
 def _renew(
-    model: str, revision: str | None, announce: Announce, depth: Depth, copy: CachedCopy | None
+    model: str,
+    revision: str | None,
+    announce: Announce,
+    depth: Depth,
+    sees: bool,
+    copy: CachedCopy | None,
 ) -> Path:
     try:
         with _explained(model, revision, is_on_disk=bool(copy)):
-            return _download(model, revision, announce, depth)
+            return _download(model, revision, announce, depth, sees)
     except PaddockError as error:
         if copy and (
-            copy := find_copy(model, copy.commit, depth == "config")
+            copy := find_copy(model, copy.commit, depth == "config", sees)
         ):  # more may be known now
             if copy.missing:
                 raise PaddockError(
@@ -75,7 +94,9 @@ def _renew(
         raise
 
 
-def _download(model: str, revision: str | None, announce: Announce, depth: Depth) -> Path:
+def _download(
+    model: str, revision: str | None, announce: Announce, depth: Depth, sees: bool
+) -> Path:
     from huggingface_hub import model_info
 
     repository, _, tag = model.partition(":")
@@ -89,10 +110,11 @@ def _download(model: str, revision: str | None, announce: Announce, depth: Depth
 
             families_of(architecture, repository)
         folder, weights = _download_small(repository, revision, []), parts
+        weights += projectors_for(parts[0], files)[:sees]
     else:
         _check_for_config(repository, files)
         folder = _download_small(repository, revision, CONFIG_FILES)
-        Model.from_config(folder)  # a model that we cannot run is refused before its weights come
+        Model.from_config(folder, False)  # what we cannot run is refused before its weights come
         if depth == "config":
             return folder
         _download_small(repository, folder.name, SMALL_FILES)

@@ -77,6 +77,7 @@ struct Checker {
 
 void check_linear_layers(const Checker&);
 void check_attention(const Checker&);
+void check_latent(const Checker&);
 void check_row_operations(const Checker&);
 void check_teams(const Checker&, bool has_threads);
 

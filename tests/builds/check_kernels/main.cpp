@@ -23,6 +23,7 @@ int main(int count, char** arguments) {
     check_linear_layers(checker);
     if (threads > 1) runtime.pool.reshape({{}, {}});
     check_attention(checker);
+    check_latent(checker);
     check_row_operations(checker);
     check_teams(checker, threads > 1);
     std::printf("%s %016lx %016lx\n", set.name.c_str(), digests[0], digests[1]);

@@ -1,7 +1,7 @@
 """Puts a small random model of each family through llama.cpp's own converter, and keeps the file
 beside float32 transformers' log-probabilities. It needs benchmarks/install-peers.
 
-    python tests/models/converted/record.py [FAMILY...]
+    python tests/models/converted/record.py [FAMILY | seeing/FAMILY]...
 """
 
 import json
@@ -13,7 +13,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path += [str(HERE.parents[1] / "support"), str(HERE.parents[2] / "benchmarks")]
 
+from filled_prompts import image_prompt  # noqa: E402
 from peer_files import PEERS  # noqa: E402
+from seeing_families import save_seeing_family, seen_logprobs  # noqa: E402
+from test_converted import PICTURE, QUESTION, SCORED  # noqa: E402
 from tiny_families import LONG_ROPE, YARN, random_model  # noqa: E402
 from tiny_models import oracle_logprobs, save_byte_level_tokenizer  # noqa: E402
 
@@ -54,6 +57,17 @@ FAMILIES = {
     "gemma4-edge": {"head_dim": 8, "global_head_dim": 16},
     "gemma4-moe": {"head_dim": 8, "global_head_dim": 16},
 }
+SEEING = {
+    "qwen3-vl": {},
+    "qwen3-vl-moe": {},
+    "qwen3.5": {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    **{family: FAMILIES[family] for family in ("gemma3", "gemma4-edge", "gemma4-moe")},
+}
+# An mmproj file does not hold the preprocessor's limits, so these are the published ones.
+PREPROCESSING = {
+    "qwen3": {"patch_size": 8, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}},
+    "gemma4": {"max_soft_tokens": 280},
+}
 CONVERT = """
 import sys, convert_hf_to_gguf, conversion
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
@@ -61,7 +75,8 @@ conversion.load_all_models()
 for kind in conversion.base.ModelBase._model_classes[conversion.base.ModelType.TEXT].values():
     kind.set_vocab = conversion.base.TextModel._set_vocab_gpt2
 for folder, file in zip(sys.argv[1::2], sys.argv[2::2]):
-    sys.argv = ["", folder, "--outfile", file, "--outtype", "f16", *["--no-mtp"] * ("next" in file)]
+    options = ["--mmproj"] if "mmproj" in file else ["--no-mtp"] * ("next" in file or "3.5" in file)
+    sys.argv = ["", folder, "--outfile", file, "--outtype", "f16", *options]
     convert_hf_to_gguf.main()
 """
 
@@ -83,22 +98,38 @@ def as_published(stored):
     return stored | {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0}
 
 
+def record_text(folder, family):
+    random_model(family, **NARROW | FAMILIES[family]).save_pretrained(folder)
+    save_byte_level_tokenizer(folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    scores = oracle_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
+    return scores[::4], [HERE / f"{family}.gguf"]
+
+
+def record_seeing(folder, family):
+    steps = next((one for start, one in PREPROCESSING.items() if family.startswith(start)), {})
+    tower = {"hidden_size": 16, "intermediate_size": 20, "patch_size": steps.get("patch_size", 4)}
+    tower |= {"head_dim": 8} if "gemma4" in family else {}
+    save_seeing_family(folder, family, steps, tower, **NARROW | SEEING[family])
+    prompt = image_prompt(folder, QUESTION, [PICTURE])
+    (own := HERE / "seeing" / family).mkdir(parents=True, exist_ok=True)
+    scores = seen_logprobs(folder, prompt.tokens, [PICTURE])[-SCORED:]
+    return scores, [own / "model.gguf", own / "mmproj.gguf"]
+
+
 def main():
     file, jobs = HERE / "expected.json", []
     expected = json.loads(file.read_text()) if file.exists() else {"tokens": TOKENS}
     with tempfile.TemporaryDirectory() as scratch:
-        for family in sys.argv[1:] or FAMILIES:
-            folder, model = Path(scratch, family), random_model(family, **NARROW | FAMILIES[family])
-            model.save_pretrained(folder)
-            save_byte_level_tokenizer(folder)
-            (folder / "tokenizer_config.json").write_text(
-                '{"tokenizer_class": "PreTrainedTokenizerFast"}'
-            )
-            scores = oracle_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-            expected[family] = [round(score, 5) for score in scores[::4].tolist()]
+        for name in sys.argv[1:] or [*FAMILIES, *(f"seeing/{family}" for family in SEEING)]:
+            (folder := Path(scratch, name)).mkdir(parents=True)
+            scores, files = (record_seeing if "/" in name else record_text)(folder, folder.name)
+            expected[name] = [round(score, 5) for score in scores.tolist()]
             config = folder / "config.json"
-            config.write_text(json.dumps(as_published(json.loads(config.read_text()))))
-            jobs += [folder, HERE / f"{family}.gguf"]
+            stored = json.loads(config.read_text())
+            stored |= {"text_config": as_published(stored["text_config"])} if "/" in name else {}
+            config.write_text(json.dumps(as_published(stored)))
+            jobs += [path for one in files for path in (folder, one)]
         command = [PEERS / "venv/bin/python", "-c", CONVERT, *jobs]
         subprocess.run(command, cwd=PEERS / "llama.cpp", check=True)
     file.write_text(json.dumps(expected) + "\n")

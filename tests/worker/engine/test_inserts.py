@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from engines import make_engine, make_request, run
+from filled_prompts import answer, image_prompt
 from PIL import Image
 from tiny_families import save_family
 from tiny_models import VOCAB_SIZE
@@ -18,9 +18,7 @@ from paddock.controller.requests.inputs.inserts import (
     FilledPrompt,
     from_embeddings,
     image_content,
-    with_images,
 )
-from paddock.models.checkpoint import Checkpoint
 from paddock.models.files.hub.locate import locate
 from paddock.models.images.decoding import decode, measure
 from paddock.worker.engine import engine as engine_module
@@ -28,31 +26,6 @@ from paddock.worker.engine import engine as engine_module
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=100).tolist()
 EXACT = {"weights": "f32", "kv_cache_dtype": "f32"}
 QUESTION = "Look at <image> and say what it is."
-
-
-def image_prompt(folder, text, files, edge=None):
-    checkpoint = Checkpoint.open(folder)
-    tiler = checkpoint.config.tiler(checkpoint.folder)
-    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    edge = edge or tiler.edges[-1]
-    spelt = [tiler.spell(measure(file), edge) for file in files]
-    tokens = tokenizer.encode(text.replace("<image>", "{}").format(*spelt)).ids
-    runs = [one.count("<image>") // tiler.tokens for one in spelt]
-    contents = [image_content(file, edge) for file in files]
-    return with_images(tokens, tokenizer.token_to_id("<image>"), contents, runs)
-
-
-def answer(engine, prompts, max_tokens=12, **more):
-    """The outcomes in order, and the number of preemptions."""
-    requests = [
-        make_request(
-            n, one.tokens, max_tokens, temperature=1, logprobs=3, inserts=one.inserts, **more
-        )
-        for n, one in enumerate(prompts)
-    ]
-    contents = {content.digest: content for prompt in prompts for content in prompt.contents}
-    outcomes, preemptions = run(engine, requests, contents=contents)
-    return [outcomes[n] for n in range(len(prompts))], preemptions
 
 
 def vision_engine(folder, **changes):

@@ -68,7 +68,7 @@ class Batch:
             slots = np.where((windows > 0) & (context <= first - windows), slots[:, [first]], slots)
             places, later = _in_pictures(context[first:], segment.pictures)
             positions.append(context[first:])
-            axes.append(places + segment.rope_offset)
+            axes.append(np.c_[places, context[first:]] + segment.rope_offset)
             ahead.append(later)
             new_slots.append(slots[:, first:])
             most = max(1, _MOST_PAIRS // (first + count))
@@ -83,7 +83,8 @@ class Batch:
 
         self.tokens = to_device(tokens)
         self.positions = to_device(np.concatenate(positions))
-        self.axes = to_device(np.concatenate(axes))  # by row: its three places in the ropes' tables
+        # By row, its places in the ropes' tables: along three axes, and for a rope without any.
+        self.axes = to_device(np.concatenate(axes))
         all_ahead = to_device(np.concatenate(ahead))
         self.new_slots = to_device(np.concatenate(new_slots, 1))
         self.buckets: list[Bucket] = []

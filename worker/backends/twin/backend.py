@@ -76,10 +76,10 @@ class TorchBackend:
     def features(self, rows: Sequence[int]) -> Floats:
         return self._finish(self.graph.features, rows)
 
-    def encode(self, stage: Stage, values: Floats) -> Generator[None, None, Floats]:
-        [result] = self.run(stage, [self._constants.of(values)])
+    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
+        results = self.run(stage, list(map(self._constants.of, inputs)))
         yield
-        return result.cpu().numpy()
+        return [result.cpu().numpy() for result in results]
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         torch.set_num_threads(sum(map(len, teams)))
@@ -107,7 +107,7 @@ class TorchBackend:
             case ops.Input():
                 return lambda sources: sources[op.index]
             case ops.Constant():
-                values = self._constants.tensor(op.values)
+                values = self._constants.vector(op.values)[None]
                 return lambda: values
             case ops.Lookup():
                 values = self._constants.tensor(op.table)
@@ -116,7 +116,7 @@ class TorchBackend:
                 table, _ = self._matrix(op.table, 0)
                 return lambda: table[self.batch.tokens].float()
             case ops.Overlay():
-                return self._overlay
+                return functools.partial(self._overlay, op.part)
             case ops.Linear():
                 return self._linear(op.matrix, op.activation)
             case ops.GroupedLinear():
@@ -133,6 +133,8 @@ class TorchBackend:
                 layer = latent.lower(op, width, self.store, self._constants)
             case ops.Convolution() | ops.DeltaRule() | ops.StateSpace():
                 layer = recurrent.lower(op, self.store, self._constants)
+            case ops.Rotary(rope=None):
+                return functools.partial(row_wise.rotate, op)
             case ops.Rotary() | ops.PositionScale():
                 layer = row_wise.lower_positional(op, self._constants)
             case _:
@@ -211,7 +213,9 @@ class TorchBackend:
         mixed = functional.scaled_dot_product_attention(queries, keys, values, scale=op.scale)
         return mixed[0].transpose(0, 1).flatten(1).float()
 
-    def _overlay(self, embedded: Tensor) -> Tensor:
+    def _overlay(self, part: int, embedded: Tensor) -> Tensor:
+        width = embedded.shape[1]
         for first, rows in self.batch.given:
-            embedded[first : first + len(rows)] = self._constants.of(rows)
+            if (own := rows[:, part * width : (part + 1) * width]).size:
+                embedded[first : first + len(rows)] = self._constants.of(own)
         return embedded

@@ -28,6 +28,7 @@ _POINTWISE: dict[ops.PointwiseKind, Callable[[float, Tensor, Tensor], Tensor]] =
     "multiply": lambda c, a, b: a * b,
     "sigmoid_gate": lambda c, a, b: a * b.sigmoid(),
     "silu_gate": lambda c, a, b: a * functional.silu(b),
+    "gelu_gate": lambda c, a, b: a * ACTIVATIONS["gelu"](b),
     "scale": lambda c, a, b: a * c,
     "soft_cap": lambda c, a, b: (a / c).tanh() * c,
     "sigmoid": lambda c, a, b: a.sigmoid() * c,
@@ -63,11 +64,10 @@ def lower_positional(op: ops.Rotary | ops.PositionScale, constants: Constants) -
     """The layer takes a Batch first."""
     if isinstance(op, ops.PositionScale):
         return functools.partial(_scale_by_position, op)
-    if op.rope is None:
-        return lambda _, rows, turns: _rotate(op, rows, turns)
+    assert op.rope is not None
     table = constants.rope(op.rope, op.head_size - op.first)
-    axes = torch.tensor(op.rope.axes * 2 or [0] * table.shape[1]).to(constants.device)
-    return lambda batch, rows: _rotate(
+    axes = torch.tensor(op.rope.axes * 2 or [3] * table.shape[1]).to(constants.device)
+    return lambda batch, rows: rotate(
         op, rows, table.gather(0, (batch.axes[:, axes] - op.lag).clamp(min=0))
     )
 
@@ -125,7 +125,7 @@ def _normalize(op: ops.Norm, gains: Tensor, shifts: Tensor | None, rows: Tensor)
     return torch.cat([normed, rows[:, len(gains) :]], dim=-1)
 
 
-def _rotate(op: ops.Rotary, rows: Tensor, turns: Tensor) -> Tensor:
+def rotate(op: ops.Rotary, rows: Tensor, turns: Tensor) -> Tensor:
     width, end = op.heads * op.head_size, op.first + turns.shape[1]
     cos, sin = turns[:, None].chunk(2, dim=-1)
     sin = -sin if op.is_inverse else sin

@@ -65,6 +65,7 @@ void bind_operands(nb::module_& module) {
       .value("multiply", Pointwise::multiply)
       .value("sigmoid_gate", Pointwise::sigmoid_gate)
       .value("silu_gate", Pointwise::silu_gate)
+      .value("gelu_gate", Pointwise::gelu_gate)
       .value("scale", Pointwise::scale)
       .value("sigmoid", Pointwise::sigmoid)
       .value("at_most", Pointwise::at_most)

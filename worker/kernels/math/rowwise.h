@@ -56,6 +56,8 @@ inline void pointwise(Pointwise kind, const float* a, const float* b, int b_step
       return apply(PADDOCK_LAMBDA(Vec x, Vec y) { return gated_by(x, y); });
     case Pointwise::silu_gate:
       return apply(PADDOCK_LAMBDA(Vec x, Vec y) { return x * silu(y); });
+    case Pointwise::gelu_gate:
+      return apply(PADDOCK_LAMBDA(Vec x, Vec y) { return x * gelu(y); });
     case Pointwise::scale:
       return apply(PADDOCK_LAMBDA(Vec x, Vec) { return x * constant; });
     case Pointwise::soft_cap:

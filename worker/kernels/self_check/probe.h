@@ -83,5 +83,6 @@ std::string try_kernel(const std::string& name, const KernelSet& kernels, float 
 // As find_defect, each for one kind of kernel in all its formats.
 std::string find_linear_defect(const KernelSet& kernels);
 std::string find_attention_defect(const KernelSet& kernels);
+std::string find_latent_defect(const KernelSet& kernels);
 
 }  // namespace paddock::self_check

@@ -15,7 +15,7 @@ class RowWise : Operands {
   using Operands::Operands;
 
   Values whole(const KernelSet& kernels) {
-    const Values results = zeros<float>(19 * kWidth);
+    const Values results = zeros<float>(21 * kWidth);
     float* next = results.data();
     const auto take = [&](int rows = 1) { return (next += rows * kWidth) - rows * kWidth; };
     const float *a = inputs_.data(), *b = a + kWidth, *c = b + kWidth;
@@ -44,6 +44,7 @@ std::string find_defect(const KernelSet& kernels) {
   std::string defect = try_kernel<RowWise>("a row-wise kernel", kernels, kUnrounded);
   if (defect.empty()) defect = find_linear_defect(kernels);
   if (defect.empty()) defect = find_attention_defect(kernels);
+  if (defect.empty()) defect = find_latent_defect(kernels);
   return defect;
 }
 
