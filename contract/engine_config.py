@@ -45,6 +45,9 @@ class EngineConfig:
     prompt_lookup: bool = setting(
         True, "Guess tokens ahead from the text so far. With PyTorch, only if this is given."
     )
+    draft_head: bool = setting(
+        True, "Guess with the model's own MTP layer, if any. With PyTorch, only if this is given."
+    )
     max_draft_tokens: Annotated[Count, Field(le=63)] = setting(
         16, "The most guesses for a sequence in one step.", alias="num-speculative-tokens"
     )

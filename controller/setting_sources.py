@@ -44,7 +44,7 @@ def to_settings(given: Mapping[str, Given]) -> Settings:
             raise BadSetting(f"{source}: {error}") from None
     if group_up(values).engine.uses_torch:
         # PyTorch's sums depend on the batch, so there a guess could change an answer.
-        values.setdefault("prompt_lookup", False)
+        values = {"prompt_lookup": False, "draft_head": False} | values
     return group_up(values)
 
 

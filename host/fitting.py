@@ -62,6 +62,31 @@ def fit(
     wishes: Wishes,
     reserve: Reserve,
 ) -> Fitted:
+    """A draft head gives way, if a worker or some of the context would have to."""
+    fitted = _fit(models, replace(config, draft_head=False), topology, limits, wishes, reserve)
+    if not (config.draft_head and len(models) == 1):
+        return fitted
+    notes = models[0].head_notes()
+    if models[0].drafting_graph:
+        footprint = Footprint(models, config)
+        with contextlib.suppress(PlacementError, PaddockError):
+            size = reserve.added_to(footprint.size())
+            drafting = _with_context(footprint, plan(topology, limits, wishes, size))
+            has_all = len(drafting.plan.workers) >= len(fitted.plan.workers)
+            if has_all and drafting.context >= fitted.context:
+                return drafting
+        notes = ("the model's draft head is not used, since there is no memory to spare for it",)
+    return fitted._replace(plan=replace(fitted.plan, warnings=fitted.plan.warnings + notes))
+
+
+def _fit(
+    models: Sequence[Model],
+    config: EngineConfig,
+    topology: Topology,
+    limits: Limits,
+    wishes: Wishes,
+    reserve: Reserve,
+) -> Fitted:
     def attempt(*changes: _Change) -> Fitted:
         own_config, own_wishes = config, wishes
         for change in changes:

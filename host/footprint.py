@@ -71,7 +71,8 @@ class Footprint:
         self.config, self.context = config, config.max_model_len or served.context_length
         formats = [config.weights, *(config.draft_weights(one.stored_format) for one in models[1:])]
         graphs = [
-            one.graph_in(self._held_as(form)) for one, form in zip(models, formats, strict=True)
+            one.graph_in(self._held_as(form), config.draft_head and len(models) == 1)
+            for one, form in zip(models, formats, strict=True)
         ]
         self._graph, self.sizes = graphs[0], list(map(measure, graphs))
         self._picture_tokens = self._graph.picture_tokens

@@ -9,10 +9,7 @@ from paddock.models.files.content import Content
 from paddock.models.files.folder import open_folder
 from paddock.models.files.held import HeldFile, HeldPath
 from paddock.models.files.quantized.parts import join_parts
-from paddock.models.files.stored import FLOAT_FORMATS, INTEGER_FORMATS
 from paddock.models.files.tensors import TensorIndex, language_model
-from paddock.models.graph.ops import Lookup
-from paddock.models.graph.weights import Weight
 from paddock.models.model import Model
 from paddock.models.pooling import Pooling, read_pooling
 
@@ -78,8 +75,4 @@ class Checkpoint(Model):
         tensors.find(f"model.{config.embedding_name}.weight", config.vocab_size, config.hidden_size)
         spare = config.num_nextn_predict_layers
         tensors.count_layers(f"model.{config.layers_name}.", config.num_hidden_layers, spare)
-        whole_numbers = {op.table for op in self.graph.find(Lookup)}
-        for weight in self.graph.find(Weight):
-            formats = INTEGER_FORMATS if weight in whole_numbers else FLOAT_FORMATS
-            for name in weight.names:
-                tensors.find(name, *weight.shape, formats=formats)
+        self.check_tensors(self.graph)

@@ -1,22 +1,24 @@
 """A model's config and graph. The planner needs no more, so it needs no weights."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from paddock.contract.errors import PaddockError
 from paddock.models.config import Outer, parse_config
 from paddock.models.families.base.decoder import Decoder
 from paddock.models.files.held import AnyPath
 from paddock.models.files.quantized.scheme import read_quantization
 from paddock.models.files.schema import blaming
 from paddock.models.files.small_files import read_json
-from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
+from paddock.models.files.stored import FLOAT_FORMATS, INTEGER_FORMATS, StoredTensor
 from paddock.models.files.tensors import Claims, TensorIndex
 from paddock.models.graph import ops
 from paddock.models.graph.formats import choose_formats
 from paddock.models.graph.graph import Graph
 from paddock.models.graph.layers import Scope
-from paddock.models.graph.weights import Matrix
+from paddock.models.graph.weights import Matrix, Weight
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,44 @@ class Model:
 
     def __getstate__(self) -> dict[str, object]:
         """A graph is too deep to pickle, and quick to build again."""
-        return {key: value for key, value in vars(self).items() if key != "graph"}
+        return {key: value for key, value in vars(self).items() if not key.endswith("graph")}
 
     @cached_property
     def graph(self) -> Graph:
         return self.config.build(Scope(self.tensors))
 
-    def graph_in(self, weights: str) -> Graph:
+    @cached_property
+    def drafting_graph(self) -> Graph | None:
+        """With its own draft head, if it has one that can be used."""
+        with contextlib.suppress(PaddockError, ValueError):
+            return self._build_drafting()
+        return None
+
+    def graph_in(self, weights: str, drafts: bool = False) -> Graph:
         """With the formats that its matrices have in memory under `--weights`."""
         as_stored = weights == self.stored_format and weights not in FLOAT_FORMATS
-        return choose_formats(self.graph, self.tensors, weights, as_stored)
+        graph = (self.drafting_graph if drafts else None) or self.graph
+        return choose_formats(graph, self.tensors, weights, as_stored)
+
+    def check_tensors(self, graph: Graph) -> None:
+        whole_numbers = {op.table for op in graph.find(ops.Lookup)}
+        for weight in graph.find(Weight):
+            formats = INTEGER_FORMATS if weight in whole_numbers else FLOAT_FORMATS
+            for name in weight.names:
+                self.tensors.find(name, *weight.shape, formats=formats)
+
+    def _build_drafting(self) -> Graph | None:
+        if (graph := self.config.build_drafting(Scope(self.tensors))) and self.tensors:
+            self.check_tensors(graph)
+        return graph
+
+    def head_notes(self) -> tuple[str, ...]:
+        """A draft head only saves time, so a faulty one does not keep the model from serving."""
+        try:
+            _ = self.drafting_graph or self._build_drafting()
+        except (PaddockError, ValueError) as error:
+            return (f"the model's draft head is not used: {error}",)
+        return ()
 
     @cached_property
     def context_length(self) -> int:

@@ -37,7 +37,8 @@ _SETTINGS = (
     *("max_num_batched_tokens", "enable_prefix_caching", "max_output_tokens"),
     "max_thinking_tokens",
     *("max_image_edge", "max_image_megapixels"),
-    *("prompt_lookup", "draft_model", "max_draft_tokens", "chat_template", "chat_template_kwargs"),
+    *("prompt_lookup", "draft_head", "draft_model", "max_draft_tokens"),
+    *("chat_template", "chat_template_kwargs"),
     *("tool_call_parser", "reasoning_parser", "memory", "tensor_parallel_size"),
 )
 

@@ -19,7 +19,6 @@ from paddock.models.graph.measure import parameters, products
 from paddock.worker.backends.interface import Backend, Segment
 from paddock.worker.backends.native import NativeBackend
 from paddock.worker.backends.weights import WeightReader
-from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.engine.engine import Engine
 from paddock.worker.engine.sampler import Sampler
 from paddock.worker.engine.speculation.draft_model import DraftModel
@@ -77,7 +76,7 @@ def _build(
         warn(warning)
 
     def lower(model: Checkpoint, config: EngineConfig, report: Callable[[float], None]) -> Backend:
-        graph = model.graph_in(config.weights)
+        graph = model.graph_in(config.weights, config.draft_head and not draft)
         reader = WeightReader(model.tensors, parameters(graph), report)
         if native:
             return NativeBackend(graph, reader, config, runtime)
@@ -101,7 +100,6 @@ def _build(
         draft_model = DraftModel(
             drafter,
             sampler,
-            BlockManager(drafter.store.spec, own, drafter.store.stripes),
             own,
             draft.config.vocab_size,
             statistics.median(_time_step(drafter) / _time_step(backend) for _ in range(3)),

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from paddock.models.families.base import mamba, sigmoid_experts
 from paddock.models.families.base.decoder import FULL, Experts, Heads, Width
+from paddock.models.families.base.draft_head import Drafting, DraftNames
 from paddock.models.families.base.gguf_names import (
     GgufConfig,
     GgufNames,
@@ -56,9 +57,12 @@ _LETTERS = {
 _SQUARED_RELU = ops.Activation("squared_relu")
 
 
-class NemotronH(MambaLayers, SigmoidExperts):
+class NemotronH(MambaLayers, SigmoidExperts, Drafting):
     gguf = GgufNames(("nemotron_h", "nemotron_h_moe"), _SETTINGS, _TENSORS)
     embedding_name, norm_name = "embeddings", "norm_f"
+    draft_names = DraftNames.within("mtp.layers.0", "")._replace(
+        last_norm="mtp.layers.1.final_layernorm"
+    )
 
     hybrid_override_pattern: Annotated[str, Field(pattern=r"^[ME*-]+$")]
     num_key_value_heads: Heads | None = 8
@@ -113,8 +117,24 @@ class NemotronH(MambaLayers, SigmoidExperts):
         }
 
     def layer(self, scope: Scope, index: int, hidden: Node) -> Node:
-        rows, scope = self.norm(scope / "norm", hidden), scope / "mixer"
-        match self.hybrid_override_pattern[index]:
+        letter = self.hybrid_override_pattern[index]
+        return self._block(letter, scope / "norm", scope / "mixer", index, hidden)
+
+    def draft_layer(self, scope: Scope, index: int, hidden: Node) -> Node:
+        """Attention and then experts. GGUF has them as one layer."""
+        hidden = self._block("*", scope / "norm", scope / "mixer", index, hidden)
+        norm = scope / "post_attention_layernorm"
+        if not self.is_gguf:
+            scope = Scope(scope.tensors, "model.mtp.layers.1.")
+            norm = scope / "norm"
+        return self._block("E", norm, scope / "mixer", index, hidden)
+
+    def turn(self, index: int, rows: Node, heads: int, size: int) -> Node:
+        return rows
+
+    def _block(self, letter: str, norm: Scope, scope: Scope, index: int, hidden: Node) -> Node:
+        rows = self.norm(norm, hidden)
+        match letter:
             case "M":
                 width = self.mamba_num_heads * self.mamba_head_dim
                 return self.mamba(scope, rows, hidden, width, self.use_bias)
@@ -126,9 +146,6 @@ class NemotronH(MambaLayers, SigmoidExperts):
             case "E":
                 return self._mix_experts(scope, rows, hidden)
         return self._network(scope, rows, self.intermediate_size, hidden)
-
-    def turn(self, index: int, rows: Node, heads: int, size: int) -> Node:
-        return rows
 
     def _network(self, scope: Scope, rows: Node, size: int, residual: Node) -> Node:
         inner = linear(rows, scope.matrix("up_proj", size, rows.width), activation=_SQUARED_RELU)

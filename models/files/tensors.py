@@ -110,7 +110,7 @@ class TensorIndex:
 def language_model(
     tensors: Mapping[str, StoredTensor], marks: tuple[str, ...], others: tuple[str, ...]
 ) -> dict[str, StoredTensor]:
-    """The part that has one of the `marks`, its head, and what starts like the `others`."""
+    """The part that has one of the `marks`, its heads, and what starts like the `others`."""
     found = (one for mark in marks for one in _PREFIXES if one + mark in tensors)
     prefix, kept = next(found, "model."), {}
     for name, tensor in tensors.items():
@@ -118,7 +118,7 @@ def language_model(
             kept[head] = tensor
         elif name.startswith("head."):
             kept[f"lm_{name}"] = tensor
-        elif (inner := name.removeprefix("model.")).startswith(others):
+        elif (inner := name.removeprefix("model.")).startswith(("mtp.", *others)):
             kept[f"model.{inner}"] = tensor
         elif name.startswith(prefix):
             kept["model." + name.removeprefix(prefix)] = tensor

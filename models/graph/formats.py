@@ -8,7 +8,7 @@ from paddock.models.files.layouts import Layout
 from paddock.models.files.stored import FLOAT_FORMATS, StoredTensor
 from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph import ops
-from paddock.models.graph.graph import Graph, Node
+from paddock.models.graph.graph import DraftHead, Graph, Node
 from paddock.models.graph.layers import pointwise, side_by_side
 from paddock.models.graph.weights import Matrix, Role, Weight
 
@@ -24,8 +24,11 @@ def choose_formats(graph: Graph, tensors: TensorIndex, weights: str, as_stored: 
         encoder = encoder._replace(
             tower=encoder.tower.rewrite(delicate), connector=encoder.connector.rewrite(delicate)
         )
-    logits = graph.logits and graph.logits.rewrite(rewrite)
-    return Graph(graph.body.rewrite(rewrite), graph.features.rewrite(rewrite), logits, encoder)
+    if head := graph.head:
+        rough = _RoughChooser(tensors, weights, as_stored).rewrite
+        head = DraftHead(*(stage.rewrite(rough) for stage in head))
+    body, features = graph.body.rewrite(rewrite), graph.features.rewrite(rewrite)
+    return Graph(body, features, graph.logits and graph.logits.rewrite(rewrite), encoder, head)
 
 
 def _widest(*formats: str) -> str:
@@ -112,6 +115,19 @@ class _Chooser:
 
     def _stored(self, weight: Weight) -> Iterator[StoredTensor]:
         return (self._tensors[name] for name in weight.names) if self._tensors else iter(())
+
+
+class _RoughChooser(_Chooser):
+    """Guesses change no token, so a draft head's layer is rounded, unless all is to be in f32."""
+
+    def _layout(self, tensor: StoredTensor | None, role: Role) -> Layout:
+        layout = super()._layout(tensor, role)
+        is_wide = layout.format in FLOAT_FORMATS and role == "layer" and self._weights != "f32"
+        return Layout.of("int8") if is_wide else layout
+
+    def _claimed(self, weight: Weight, role: Role) -> Layout | None:
+        claimed = super()._claimed(weight, role)
+        return Layout.of("int8") if claimed and claimed.format in FLOAT_FORMATS else claimed
 
 
 def _joined(op: ops.Linear, runs: list[Matrix], rows: Node) -> Node:

@@ -15,6 +15,8 @@ _NEEDS_POSITIONS = Attention | LatentAttention | Recurrent | Rotary
 # Final hidden states are taken this many rows at a time.
 MAX_FEATURE_ROWS = 64
 TOKENS_PER_LOGIT_ROW = 8
+# A draft head seldom pays for more sequences at once.
+MAX_GUESS_ROWS = 16
 
 
 def max_logit_rows(token_budget: int) -> int:
@@ -94,6 +96,21 @@ class Encoder(NamedTuple):
     has_colours_last: bool = False  # within a patch
 
 
+class DraftHead(NamedTuple):
+    """A layer that guesses the token after the next. Its keys and values lie with the model's.
+
+    Its body embeds the next tokens, and is given the first result of the model's body.
+    """
+
+    body: Stage
+    guesses: Stage  # logits, and the rows to give it for a further guess
+
+    @classmethod
+    def of(cls, logits: Node, handed_on: Node) -> "DraftHead":
+        body, results = _cut((logits, handed_on))
+        return cls(body, Stage(results, MAX_GUESS_ROWS))
+
+
 @dataclass(frozen=True)
 class Graph:
     body: Stage  # for every token
@@ -101,25 +118,16 @@ class Graph:
     features: Stage  # the final hidden states
     logits: Stage | None
     encoder: Encoder | None = None
+    head: DraftHead | None = None
 
     @classmethod
-    def of(cls, features: Node, logits: Node | None, encoder: Encoder | None = None) -> "Graph":
-        """Cuts a model after the last node that looks at other tokens, or at its position."""
-        nodes = Stage((logits or features,)).nodes
-        last = [node for node in nodes if isinstance(node.op, _NEEDS_POSITIONS)][-1]
-        after: dict[Node, Node] = {}
-        carried: dict[Node, Node] = {}
-
-        def carry(node: Node) -> Node:
-            return carried.setdefault(node, Node(Input(len(carried)), node.width))
-
-        for node in nodes:
-            if any(source is last or source in after for source in node.inputs):
-                inputs = tuple(after.get(source) or carry(source) for source in node.inputs)
-                after[node] = Node(node.op, node.width, inputs)
-        tail = Stage((after[features],), MAX_FEATURE_ROWS)
-        head = Stage((after[logits],)) if logits else None
-        return cls(Stage(tuple(carried)), tail, head, encoder)
+    def of(
+        cls, features: Node, logits: Node | None, encoder: Encoder | None, end: Node | None = None
+    ) -> "Graph":
+        """The body goes on to `end`, if a draft head needs that for every token."""
+        body, (last, *scores) = _cut((features, logits) if logits else (features,), end)
+        tail = Stage((last,), MAX_FEATURE_ROWS)
+        return cls(body, tail, Stage(tuple(scores)) if scores else None, encoder)
 
     @property
     def encoder_stages(self) -> list[Stage]:
@@ -128,6 +136,7 @@ class Graph:
     @property
     def stages(self) -> list[Stage]:
         text = [stage for stage in (self.body, self.features, self.logits) if stage]
+        text += self.head or ()
         return text + self.encoder_stages
 
     @property
@@ -145,6 +154,26 @@ class Graph:
         ops = (node.op for stage in self.stages for node in stage.nodes)
         wholes = [*ops, *([self.encoder.positions] if self.encoder else [])]
         return list(dict.fromkeys(part for whole in wholes for part in _parts(whole)))
+
+
+def _cut(results: tuple[Node, ...], end: Node | None = None) -> tuple[Stage, tuple[Node, ...]]:
+    """Cuts after `end`, or else after the last node that looks at other tokens or its position.
+
+    Returns what lies before, and the results as they follow from that.
+    """
+    nodes = Stage(results).nodes
+    end = end or [node for node in nodes if isinstance(node.op, _NEEDS_POSITIONS)][-1]
+    after: dict[Node, Node] = {}
+    carried: dict[Node, Node] = {}
+
+    def later(node: Node) -> Node:
+        return after.get(node) or carried.setdefault(node, Node(Input(len(carried)), node.width))
+
+    for node in nodes:
+        if any(source is end or source in after for source in node.inputs):
+            after[node] = Node(node.op, node.width, tuple(map(later, node.inputs)))
+    results = tuple(map(later, results))
+    return Stage(tuple(carried)), results
 
 
 def _parts(whole: object) -> Iterator[object]:

@@ -34,10 +34,11 @@ def measure(graph: Graph) -> Sizes:
     for stage in graph.encoder_stages:  # their inputs, keys and values
         fixed += stage.rows * sum(map(_held_bytes, {one.op: one for one in stage.nodes}.values()))
     fixed += 4 * math.prod(graph.encoder.positions.shape) if graph.encoder else 0
+    bodies = [graph.body, graph.head.body] if graph.head else [graph.body]
     return Sizes(
         weights=sum(matrix_bytes(one) * _copies(one) for one in graph.find(Matrix)),
-        per_token=_row_bytes(graph.body),
-        per_token_and_team=_rounded_bytes(graph.body),
+        per_token=sum(map(_row_bytes, bodies)),
+        per_token_and_team=sum(map(_rounded_bytes, bodies)),
         per_logit_row=_row_bytes(graph.logits) if graph.logits else 0,
         per_position=sum(_floats(rope.width(size)) for rope, size in tables),
         fixed=fixed,

@@ -1,7 +1,9 @@
 """The layouts that models of real shapes get, on made-up machines and on a captured one."""
 
+import contextlib
 import json
 import subprocess
+from bisect import bisect_left
 
 import pytest
 from machines import CAPTURES, GIB, write, write_machine
@@ -201,3 +203,29 @@ def test_a_refusal_promises_nothing_where_nothing_would_fit(models, two_sockets)
 def test_nothing_is_estimated_for_torch(models, two_sockets):
     plan = fitted(models["1B"], two_sockets, {"backend": "torch"}).plan
     assert (plan.estimate, len(plan.workers)) == (None, 2)
+
+
+def test_a_draft_head_is_planned_only_in_memory_that_is_spare(tmp_path):
+    stored = CONFIGS["8B"] | {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"]}
+    stored |= {"n_routed_experts": 16, "moe_intermediate_size": 1024, "num_nextn_predict_layers": 1}
+    model = Model.from_config(write(tmp_path / "model", {"config.json": json.dumps(stored)}))
+    topology = xeon(tmp_path / "machine", 143, nodes=1, cores=8, ddr=64 * GIB)
+
+    def planned(limit, **changes):
+        limits = Limits(free_memory=Bound(limit, "memory.max"))
+        config = EngineConfig(max_model_len=4096, **changes)
+        return fit([model], config, topology, limits, Wishes(workers=1), Reserve(0))
+
+    drafting, plain = planned(60 * GIB), planned(60 * GIB, draft_head=False)
+    layer = plain.footprint.size().weights / 32
+    assert 0.3 < (drafting.footprint.size().weights - plain.footprint.size().weights) / layer < 0.6
+    assert drafting.footprint.block_bytes * 32 == plain.footprint.block_bytes * 33
+
+    def fits(limit):
+        with contextlib.suppress(PlacementError):
+            return bool(planned(limit, draft_head=False))
+        return False
+
+    tight = planned(bisect_left(range(64 * GIB), True, 1, key=fits))
+    assert not tight.footprint.config.draft_head
+    assert "draft head is not used" in tight.plan.warnings[-1]

@@ -26,7 +26,7 @@ WORDS = "|".join(
         r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ]
 )
-TEXT = PROSE[:1500] + " 你好世界你好 isn't IT'S 12345\n\n   é" * 9
+TEXT = PROSE + " 你好世界你好 isn't IT'S 12345\n\n   é" * 9
 
 
 def save(folder, ranks, kind="TikTokenTokenizer"):
@@ -40,7 +40,7 @@ def save(folder, ranks, kind="TikTokenTokenizer"):
 
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
-    ranks = bpe_train(TEXT, 310, WORDS, visualise=None)
+    ranks = bpe_train(TEXT, 360, r"\s*\S+", visualise=None)
     ours = make_tokenizer(save(tmp_path_factory.mktemp("kimi"), ranks))
     theirs = tiktoken.Encoding(
         "kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={"[EOS]": len(ranks) + 1}

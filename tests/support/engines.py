@@ -19,6 +19,7 @@ SMALL = EngineConfig(
     max_num_batched_tokens=512,
     max_num_seqs=64,
     prompt_lookup=False,
+    draft_head=False,
 )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from draft_heads import save_with_head
 from engines import SMALL, make_engine, make_request, run
 from gguf_files import GGUF_FAMILIES, convert, write_gguf
 from tiny_families import save_family, with_each
@@ -26,14 +27,13 @@ def saved(tmp_path_factory):
     return functools.cache(lambda family: save_family(tmp_path_factory.mktemp("family"), family))
 
 
-def assert_planned(path, weights, kv_cache_dtype="auto", budget=2048):
+def assert_planned(path, weights, kv_cache_dtype="auto", budget=2048, **changes):
     model = Checkpoint.open(path)
     weights = model.stored_format if weights == "auto" else weights
-    changes = {"weights": weights, "kv_cache_dtype": kv_cache_dtype, "max_model_len": 512}
+    changes |= {"weights": weights, "kv_cache_dtype": kv_cache_dtype, "max_model_len": 512}
     changes |= {"max_num_batched_tokens": budget, "blocks": 2048}
-    if weights.startswith(
-        "int"
-    ):  # a worker may step down, so the plan is for the widest rounded inputs
+    # A worker may step down, so the plan is for the widest rounded inputs.
+    if weights.startswith("int"):
         changes["instruction_set"] = "portable"
     footprint, engine = Footprint([model], replace(SMALL, **changes)), make_engine(path, **changes)
     run(engine, [make_request(1, TOKENS[:9])])
@@ -65,6 +65,11 @@ def test_a_gguf_file_whose_matrices_differ(tmp_path, family):
     file = write_gguf(tmp_path / "m.gguf", *convert(tmp_path / "original", family), types)
     assert_planned(file, "auto")
     assert_planned(file, "int8")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek-v4"])
+def test_a_model_with_a_draft_head(tmp_path, family):
+    assert_planned(save_with_head(tmp_path, family), "int4", draft_head=True)
 
 
 def test_a_model_that_sees(tiny_vision_model):

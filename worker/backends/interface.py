@@ -61,6 +61,17 @@ class Backend(Protocol):
     def features(self, rows: Sequence[int]) -> Floats:
         """Likewise, the final hidden states of up to MAX_FEATURE_ROWS."""
 
+    def handed_on(self) -> Floats:
+        """What a draft head takes, for each row of the last forward pass."""
+
+    def forward_head(
+        self, tokens: Sequence[int], segments: Sequence[Segment], rows: Floats
+    ) -> None:
+        """A position's token is the one that follows it."""
+
+    def guesses(self, rows: Sequence[int]) -> list[Floats]:
+        """For up to MAX_GUESS_ROWS of the head's last pass: logits, and what it hands on."""
+
     def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
         """Runs a stage of the encoder, and pauses between pieces of the work."""
 

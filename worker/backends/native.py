@@ -29,13 +29,18 @@ class NativeBackend:
             if matrix.role == "vocabulary":
                 lowering.pack(matrix)
         self._body, carried = lowering.lower(graph.body, [])
-        self._overlays = lowering.overlays
+        self._overlays, self._carried = dict(lowering.overlays), carried
         self._tail, [buffer] = lowering.lower(graph.features, carried)
         self._features = buffer.view()
         if graph.logits:
-            head = replace(graph.logits, rows=max_logit_rows(config.max_num_batched_tokens))
-            self._head, [buffer] = lowering.lower(head, carried)
+            scores = replace(graph.logits, rows=max_logit_rows(config.max_num_batched_tokens))
+            self._scores, [buffer] = lowering.lower(scores, carried)
             self._logits = buffer.view()
+        if graph.head:
+            self._head, carried = lowering.lower(graph.head.body, [])
+            self._handed, marks = lowering.overlays[0]
+            marks[:] = 1
+            self._guesses = lowering.lower(graph.head.guesses, carried)
         self._encoder: dict[Stage, tuple[list[Buffer], Lowered]] = {}
         for stage in graph.encoder_stages:
             sources = [Buffer(runtime, stage.rows, node.width) for node in stage.inputs]
@@ -55,12 +60,25 @@ class NativeBackend:
             marks[: len(tokens)] = 0
 
     def logits(self, rows: Sequence[int]) -> Floats:
-        self._head.run(rows, ())
+        self._scores.run(rows, ())
         return self._logits[: len(rows)]
 
     def features(self, rows: Sequence[int]) -> Floats:
         self._tail.run(rows, ())
         return self._features[: len(rows)]
+
+    def handed_on(self) -> Floats:
+        return self._carried[0].view()
+
+    def forward_head(
+        self, tokens: Sequence[int], segments: Sequence[Segment], rows: Floats
+    ) -> None:
+        self._handed[: len(rows)] = rows
+        self._head.run(tokens, segments)
+
+    def guesses(self, rows: Sequence[int]) -> list[Floats]:
+        self._guesses.program.run(rows, ())
+        return [result.view()[: len(rows)] for result in self._guesses.results]
 
     def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
         (sources, (program, results)), count = self._encoder[stage], len(inputs[0])

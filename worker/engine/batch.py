@@ -15,14 +15,11 @@ class Draft(NamedTuple):
     moves: StateMoves
 
 
-def _segment(sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> Segment:
-    return Segment(start, tokens, sequence.tables, *moves, sequence.pictures, sequence.rope_offset)
-
-
 class Batch:
     def __init__(self, schedule: Schedule, drafts: Mapping[Generation, Draft]) -> None:
         self.tokens: list[int] = []
         self.segments: list[Segment] = []
+        self.owners: list[Sequence] = []  # of the segments
         self.given: list[Given] = []
         self.logit_rows: list[LogitRow] = []  # each sequence's are in order of position
         self.pooled: list[tuple[Pooling, int, int, int]] = []  # each chunk, and its first row
@@ -36,12 +33,16 @@ class Batch:
                     end += len(draft.tokens)  # in one segment, so that its context is read once
                 else:
                     forked.append((sequence, draft))
-            self.segments.append(_segment(sequence, start, end - start, moves))
+            self._add_segment(sequence, start, end - start, moves)
         # Last, since their slots may have been taken from snapshots that the others still use.
         for sequence, draft in forked:
             self._add_draft(sequence, draft)
-            start = len(sequence.tokens)
-            self.segments.append(_segment(sequence, start, len(draft.tokens), draft.moves))
+            self._add_segment(sequence, len(sequence.tokens), len(draft.tokens), draft.moves)
+
+    def _add_segment(self, sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> None:
+        positions = sequence.pictures, sequence.rope_offset
+        self.segments.append(Segment(start, tokens, sequence.tables, *moves, *positions))
+        self.owners.append(sequence)
 
     def _add_chunk(self, chunk: Chunk) -> None:
         sequence, start, end = chunk

@@ -23,6 +23,7 @@ from paddock.worker.engine.pooling import pool
 from paddock.worker.engine.sampler import LogitRow, Sample, Sampler
 from paddock.worker.engine.scheduler import Schedule, Scheduler
 from paddock.worker.engine.sequence import Generation, Pooling, Sequence
+from paddock.worker.engine.speculation.draft_head import DraftHead
 from paddock.worker.engine.speculation.draft_model import DraftModel
 from paddock.worker.engine.speculation.speculator import Speculator
 from paddock.worker.engine.vision import Vision
@@ -50,8 +51,9 @@ class Engine:
         )
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
-        if config.prompt_lookup or draft_model:
-            self.speculator = Speculator(config, draft_model, model, not spec.states)
+        self._head = DraftHead(backend, sampler, config) if backend.graph.head else None
+        if (drafter := draft_model or self._head) or config.prompt_lookup:
+            self.speculator = Speculator(config, drafter, model, not spec.states)
         tiler = model.config.tiler(model.folder)
         vision = Vision(tiler, model, backend, config) if tiler else None
         self._inserts = Inserts(model.config.hidden_size, vision)
@@ -229,6 +231,8 @@ class Engine:
             self._pool(*chunk)
         for start in range(0, len(batch.logit_rows), self._logit_rows):
             self._sample(batch.logit_rows[start : start + self._logit_rows])
+        if self._head:
+            self._head.read(batch)
         outcomes = {}
         for sequence, draft in drafts.items():
             drafted, accepted = len(draft.tokens), len(sequence.tokens) - sequence.computed - 1

@@ -119,19 +119,32 @@ class Decoder(Schema):
         return {}
 
     def build(self, root: Scope) -> Graph:
-        model = root / "model"
-        table = model.matrix(self.embedding_name, self.vocab_size, self.hidden_size)
-        embedded = self.embed(table)
+        model, _, features, logits = self.forward(root)
+        return Graph.of(features, logits, self.encoder(model) if self.sees else None)
+
+    def build_drafting(self, root: Scope) -> Graph | None:
+        """The same with the model's draft head, if it has one."""
+        return None
+
+    def forward(self, root: Scope) -> tuple[Scope, Node, Node, Node | None]:
+        """The model's scope, its last hidden state before and after the norm, and its logits."""
+        embedded = self.embed(self.table(model := root / "model"))
         hidden = self.stack(model, Node(ops.Overlay(), embedded.width, (embedded,)))
-        features, logits = self.last_norm(model, hidden), None
+        features = self.last_norm(model, hidden)
+        return model, hidden, features, self.score(root, features)
+
+    def table(self, model: Scope) -> Weight:
+        return model.matrix(self.embedding_name, self.vocab_size, self.hidden_size)
+
+    def score(self, root: Scope, features: Node) -> Node | None:
         if self.labels:
             scores = root.matrix("score", self.labels, self.hidden_size)
-            logits = linear(features, scores, role="exact")
-        elif self.tie_word_embeddings:
-            logits = self.logits(features, table)
-        elif "lm_head.weight" in root or not root.tensors:  # an embedding model may have none
-            logits = self.logits(features, root.matrix("lm_head", table.outputs, table.inputs))
-        return Graph.of(features, logits, self.encoder(model) if self.sees else None)
+            return linear(features, scores, role="exact")
+        if self.tie_word_embeddings:
+            return self.logits(features, self.table(root / "model"))
+        if "lm_head.weight" in root or not root.tensors:
+            return self.logits(features, root.matrix("lm_head", self.vocab_size, self.hidden_size))
+        return None  # an embedding model may have none
 
     def embed(self, table: Weight) -> Node:
         """As transformers' `inputs_embeds` would have them."""

@@ -1,6 +1,6 @@
 """DeepSeek-V3's mixture: sigmoid scores with biases and groups, beside shared experts."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from paddock.models.families.base.decoder import (
     Decoder,
@@ -31,6 +31,7 @@ GGUF_TENSORS = (
     | shared_expert_names("mlp.shared_experts")
     | {"exp_probs_b.bias": ("mlp.gate.e_score_correction_bias",)}
 )
+ALL_SPARSE: dict[str, Any] = {"mlp_layer_types": None, "first_k_dense_replace": 0}
 _GGUF_SCORINGS = {1: "softmax", 2: "sigmoid"}
 
 

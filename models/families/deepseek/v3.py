@@ -10,6 +10,7 @@ from pydantic import Field
 
 from paddock.models.families.base import sigmoid_experts
 from paddock.models.families.base.decoder import parts_of_heads
+from paddock.models.families.base.draft_head import Drafting
 from paddock.models.families.base.gguf_names import (
     YARN_SETTINGS,
     GgufConfig,
@@ -45,10 +46,11 @@ GGUF_TENSORS = sigmoid_experts.GGUF_TENSORS | {
 Rank = Annotated[int, Field(gt=0, le=4096)]
 
 
-class DeepseekV3(SigmoidExperts):
+class DeepseekV3(SigmoidExperts, Drafting):
     gguf: ClassVar[GgufNames | None] = GgufNames(
         "deepseek2", GGUF_SETTINGS, GGUF_TENSORS, rope=YARN_SETTINGS
     )
+    draft_settings: ClassVar = sigmoid_experts.ALL_SPARSE
 
     n_group: Count = 8
     topk_group: Count = 4

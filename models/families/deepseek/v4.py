@@ -13,6 +13,7 @@ from paddock.models.families.base.decoder import (
     Heads,
     Width,
 )
+from paddock.models.families.base.draft_head import Drafting, DraftNames
 from paddock.models.families.base.hyper_connections import HyperConnections
 from paddock.models.families.base.rope_settings import Theta
 from paddock.models.families.deepseek.v3 import Rank
@@ -32,7 +33,7 @@ class _Rates(Schema):
     heavily_compressed_attention: Width = 128
 
 
-class DeepseekV4(HyperConnections):
+class DeepseekV4(HyperConnections, Drafting):
     embedding_name = "embed"
     # As transformers saves it.
     renamed: ClassVar = {
@@ -40,6 +41,8 @@ class DeepseekV4(HyperConnections):
         "hc_head.hc_": "hc_head_",
         ".attn.norm.": ".attn.kv_norm.",
     }
+    draft_names = DraftNames.within("mtp.0", "norm", "e_proj", "h_proj")
+    draft_settings: ClassVar = {"mlp_layer_types": None, "num_hash_layers": 0}
 
     intermediate_size: Any = None
     num_nextn_predict_layers: Index = 1
@@ -78,6 +81,9 @@ class DeepseekV4(HyperConnections):
     def last_norm(self, model: Scope, hidden: Node) -> Node:
         shares = self.stream_shares(model, "hc_head_", hidden, self.hc_mult)
         return super().last_norm(model, self.gather_streams(shares, hidden))
+
+    def draft_norm(self, model: Scope, names: DraftNames, hidden: Node) -> Node:
+        return self.last_norm(model / names.layer, hidden)
 
     def network_weights(self, scope: Scope, hidden: int, size: int) -> Sequence[Weight]:
         gate, up = (scope.matrix(name, size, hidden) for name in ("w1", "w3"))
@@ -186,6 +192,8 @@ class DeepseekV4(HyperConnections):
         return layers.rotary(rows, op)
 
     def _kind(self, index: int) -> str:
+        if index == self.num_hidden_layers:  # the draft head
+            return SLIDING
         if self.layer_types is not None:
             return self.listed("layer_types", index, _BY_RATIO.values())
         if self.compress_ratios is None:

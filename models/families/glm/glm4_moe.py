@@ -4,6 +4,7 @@ from paddock.models.families.base import sigmoid_experts
 from paddock.models.families.base.decoder import (
     Heads,
 )
+from paddock.models.families.base.draft_head import Drafting
 from paddock.models.families.base.gguf_names import GgufConfig, GgufNames, GgufShapes
 from paddock.models.families.base.rope_settings import Share
 from paddock.models.families.base.sigmoid_experts import SigmoidExperts
@@ -14,9 +15,10 @@ from paddock.models.graph.layers import Scope
 from paddock.models.graph.weights import Weight
 
 
-class Glm4Moe(SigmoidExperts):
+class Glm4Moe(SigmoidExperts, Drafting):
     gguf = GgufNames("glm4moe", sigmoid_experts.GGUF_SETTINGS, sigmoid_experts.GGUF_TENSORS)
     norms_heads = turns_part_of_heads = True
+    draft_settings = sigmoid_experts.ALL_SPARSE
 
     num_key_value_heads: Heads | None = 8
     num_nextn_predict_layers: Index = 1

@@ -17,6 +17,8 @@ from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Node
 from paddock.models.graph.layers import Scope, apply, linear, pointwise, rms_norm, side_by_side
 
+_DENSE_LAYERS = 3
+
 
 class _Linear(Schema):
     head_dim: Count = 0
@@ -51,6 +53,12 @@ class Glm5Next(GlmMoeDsa, HyperConnections):
         hidden = self.connect(scope, "hc_attn_", hidden, mix)
         return self.connect(scope, "hc_ffn_", hidden, feed_forward)
 
+    def draft_layer(self, scope: Scope, index: int, hidden: Node) -> Node:
+        """It has one residual stream, sparse attention and experts."""
+        hidden = super().mix(scope, index, self.norm(scope / "input_layernorm", hidden), hidden)
+        normed = self.norm(scope / "post_attention_layernorm", hidden)
+        return self.feed_forward(scope, max(index, _DENSE_LAYERS), normed, hidden)
+
     def last_norm(self, model: Scope, hidden: Node) -> Node:
         return super().last_norm(model, layers.mean_of_streams(hidden, self.hc_mult))
 
@@ -65,7 +73,7 @@ class Glm5Next(GlmMoeDsa, HyperConnections):
         return linear(mixed, scope.matrix("o_proj", rows.width, mixed.width), residual=residual)
 
     def is_sparse(self, index: int) -> bool:
-        return index >= 3 if self.mlp_layer_types is None else super().is_sparse(index)
+        return index >= _DENSE_LAYERS if self.mlp_layer_types is None else super().is_sparse(index)
 
     def norm_latent(self, scope: Scope, rows: Node, size: int) -> Node:
         return rms_norm(rows, scope.vector("weight", size), epsilon=self.rms_norm_eps)

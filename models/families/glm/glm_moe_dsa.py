@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from paddock.models.families.base.gguf_names import YARN_SETTINGS, GgufConfig, GgufNames, GgufShapes
+from paddock.models.families.base.sigmoid_experts import ALL_SPARSE
 from paddock.models.families.deepseek import v3, v32
 from paddock.models.files.schema import Count, Index, Positive
 from paddock.models.graph import ops
@@ -17,6 +18,11 @@ class GlmMoeDsa(v32.DeepseekV32):
         v32.GGUF_TENSORS,
         rope=YARN_SETTINGS,
     )
+    draft_settings = ALL_SPARSE | {
+        "indexer_types": None,
+        "index_topk_pattern": None,
+        "index_topk_freq": 1,
+    }
 
     rms_norm_eps: Positive = 1e-5
     n_group: Count = 1

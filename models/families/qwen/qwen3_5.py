@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from paddock.models.families.base.decoder import Heads, parts_of_heads
+from paddock.models.families.base.draft_head import Drafting, DraftNames
 from paddock.models.families.base.gguf_names import EXPERT_NAMES, GgufNames, shared_expert_names
 from paddock.models.families.base.mamba import decay_rates
 from paddock.models.families.base.rope_settings import Share
@@ -47,10 +48,22 @@ MIXTURE_TENSORS = (
 )
 
 
-class Qwen3_5(QwenVision):
+class Qwen3_5(QwenVision, Drafting):
     usual_sections = 11, 11, 10
     gguf: ClassVar[GgufNames | None] = GgufNames("qwen35", SETTINGS, TENSORS)
     norms_heads = turns_part_of_heads = True
+    draft_names = DraftNames(
+        "mtp.layers.0",
+        "mtp.pre_fc_norm_embedding",
+        "mtp.pre_fc_norm_hidden",
+        ("mtp.fc",),
+        "mtp.norm",
+    )
+    draft_settings: ClassVar = {
+        "layer_types": None,
+        "recurrent_layers": (),
+        "full_attention_interval": 1,
+    }
 
     num_key_value_heads: Heads | None = 4
     head_dim: Count | None = 256

@@ -27,6 +27,7 @@ _TENSORS = (
 class Qwen3Next(Qwen3_5, SharedExpert):
     gguf = GgufNames("qwen3next", SETTINGS, _TENSORS)
     projector = None
+    outer_keys = outer_tensors = ()
 
     num_key_value_heads: Heads | None = 2
     norm_topk_prob: bool = True

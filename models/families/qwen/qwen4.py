@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from paddock.models.families.base.decoder import FULL, Heads, Width
+from paddock.models.families.base.draft_head import DraftNames
 from paddock.models.families.base.rope_settings import Share
 from paddock.models.families.deepseek.v32 import IndexHeads
 from paddock.models.families.qwen.qwen3_5 import Qwen3_5, SharedExpert
@@ -27,6 +28,9 @@ class Qwen4(Qwen3_5):
     gguf = None
     outer_keys = outer_tensors = ()
     norm_name = "hyper_connection_mixer.hc_norm"
+    draft_names = Qwen3_5.draft_names._replace(
+        joining=("mtp.fc_embedding", "mtp.fc_hidden"), last_norm="mtp"
+    )
 
     num_key_value_heads: Heads | None = 2
     partial_rotary_factor: Share | None = None
@@ -58,6 +62,14 @@ class Qwen4(Qwen3_5):
 
     def last_norm(self, model: Scope, hidden: Node) -> Node:
         return self._read_streams(model / "hyper_connection_mixer", hidden)[1]
+
+    def draft_norm(self, model: Scope, names: DraftNames, hidden: Node) -> Node:
+        return self.last_norm(model / names.last_norm, hidden)
+
+    def norm_streams(self, scope: Scope, streams: Node) -> Node:
+        """Each has gains of its own."""
+        gains = self.gains(scope, streams.width)
+        return apply(ops.Norm((gains,), self.rms_norm_eps, self.hidden_size), streams)
 
     def is_recurrent(self, index: int) -> bool:
         if self.layer_types is None:
@@ -97,8 +109,7 @@ class Qwen4(Qwen3_5):
 
     def _read_streams(self, scope: Scope, streams: Node) -> tuple[Node, Node]:
         """Each of them normed, and their gated mean."""
-        gains, rank = self.gains(scope / "hc_norm", streams.width), self.hc_lowrank
-        normed = apply(ops.Norm((gains,), self.rms_norm_eps, self.hidden_size), streams)
+        normed, rank = self.norm_streams(scope / "hc_norm", streams), self.hc_lowrank
         narrow = self._per_stream(
             linear(normed, scope.matrix("input_mix_weight_down", rank, normed.width))
         )

@@ -1,9 +1,12 @@
 """Gives a GGUF file's tensors the names and shapes that a graph asks for."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from paddock.contract.errors import PaddockError
+from paddock.models.families.base import draft_head
 from paddock.models.files.gguf.header import Header
 from paddock.models.files.gguf.settings import ROPE_TENSORS
 from paddock.models.files.stored import FLOAT_FORMATS, GGUF, StoredTensor
@@ -35,7 +38,7 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
     """A tensor that the graph does not name is refused: the model would be wrong without it."""
     config, entries = model.config, {}
     assert config.gguf is not None
-    names = _IN_LAYERS | dict(config.gguf.tensors)
+    names = _IN_LAYERS | draft_head.GGUF_TENSORS | dict(config.gguf.tensors)
     outside = {
         "token_embd.weight": f"model.{config.embedding_name}.weight",
         "output_norm.weight": f"model.{config.norm_name}.weight",
@@ -43,8 +46,21 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
         "cls.output.weight": "score.weight",
         **config.gguf.outside,
     }
+    is_interleaved = config.gguf.interleaves_heads
     blocks = header.values[f"{header.values['general.architecture']}.block_count"]
-    weights = {weight.name: weight for weight in model.graph.find(Weight)}
+    weights = {weight.name: weight for weight in (model.drafting_graph or model.graph).find(Weight)}
+
+    def place(name: str, tensor: StoredTensor, match: re.Match[str]) -> None:
+        index = int(match[1])
+        inner = names.get(match[2]) or [one + match[4] for one in names.get(match[3], ())]
+        found = (weights.get(f"model.layers.{index}.{one}") for one in inner)
+        if not (wanted := list(filter(None, found))):
+            raise header.error(f"the tensor {name!r} is not supported")
+        for ours, part in _split(header, name, tensor, wanted):
+            if is_interleaved and ours.endswith(_TURNED):
+                part = _unweave(header, name, part, config.head_shape(index)[1])
+            entries[ours] = part
+
     for name, tensor in _with_factors(header).items():
         if (kind := tensor.format.removeprefix(GGUF)) not in FLOAT_FORMATS + QUANTIZED_TYPES:
             raise header.error(f"{name!r} is of the type {kind.upper()}, which is not supported")
@@ -53,16 +69,12 @@ def arrange(header: Header, model: Model) -> dict[str, StoredTensor]:
         elif not (match := _LAYER_TENSOR.fullmatch(name)):
             if name not in ROPE_TENSORS:
                 raise header.error(f"the tensor {name!r} is not supported")
-        elif (index := int(match[1])) < config.num_hidden_layers:
-            inner = names.get(match[2]) or [one + match[4] for one in names.get(match[3], ())]
-            found = (weights.get(f"model.layers.{index}.{one}") for one in inner)
-            if not (wanted := list(filter(None, found))):
-                raise header.error(f"the tensor {name!r} is not supported")
-            for ours, part in _split(header, name, tensor, wanted):
-                if config.gguf.interleaves_heads and ours.endswith(_TURNED):
-                    part = _unweave(header, name, part, config.head_shape(index)[1])
-                entries[ours] = part
-        elif index >= blocks:  # else a draft layer
+        elif int(match[1]) < config.num_hidden_layers:
+            place(name, tensor, match)
+        elif int(match[1]) < blocks:  # a draft layer, which also has copies of the vocabulary's
+            with contextlib.suppress(PaddockError):
+                place(name, tensor, match)
+        else:
             raise header.error(f"it has {name!r}, but only {config.num_hidden_layers} layers")
     return entries
 

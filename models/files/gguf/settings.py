@@ -108,6 +108,7 @@ def make_config(header: Header) -> dict[str, Any]:
         "architectures": [family_of(model_type).__name__ + kind],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": shape.block_count - shape.nextn_predict_layers,
+        "num_nextn_predict_layers": shape.nextn_predict_layers,
         "head_dim": head,
         "num_key_value_heads": config.get("num_key_value_heads"),  # none is one for each head
         "rope_theta": 10000,

@@ -1,7 +1,7 @@
 """Puts a small random model of each family through llama.cpp's own converter, and keeps the file
 beside float32 transformers' log-probabilities. It needs benchmarks/install-peers.
 
-    python tests/models/converted/record.py [FAMILY | seeing/FAMILY]...
+    python tests/models/converted/record.py [FAMILY | seeing/FAMILY | drafting/FAMILY]...
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path += [str(HERE.parents[1] / "support"), str(HERE.parents[2] / "benchmarks")]
 
+from draft_heads import head_logits, save_with_head  # noqa: E402
 from filled_prompts import image_prompt  # noqa: E402
 from peer_files import PEERS  # noqa: E402
 from seeing_families import save_seeing_family, seen_logprobs  # noqa: E402
@@ -57,6 +58,10 @@ FAMILIES = {
     "gemma4-edge": {"head_dim": 8, "global_head_dim": 16},
     "gemma4-moe": {"head_dim": 8, "global_head_dim": 16},
 }
+DRAFTING = {
+    **{family: FAMILIES[family] for family in ("deepseek-v3.2", "glm4-moe", "nemotron-3")},
+    "qwen3.5-moe": FAMILIES["qwen3-next"],
+}
 SEEING = {
     "qwen3-vl": {},
     "qwen3-vl-moe": {},
@@ -75,13 +80,14 @@ conversion.load_all_models()
 for kind in conversion.base.ModelBase._model_classes[conversion.base.ModelType.TEXT].values():
     kind.set_vocab = conversion.base.TextModel._set_vocab_gpt2
 for folder, file in zip(sys.argv[1::2], sys.argv[2::2]):
-    options = ["--mmproj"] if "mmproj" in file else ["--no-mtp"] * ("next" in file or "3.5" in file)
+    lacks_head = ("next" in file or "3.5" in file) and "drafting" not in file
+    options = ["--mmproj"] if "mmproj" in file else ["--no-mtp"] * lacks_head
     sys.argv = ["", folder, "--outfile", file, "--outtype", "f16", *options]
     convert_hf_to_gguf.main()
 """
 
 
-def as_published(stored):
+def as_published(stored, heads=0):
     """The converter knows configs as their makers wrote them."""
     names = {"linear_attention": "mamba", "full_attention": "attention"}
     if stored["model_type"] == "granitemoehybrid":
@@ -95,7 +101,7 @@ def as_published(stored):
         stored["num_hidden_layers"] = len(listed)
         if "moe" not in listed:
             stored = {key: value for key, value in stored.items() if "expert" not in key}
-    return stored | {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0}
+    return stored | {"num_nextn_predict_layers": heads, "mtp_num_hidden_layers": heads}
 
 
 def record_text(folder, family):
@@ -117,18 +123,28 @@ def record_seeing(folder, family):
     return scores, [own / "model.gguf", own / "mmproj.gguf"]
 
 
+def record_drafting(folder, family):
+    save_with_head(folder, family, **NARROW | DRAFTING[family])
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (HERE / "drafting").mkdir(exist_ok=True)
+    return head_logits(folder, family, TOKENS)[-1, :SCORED], [HERE / f"drafting/{family}.gguf"]
+
+
 def main():
+    kinds = {"": record_text, "seeing": record_seeing, "drafting": record_drafting}
+    names = [*FAMILIES, *map("seeing/{}".format, SEEING), *map("drafting/{}".format, DRAFTING)]
     file, jobs = HERE / "expected.json", []
     expected = json.loads(file.read_text()) if file.exists() else {"tokens": TOKENS}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or [*FAMILIES, *(f"seeing/{family}" for family in SEEING)]:
+        for name in sys.argv[1:] or names:
             (folder := Path(scratch, name)).mkdir(parents=True)
-            scores, files = (record_seeing if "/" in name else record_text)(folder, folder.name)
+            scores, files = kinds[kind := name.rpartition("/")[0]](folder, folder.name)
             expected[name] = [round(score, 5) for score in scores.tolist()]
             config = folder / "config.json"
             stored = json.loads(config.read_text())
-            stored |= {"text_config": as_published(stored["text_config"])} if "/" in name else {}
-            config.write_text(json.dumps(as_published(stored)))
+            if kind == "seeing":
+                stored["text_config"] = as_published(stored["text_config"])
+            config.write_text(json.dumps(as_published(stored, int(kind == "drafting"))))
             jobs += [path for one in files for path in (folder, one)]
         command = [PEERS / "venv/bin/python", "-c", CONVERT, *jobs]
         subprocess.run(command, cwd=PEERS / "llama.cpp", check=True)

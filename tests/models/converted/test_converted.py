@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engines import make_engine, prompt_logprobs
+from engines import make_engine, make_request, prompt_logprobs
 from filled_prompts import answer, image_prompt
 from tiny_vision import noise
 
@@ -23,9 +23,18 @@ def test_it_follows_transformers(family):
     assert np.abs(np.subtract(ours, EXPECTED[family])).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", [name for name in EXPECTED if "/" in name])
+@pytest.mark.parametrize("family", [name for name in EXPECTED if "seeing/" in name])
 def test_it_sees_with_the_mmproj_file_beside_it(family):
     prompt = image_prompt(file := HERE / family / "model.gguf", QUESTION, [PICTURE])
     [outcome], _ = answer(make_engine(file, **EXACT), [prompt], 0, prompt_logprobs=0)
     ours = [score.logprob for score in outcome.prompt_scores[-SCORED:]]
     assert np.abs(np.subtract(ours, EXPECTED[family])).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", [name for name in EXPECTED if "drafting/" in name])
+def test_its_draft_head_follows_transformers(family):
+    engine = make_engine(HERE / f"{family}.gguf", draft_head=True, **EXACT)
+    engine.add(make_request(1, TOKENS, 1))
+    engine.step()
+    [logits], _ = engine.backend.guesses([len(TOKENS) - 2])
+    assert np.abs(logits[:SCORED] - EXPECTED[family]).max() < 1e-3

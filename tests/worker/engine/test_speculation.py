@@ -94,7 +94,7 @@ def crowds(draw):
     return crowd
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3.5", "gemma4-edge"])
+@pytest.mark.parametrize("family", ["phi3", "qwen3.5", "gemma4-edge"])
 def test_drafts_change_nothing(clock, saved, family):
     saved_steps = {"lookup": 0, "model": 0}
 

@@ -62,6 +62,7 @@ class TorchBackend:
             for stage in graph.stages
         }
         self._results: list[Tensor] = []
+        self._head_results: list[Tensor] = []
 
     def forward(
         self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
@@ -71,10 +72,24 @@ class TorchBackend:
 
     def logits(self, rows: Sequence[int]) -> Floats:
         assert self.graph.logits is not None
-        return self._finish(self.graph.logits, rows)
+        return self._finish(self.graph.logits, self._results, rows)[0]
 
     def features(self, rows: Sequence[int]) -> Floats:
-        return self._finish(self.graph.features, rows)
+        return self._finish(self.graph.features, self._results, rows)[0]
+
+    def handed_on(self) -> Floats:
+        return self._results[0].cpu().numpy()
+
+    def forward_head(
+        self, tokens: Sequence[int], segments: Sequence[Segment], rows: Floats
+    ) -> None:
+        assert self.graph.head is not None
+        self.batch = Batch(tokens, segments, [Given(0, rows)], self.store.spec, self.device)
+        self._head_results = self.run(self.graph.head.body, [])
+
+    def guesses(self, rows: Sequence[int]) -> list[Floats]:
+        assert self.graph.head is not None
+        return self._finish(self.graph.head.guesses, self._head_results, rows)
 
     def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
         results = self.run(stage, list(map(self._constants.of, inputs)))
@@ -98,9 +113,9 @@ class TorchBackend:
             self._progress += 1
         return [held[owners[result]] for result in stage.results]
 
-    def _finish(self, stage: Stage, rows: Sequence[int]) -> Floats:
+    def _finish(self, stage: Stage, carried: list[Tensor], rows: Sequence[int]) -> list[Floats]:
         chosen = torch.tensor(list(rows)).to(self.device)
-        return self.run(stage, [result[chosen] for result in self._results])[0].cpu().numpy()
+        return [one.cpu().numpy() for one in self.run(stage, [one[chosen] for one in carried])]
 
     def _lower(self, op: ops.Op, width: int) -> Layer:
         match op:

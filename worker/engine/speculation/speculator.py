@@ -7,7 +7,7 @@ from operator import mul
 from paddock.contract.engine_config import EngineConfig
 from paddock.models.checkpoint import Checkpoint
 from paddock.worker.engine.sequence import Generation
-from paddock.worker.engine.speculation.draft_model import DraftModel
+from paddock.worker.engine.speculation.drafter import Drafter
 from paddock.worker.engine.speculation.estimates import Experts, Guess, Odds, StepTime
 from paddock.worker.engine.speculation.lookup import FIRST_CHANCES, Lookup
 
@@ -26,14 +26,14 @@ _HORIZON = 256
 
 class Speculator:
     def __init__(
-        self, config: EngineConfig, model: DraftModel | None, served: Checkpoint, rewinds: bool
+        self, config: EngineConfig, model: Drafter | None, served: Checkpoint, rewinds: bool
     ) -> None:
         """Unless the cache `rewinds`, a draft that fails part-way is computed a second time."""
         self.model = model
         self.step_time = StepTime(Experts.of(served.graph))
         self._most = config.max_draft_tokens
         self._vocab_size = served.config.vocab_size
-        self._margin = _MARGIN * (1 if rewinds else 2)
+        self._rewinds = rewinds
         self._lookup_odds = Odds(FIRST_CHANCES) if config.prompt_lookup else None
         self._lookups: dict[Generation, Lookup] = {}
         self._saved_seconds = self._allowed_seconds = 0.0
@@ -97,7 +97,7 @@ class Speculator:
 
     def _can_pay(self, rows: int) -> bool:
         """Whether even sure guesses would. If not, as in a full batch, no text is searched."""
-        worth, unchanged = self._token_time() / self._margin, self.step_time(rows)
+        worth, unchanged = self._token_time() / _MARGIN, self.step_time(rows)
         counts = range(1, self._most + 1)
         return any(self.step_time(rows + count) - unchanged < count * worth for count in counts)
 
@@ -124,9 +124,14 @@ class Speculator:
         step_time, tokens = self.step_time, float(self._streams)
         plain, unchanged = step_time(self._streams), step_time(rows)
         best_count, best_rate = 0, tokens / plain
-        for count, (reach, _, _) in enumerate(candidates[:room], 1):
+        drafting = set[Generation]()
+        for count, (reach, sequence, _) in enumerate(candidates[:room], 1):
             tokens += reach
-            rate = tokens / (plain + self._margin * max(0, step_time(rows + count) - unchanged))
+            drafting.add(sequence)
+            added = max(0, step_time(rows + count) - unchanged)
+            if not self._rewinds:  # each further guess may cost the one before it a second row
+                added *= 2 - len(drafting) / count
+            rate = tokens / (plain + _MARGIN * added)
             if rate > best_rate:
                 best_count, best_rate = count, rate
         for _, sequence, token in candidates[:best_count]:
@@ -135,7 +140,7 @@ class Speculator:
         return drafts
 
     def _ask(
-        self, model: DraftModel, limits: dict[Generation, int], rows: int
+        self, model: Drafter, limits: dict[Generation, int], rows: int
     ) -> dict[Generation, list[Guess]]:
         wanted = self._worth_reading(model, limits, rows)
         if not wanted:
@@ -162,17 +167,15 @@ class Speculator:
         return {sequence: own for sequence, own in guesses.items() if own}
 
     def _worth_reading(
-        self, model: DraftModel, limits: dict[Generation, int], rows: int
+        self, model: Drafter, limits: dict[Generation, int], rows: int
     ) -> dict[Generation, int]:
         """The sequences whose remaining tokens would repay the draft model's catching up."""
-        # It cannot read what stands in place of tokens.
-        limits = {one: most for one, most in limits.items() if most > 0 and not one.inserts}
+        limits = {sequence: most for sequence, most in limits.items() if most > 0}
         if not limits:
             return {}
         step_time, count, token_time = self.step_time, len(limits), self._token_time()
         added = step_time(rows + count) - step_time(rows) + model.relative_time * step_time(count)
-        cost = self._margin * added / count
-        row_time = model.relative_size * step_time(model.token_budget) / model.token_budget
+        cost = _MARGIN * added / count
         left = {one: min(_HORIZON, one.max_length - len(one.tokens)) for one in limits}
         to_come = _ALLOWANCE * token_time * sum(left.values())
         funds = self._saved_seconds + self._allowed_seconds + to_come
@@ -180,7 +183,7 @@ class Speculator:
         for sequence, most in limits.items():
             chance = model.chance(sequence)
             gain = (chance * token_time - cost) * left[sequence] / (1 + chance)
-            if gain > 0 and (reading := (model.lag(sequence) - 1) * row_time) < min(gain, funds):
+            if gain > 0 and (reading := model.reading_time(sequence, step_time)) < min(gain, funds):
                 wanted[sequence] = most
                 funds -= reading
         return wanted
