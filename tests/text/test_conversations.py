@@ -189,6 +189,13 @@ def test_a_result_stands_in_the_tags_that_the_model_knows(tiny_model, source, ta
     assert decode(tokenizer.vocabulary, tokens) == f"<{tag}>\nRain\n</{tag}>"
 
 
+def test_so_does_one_that_the_template_would_pass_off_as_the_users_words(tiny_model):
+    source = "{# <tool_response> #}{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = Tokenizer(tiny_model, ChatOptions({"default": source}))
+    tokens = tokenizer.encode_chat(Conversation([make_message("tool", "Rain")]))
+    assert decode(tokenizer.vocabulary, tokens) == "<tool_response>\nRain\n</tool_response>"
+
+
 def test_past_thinking_goes_by_the_templates_own_name_for_it():
     messages, _ = conversation("uau")
     messages[1]["reasoning_content"] = "Hm."

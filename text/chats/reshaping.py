@@ -51,6 +51,10 @@ class Reshaper:
             del self._ways[0]
         # A model that never saw a tool's turn gets its results from the user.
         self._with_spelling = (spell[0], results_as_user) if spell else None
+        # SmolLM3 writes a result as if the user had said it, and leaves its tags to the caller.
+        as_tool, as_user = (renderer.attempt(_probe(one), []) for one in ("uat", "uau"))
+        is_bare = as_tool and as_tool == as_user and result == steps.KNOWN_RESULT
+        self._always = [results_as_user] if is_bare else []
         self._whole_shapes = set[object]()
         needed = {
             step
@@ -65,6 +69,13 @@ class Reshaper:
         self, turns: Turns, has_tools: bool, variables: Mapping[str, Any]
     ) -> list[Step] | None:
         """None if nothing will do."""
+        first = _those_that_change(self._always, turns)
+        rest = self._fewest_steps(apply(first, turns), has_tools, variables)
+        return None if rest is None else first + rest
+
+    def _fewest_steps(
+        self, turns: Turns, has_tools: bool, variables: Mapping[str, Any]
+    ) -> list[Step] | None:
         shape = _shape(turns, has_tools, variables)
         if shape in self._whole_shapes or not self._renderer.shows_text:
             return []
