@@ -52,6 +52,7 @@ struct LinearTask {
   // the tiles of all the tasks that use them. Null where one tile streams through its panels.
   const std::byte* next = nullptr;
   int tiles_before = 0, tiles_in_all = 1;
+  bool fetches_to_l1 = false;  // or else to the L2 cache
 };
 
 struct LinearKernel {

@@ -151,6 +151,18 @@ InstructionSet enable_instruction_set(const std::string& name, const Sets& offer
   throw std::runtime_error(warnings.back());
 }
 
+// Zen 5 gains 5 to 12% with integer weights. It has not been tried on other CPUs with AVX-512.
+bool prefers_fetching_to_l1() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 0x1A;
+  const unsigned signature = Features(1).eax;
+  return Features(0).ebx == signature_AMD_ebx &&
+         (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) >= kZen5;
+#else
+  return false;
+#endif
+}
+
 std::string check_instruction_set(const std::string& name) {
   return try_out(find(name, usable_instruction_sets()));
 }

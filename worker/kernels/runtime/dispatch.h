@@ -24,6 +24,9 @@ InstructionSet enable_instruction_set(
     const std::string& name,
     const std::vector<InstructionSet>& offered = usable_instruction_sets());
 
+// Whether weights stream faster if they are prefetched into the L1 cache than into the L2.
+bool prefers_fetching_to_l1();
+
 // Why one of those cannot be used. Empty if it can.
 std::string check_instruction_set(const std::string& name);
 

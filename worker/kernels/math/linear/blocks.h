@@ -20,13 +20,12 @@ struct BlockTile {
   uintptr_t ahead;
   size_t ahead_step, ahead_stride;
   int lines_ahead;
+  bool to_l1;
 
   template <int kWidth>
   PADDOCK_INLINE void prefetch() {
     PADDOCK_KEEP_LOOP for (int line = 0; line < lines_ahead; ++line, ahead += ahead_step) {
-      PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + v * ahead_stride), 0, 2);
-      }
+      fetch_panels(ahead, ahead_stride, kWidth, to_l1);
     }
   }
 
@@ -87,6 +86,7 @@ void multiply_blocks(const LinearTask& task) {
     tile.input_stride = task.input_stride;
     tile.value_stride = unpacks ? sizeof(UnpackedBlock) : task.panel_stride;
     tile.scales = unpacked;
+    tile.to_l1 = task.fetches_to_l1;
     tile.ahead_stride = task.panel_stride;
     tile.lines_ahead = divide_up(block_bytes, kCacheLine * kBlockGroups * tiles);
     tile.ahead_step = divide_up(block_bytes, tile.lines_ahead * kBlockGroups * tiles);

@@ -18,6 +18,18 @@ constexpr bool kFewRegisters = kAccumulators * kRegs <= 12;
 // On Zen 3, twice as far is up to 7% slower.
 constexpr int kLookAhead = 2048;
 
+// No CPU with few registers wants the L1 cache, so their kernels do not ask.
+PADDOCK_INLINE void fetch_panels(uintptr_t line, size_t stride, int panels, bool to_l1) {
+  const auto at = PADDOCK_LAMBDA(int v) {
+    return reinterpret_cast<const void*>(line + v * stride);
+  };
+  if (!kFewRegisters && to_l1) {
+    PADDOCK_UNROLL for (int v = 0; v < panels; ++v) __builtin_prefetch(at(v), 0, 3);
+  } else {
+    PADDOCK_UNROLL for (int v = 0; v < panels; ++v) __builtin_prefetch(at(v), 0, 2);
+  }
+}
+
 struct Tile {
   const std::byte* input;
   size_t input_stride;
@@ -28,14 +40,13 @@ struct Tile {
   bool resumes;  // from the sums that are there
   uintptr_t ahead;
   size_t ahead_step;
+  bool to_l1;
 
   // Call it for each kBytes that are read from each of kWidth panels.
   template <int kWidth, int kBytes>
   PADDOCK_INLINE void prefetch() {
     PADDOCK_UNROLL for (int line = 0; line < kBytes / kCacheLine; ++line, ahead += ahead_step) {
-      PADDOCK_UNROLL for (int v = 0; v < kWidth; ++v) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + v * panel_stride), 0, 2);
-      }
+      fetch_panels(ahead, panel_stride, kWidth, to_l1);
       asm("" : "+r"(ahead));  // or each address would be kept in a register of its own
     }
   }
@@ -104,7 +115,8 @@ PADDOCK_INLINE void multiply_tiles(const LinearTask& task, Product& product) {
                            .sums = sums,
                            .resumes = !task.is_first,
                            .ahead = ahead,
-                           .ahead_step = size_t{1} * divide_up(kCacheLine, task.tiles_in_all)});
+                           .ahead_step = size_t{1} * divide_up(kCacheLine, task.tiles_in_all),
+                           .to_l1 = task.fetches_to_l1});
     for (int r = 0; task.is_last && r < rows; ++r) finish_row(task, sums + r * kSlab, row + r);
     row += rows;
   }

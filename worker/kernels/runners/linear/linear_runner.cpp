@@ -7,6 +7,7 @@ namespace {
 
 // A band of weights and a band of the input share the L2 cache.
 const size_t kBandBytes = kL2Bytes / 2;
+const bool kFetchesToL1 = prefers_fetching_to_l1();
 // So many panels share each read of the input.
 constexpr int kBandPanels = 2 * kStreams;
 // This bounds the sums that a thread carries, to 1 MB.
@@ -30,6 +31,7 @@ class PieceRunner {
         after_(after) {
     task_.layout = &weights.layout;
     task_.reader = &reader;
+    task_.fetches_to_l1 = kFetchesToL1;
     task_.panel_stride = shard_.panel_stride();
     task_.gated = weights.gated;
     task_.activation = operands.activation;
