@@ -63,10 +63,13 @@ class Generate:
 
 @dataclass(frozen=True)
 class Pool:
-    """The last token's final hidden state, the mean of all, or some of the last token's logits."""
+    """The first or the last token's final hidden state, or the mean of all. Or some logits: of the
+    last token, or in an encoder of the first.
+    """
 
-    kind: Literal["last", "mean", "logits"]
+    kind: Literal["cls", "last", "mean", "logits"]
     outputs: Sequence[int] = ()
+    second_text: int = 0  # where that of a pair starts, if the tokenizer gives it another type
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class RequestSettings:
     reasoning_parser: _ReasoningParser = setting(
         "auto", "The form of thinking; auto goes by the template."
     )
-    pooling: Literal["auto", "last", "mean", "yes-no"] = setting(
+    pooling: Literal["auto", "cls", "last", "mean", "yes-no"] = setting(
         "auto", "How to embed, or with yes-no rerank; auto is the checkpoint's own."
     )
     allow_embedding_token_ids: bool = setting(False, "Let /v1/embeddings take token ids as input.")

@@ -68,6 +68,8 @@ class Footprint:
             )
         if config.weights == "auto":
             config = replace(config, weights=served.stored_format)
+        if is_bidirectional := served.graph.is_bidirectional:
+            config = replace(config, enable_prefix_caching=False)
         self.config, self.context = config, config.max_model_len or served.context_length
         formats = [config.weights, *(config.draft_weights(one.stored_format) for one in models[1:])]
         graphs = [
@@ -75,7 +77,8 @@ class Footprint:
             for one, form in zip(models, formats, strict=True)
         ]
         self._graph, self.sizes = graphs[0], list(map(measure, graphs))
-        self._picture_tokens = self._graph.picture_tokens
+        # What cannot be cut into chunks.
+        self._at_once = self.context if is_bidirectional else self._graph.picture_tokens
         self.specs = [CacheSpec.of(one, config.kv_format, config.block_size) for one in graphs]
         # The encoder's results are kept for as many tokens as the cache holds.
         rows = self._image_row_bytes * config.block_size
@@ -87,7 +90,7 @@ class Footprint:
         return 4 * sum(node.width for node in encoder.connector.results) if encoder else 0
 
     def _budget(self, threads: int) -> int:
-        return max(token_budget(self.config, threads), self._picture_tokens)
+        return max(token_budget(self.config, threads), self._at_once)
 
     def kv_bytes(self, tokens: int, threads: int = _MOST_BUDGET) -> int:
         """For one sequence."""

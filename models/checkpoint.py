@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from paddock.models.families.base.vision import PREPROCESSOR_FILES
@@ -11,7 +12,7 @@ from paddock.models.files.held import HeldFile, HeldPath
 from paddock.models.files.quantized.parts import join_parts
 from paddock.models.files.tensors import TensorIndex, language_model
 from paddock.models.model import Model
-from paddock.models.pooling import Pooling, read_pooling
+from paddock.models.pooling import Pooling, read_pooling, read_text_limit
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,14 @@ class Checkpoint(Model):
     def hash_on(self, cpus: Collection[int]) -> str:
         """The same, on these CPUs and not the caller's."""
         return self.content.digest(cpus)
+
+    @cached_property
+    def context_length(self) -> int:
+        """An encoder may have been trained on shorter texts than it has positions for."""
+        most = super().context_length
+        return (
+            min(most, read_text_limit(self.folder) or most) if self.graph.is_bidirectional else most
+        )
 
     @property
     def pooling(self) -> Pooling | None:

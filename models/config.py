@@ -9,7 +9,14 @@ from paddock.models.families.base.decoder import Decoder
 from paddock.models.files.schema import Count, Schema, blaming
 
 _CLASSIFIER = "ForSequenceClassification"
-_HEADS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel", _CLASSIFIER)
+_HEADS = (
+    "ForCausalLM",
+    "ForConditionalGeneration",
+    "Model",
+    "TextModel",
+    "ForMaskedLM",
+    _CLASSIFIER,
+)
 
 
 class Outer(Schema):

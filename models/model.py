@@ -86,7 +86,7 @@ class Model:
         """Qwen's instructions add YaRN, and leave the length as it was."""
         ropes = [rope for rope in self.graph.find(ops.Rope) if rope.kind == "yarn"]
         stretched = [min(int(rope.factor * rope.original_context), 2**31 - 1) for rope in ropes]
-        return max([self.config.max_position_embeddings, *stretched])
+        return max([self.config.positions, *stretched])
 
     @cached_property
     def short_context(self) -> int:

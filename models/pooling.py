@@ -4,29 +4,33 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from paddock.contract.errors import PaddockError
 from paddock.models.files.held import AnyPath
-from paddock.models.files.schema import Index, Schema
+from paddock.models.files.schema import Count, Index, Schema
 from paddock.models.files.small_files import read_json, read_json_value
 
 MODULES_FILE = "modules.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
 INPUTS_FILE = "sentence_bert_config.json"
-_OLD_MODES = {"pooling_mode_lasttoken": "lasttoken", "pooling_mode_mean_tokens": "mean"}
+_OLD_MODES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+    "pooling_mode_mean_tokens": "mean",
+}
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """An embedding is the last or the mean hidden state.
+    """An embedding is the first, the last or the mean hidden state.
 
     A score is the logit of the first of `outputs`, less that of the second if there is one.
     """
 
-    kind: Literal["last", "mean", "logits"]
+    kind: Literal["cls", "last", "mean", "logits"]
     normalize: bool = False
     outputs: tuple[int, ...] = ()
 
@@ -50,6 +54,11 @@ class _Inputs(Schema):
     modality_config: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     processing_kwargs: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     do_lower_case: bool = False
+    max_seq_length: Count | None = None
+
+
+class _TokenizerLimit(Schema):
+    model_max_length: Annotated[float, Field(ge=1)] | None = None  # 1e30 stands for none
 
 
 def read_pooling(folder: AnyPath, labels: int) -> Pooling | None:
@@ -76,6 +85,14 @@ def read_pooling(folder: AnyPath, labels: int) -> Pooling | None:
     if labels and pooling is None:
         return Pooling("logits", outputs=tuple(reversed(range(labels))))
     return pooling
+
+
+def read_text_limit(folder: AnyPath) -> int | None:
+    """In tokens. Newer versions of sentence-transformers keep it with the tokenizer."""
+    if own := _Inputs.read(folder / INPUTS_FILE, optional=True).max_seq_length:
+        return own
+    limit = _TokenizerLimit.read(folder / "tokenizer_config.json", optional=True).model_max_length
+    return int(min(limit, 2**31)) if limit else None
 
 
 def module_files(folder: AnyPath) -> list[str]:
@@ -105,9 +122,11 @@ def _read_mode(path: AnyPath) -> Pooling:
     mode = settings.get("pooling_mode") or [_OLD_MODES.get(key, key) for key in flagged] or "mean"
     if mode in ("lasttoken", ["lasttoken"]):
         return Pooling("last")
+    if mode in ("cls", ["cls"]):
+        return Pooling("cls")
     if mode not in ("mean", ["mean"]):
         raise PaddockError(
-            f"{path}: the pooling {mode!r} is not supported; Paddock has lasttoken and mean"
+            f"{path}: the pooling {mode!r} is not supported; Paddock has cls, lasttoken and mean"
         )
     if settings.get("include_prompt") not in (None, True):
         raise PaddockError(f"{path}: a mean without the prompt (include_prompt) is not supported")

@@ -72,6 +72,7 @@ class Tokenizer:
         self._ids = list(range(max([size, *(token + 1 for token in self._markers.true_ids)])))
         self._plain_ids = [self._markers.true_ids.get(token, token) for token in self._ids]
         self._frames = {count: _frame(self._tokenizer, count) for count in (1, 2)}
+        self._types_pairs = any(self._tokenizer.encode("a", "a").type_ids)
         # llama.cpp adds it even if the template does not.
         start = self._tokenizer.token_to_id(named_tokens.get("bos_token", ""))
         self._chat_start = (
@@ -143,6 +144,13 @@ class Tokenizer:
         for text, after in zip(texts, rest, strict=True):
             ids += self._encode(text, most, self._spells_special(text)) + after
         return ids
+
+    def second_text(self, pair: list[int]) -> int:
+        """Where the tokens of the second type start, as in BERT. Otherwise 0."""
+        before, between, _ = self._frames[2]
+        if not (self._types_pairs and between and between[0] in pair[len(before) :]):
+            return 0
+        return pair.index(between[0], len(before)) + len(between)
 
     def shorten(self, text: str, tokens: int) -> str:
         """To so many of the first tokens that `encode_plainly` gives it."""

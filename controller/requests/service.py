@@ -6,6 +6,7 @@ import contextvars
 import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Literal
 
 from paddock.controller.metrics.prometheus import Metrics
@@ -123,7 +124,9 @@ class RequestService:
             except TooManyTokens:
                 cause = f"an input has {passage.characters} characters, far more"
                 raise model.inputs.too_long(cause) from None
-            return PoolingJob(*model.inputs.engine_request(request, prompt, request.task, tenant))
+            if (task := request.task).kind == "logits":
+                task = replace(task, second_text=model.tokenizer.second_text(prompt.tokens))
+            return PoolingJob(*model.inputs.engine_request(request, prompt, task, tenant))
 
         async with self._admitting(model, request, count):
             jobs = await self.lanes.run(

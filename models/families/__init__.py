@@ -6,6 +6,7 @@ from paddock.models.families.base.decoder import Decoder
 
 # By transformers' model type, less "_text". A class has the name that it has there.
 FAMILIES = {
+    "bert": "encoders.bert.Bert",
     "bloom": "bloom.Bloom",
     "deepseek_v3": "deepseek.v3.DeepseekV3",
     "deepseek_v32": "deepseek.v32.DeepseekV32",
@@ -33,6 +34,8 @@ FAMILIES = {
     "mistral": "mistral.mistral.Mistral",
     "mistral4": "mistral.mistral4.Mistral4",
     "mixtral": "mistral.mixtral.Mixtral",
+    "modernbert": "encoders.modernbert.ModernBert",
+    "mpnet": "encoders.bert.MPNet",
     "nemotron_h": "nemotron_h.NemotronH",
     "phi3": "phi3.Phi3",
     "qwen2": "qwen.qwen.Qwen2",
@@ -45,8 +48,10 @@ FAMILIES = {
     "qwen3_vl_moe": "qwen.qwen3_vl.Qwen3VLMoe",
     "qwen4": "qwen.qwen4.Qwen4",
     "qwen4_moe": "qwen.qwen4.Qwen4Moe",
+    "roberta": "encoders.bert.Roberta",
     "smollm3": "llama.smollm3.SmolLM3",
     "smolvlm": "llama.idefics3.SmolVLM",
+    "xlm-roberta": "encoders.bert.XLMRoberta",
 }
 # Other names that published configs have for these model types.
 ALIASES = {"deepseek_ref": "deepseek_v4", "kimi_k2": "deepseek_v3"}

@@ -19,6 +19,7 @@ _PREFIXES = (
     "model.",
     "transformer.",
     "backbone.",
+    *("bert.", "roberta.", "mpnet."),
     "",
 )
 _NOWHERE = HeldPath(Path(), {})
@@ -114,7 +115,9 @@ def language_model(
     found = (one for mark in marks for one in _PREFIXES if one + mark in tensors)
     prefix, kept = next(found, "model."), {}
     for name, tensor in tensors.items():
-        if (head := name.removeprefix("language_model.")).startswith(("lm_head.", "score.")):
+        if (head := name.removeprefix("language_model.")).startswith(
+            ("lm_head.", "score.", "classifier.")
+        ):
             kept[head] = tensor
         elif name.startswith("head."):
             kept[f"lm_{name}"] = tensor

@@ -145,6 +145,11 @@ class Graph:
         is_both_ways = any(op.mask == "pictures" for op in self.find(Attention))
         return self.encoder.connector.rows if self.encoder and is_both_ways else 0
 
+    @cached_property
+    def is_bidirectional(self) -> bool:
+        """If so, a step takes whole texts, and nothing of them can be reused."""
+        return any(op.mask == "all" for op in self.find(Attention))
+
     def find(self, kind: type[_Part]) -> list[_Part]:
         """Every operation, matrix or weight of this type, once."""
         return [part for part in self._all_parts if isinstance(part, kind)]

@@ -131,7 +131,7 @@ def _small_bytes(node: Node) -> int:
             return _floats(sum(gains.width for gains in op.gains)) * (2 if op.shifts else 1)
         case ops.Convolution():
             return _floats(node.width) * (op.length + 1)
-        case ops.Lookup():
+        case ops.Lookup() | ops.EmbedPlaces():
             return _floats(node.width) * op.table.shape[0]
         case ops.Summarize(biases=Weight()):
             return _floats(op.cache.value_size) * op.rate

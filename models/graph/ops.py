@@ -57,6 +57,15 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class EmbedPlaces:
+    """The table's row for each token's position; or `by_text`, for which of a pair it is in."""
+
+    table: Weight
+    first: int = 0  # the row of position 0
+    by_text: bool = False
+
+
+@dataclass(frozen=True)
 class Constant:
     """The same row for each, in an encoder."""
 
@@ -205,7 +214,7 @@ class KvLayer:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal. A row is queries, keys, then values; or to read another layer's, queries alone.
+    """A row is queries, keys, then values; or to read another layer's, queries alone.
 
     It stores all rows' keys and values before it reads any.
     """
@@ -215,8 +224,11 @@ class Attention:
     slopes: tuple[float, ...] = ()  # ALiBi's, one for each query head
     sinks: Vector | None = None  # one more score in each head's softmax, with no value
     # `chunked` starts the window anew at each multiple of its size. With `pictures`, a picture's
-    # tokens see each other both ways.
-    mask: Literal["causal", "chunked", "pictures"] = "causal"
+    # tokens see each other both ways, and with `all`, those of a whole text do.
+    mask: Literal["causal", "chunked", "pictures", "all"] = "causal"
+    reach: int = 0  # with `all`: if not 0, it sees so many positions each way, its own included
+    # T5's relative positions: for each bucket of distances, a bias for each head.
+    distance_biases: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -389,7 +401,7 @@ class Pointwise:
 Recurrent = Convolution | DeltaRule | StateSpace
 Latent = LatentAttention | Select | Summarize
 CachedLayer = KvLayer | LatentLayer
-Source = Input | Embed | Lookup | Constant | Overlay
+Source = Input | Embed | EmbedPlaces | Lookup | Constant | Overlay
 RowWise = Columns | Pointwise | Norm | Rotary | PositionScale | BestScore | StreamShares | Blend
 Op = (
     Source

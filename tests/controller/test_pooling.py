@@ -220,7 +220,7 @@ def test_a_reranker_with_a_template_of_its_own(reranker, tmp_path):
         "system\nGo\nquery\nWhy?\ndocument\nSo<|im_end|>\nassistant\n"
     )
     logit = torch.tensor(outputs(folder, tokens, transformers.AutoModelForCausalLM)[-1, 7])
-    assert vectors.ranking(answer(folder, request), None) == [
+    assert [one[:2] for one in vectors.ranking(answer(folder, request), None)] == [
         (0, pytest.approx(logit.sigmoid().item(), abs=1e-4))
     ]
 
@@ -234,7 +234,7 @@ def test_a_classifier_reranks(reranker, tmp_path, labels):
     request = vectors.to_rerank("Why?", ["So."], None, None)
     logits = torch.tensor(outputs(tmp_path, encode(tmp_path, "Why?", "So."), kind))
     expected = logits.sigmoid()[0] if labels == 1 else logits.softmax(0)[1]
-    assert vectors.ranking(answer(tmp_path, request), None) == [
+    assert [one[:2] for one in vectors.ranking(answer(tmp_path, request), None)] == [
         (0, pytest.approx(expected.item(), abs=1e-4))
     ]
 
@@ -243,7 +243,7 @@ def test_a_classifier_reranks(reranker, tmp_path, labels):
     ("files", "cause"),
     [
         (modules("Transformer", "Pooling", "Dense"), "the module 'Dense' is not supported"),
-        ({"1_Pooling/config.json": {"pooling_mode": "cls"}}, "the pooling 'cls' is not supported"),
+        ({"1_Pooling/config.json": {"pooling_mode": "cls"}}, "the pooling 'cls' needs an encoder"),
         ({"modules.json": []}, "choose one with --pooling"),
     ],
 )

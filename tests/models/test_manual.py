@@ -10,7 +10,7 @@ TABLE = MANUAL.partition("## Supported models\n\n")[2].partition("\n\n")[0].spli
 ROWS = [
     (model_type, *cells[3:])
     for cells in ([cell.strip() for cell in line.split("|")[1:-1]] for line in TABLE)
-    for model_type in re.findall(r"`(\w+)`", cells[1])
+    for model_type in re.findall(r"`([\w-]+)`", cells[1])
 ]
 
 

@@ -37,6 +37,7 @@ class Segment(NamedTuple):
     snapshots: Sequence[tuple[int, int]] = ()
     pictures: Sequence[Picture] = ()  # all of the sequence's, in order
     rope_offset: int = 0  # where its positions start in the tables of the ropes
+    second_text: int = 0  # where that of a pair starts
 
 
 class Given(NamedTuple):

@@ -10,7 +10,7 @@ from paddock.models.graph import ops
 from paddock.models.graph.cache import latent_bits, padded
 from paddock.models.graph.graph import Node, Stage
 from paddock.models.graph.ops import Rope
-from paddock.models.graph.weights import Matrix, Vector
+from paddock.models.graph.weights import Matrix, Vector, Weight
 from paddock.worker import _kernels
 from paddock.worker._kernels import (
     Buffer,
@@ -22,6 +22,7 @@ from paddock.worker._kernels import (
     RotaryShape,
     Runtime,
 )
+from paddock.worker.backends.distances import bias_table
 from paddock.worker.backends.interface import Floats
 from paddock.worker.backends.rope import rope_table
 from paddock.worker.backends.weights import WeightReader
@@ -43,6 +44,7 @@ class Lowering:
         self._runtime, self._reader, self._store, self._config = runtime, reader, store, config
         self._packed: dict[Matrix, list[_kernels.Matrix]] = {}
         self._ropes: dict[tuple[Rope, int], Buffer] = {}
+        self._biases: dict[Weight, Buffer] = {}
         self._full_caches: dict[ops.FullAttention, KvCache] = {}
         # What an Overlay reads: a row for each of the step's, and a mark for those that count.
         self.overlays: dict[int, tuple[Floats, Floats]] = {}
@@ -74,6 +76,9 @@ class Lowering:
                 program.gather(self._constant(values), y)
             case ops.Lookup():
                 program.gather(self._constant(self._reader.tensor(op.table)), y)
+            case ops.EmbedPlaces():
+                table = self._constant(self._reader.tensor(op.table)[op.first :])
+                program.embed_places(table, op.by_text, y)
             case ops.Embed():
                 program.embed(self.pack(op.table)[0], y)
             case ops.Overlay():
@@ -93,7 +98,9 @@ class Lowering:
                 slices, owners = self._store.layer(layer)
                 cache = KvCache(slices, KvFormat[spec.format], *shape, owners)
                 sinks, mask = self._list(op.sinks), MaskKind[op.mask]
-                program.attention(x[0], cache, op.scale, layer.window, op.slopes, sinks, y, mask)
+                biases = self._distance_biases(op.distance_biases) if op.distance_biases else None
+                window = layer.window or op.reach
+                program.attention(x[0], cache, op.scale, window, op.slopes, sinks, y, mask, biases)
             case ops.FullAttention():
                 cache = self._full_cache(op, rows)
                 program.attention(x[0], cache, op.scale, 0, (), (), y, MaskKind.all)
@@ -181,6 +188,12 @@ class Lowering:
         if (key := (rope, size)) not in self._ropes:
             self._ropes[key] = self._constant(rope_table(*key, self._config.max_model_len))
         return self._ropes[key]
+
+    def _distance_biases(self, table: Weight) -> Buffer:
+        if table not in self._biases:
+            by_bucket = self._reader.tensor(table)
+            self._biases[table] = self._constant(bias_table(by_bucket, self._config.max_model_len))
+        return self._biases[table]
 
     def _latent_cache(self, layer: ops.LatentLayer) -> _kernels.LatentCache:
         spec, [pages] = self._store.spec, self._store.layer(layer).arrays

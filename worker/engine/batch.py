@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from paddock.worker.backends.interface import Given, Segment
 from paddock.worker.cache.states import StateMoves
+from paddock.worker.engine.pooling import PooledChunk
 from paddock.worker.engine.sampler import LogitRow
 from paddock.worker.engine.scheduler import Chunk, Schedule
 from paddock.worker.engine.sequence import Generation, Pooling, Sequence
@@ -22,7 +23,7 @@ class Batch:
         self.owners: list[Sequence] = []  # of the segments
         self.given: list[Given] = []
         self.logit_rows: list[LogitRow] = []  # each sequence's are in order of position
-        self.pooled: list[tuple[Pooling, int, int, int]] = []  # each chunk, and its first row
+        self.pooled: list[PooledChunk] = []
         forked = []
         for chunk, moves in zip(schedule.chunks, schedule.moves, strict=True):
             sequence, start, end = chunk
@@ -40,7 +41,7 @@ class Batch:
             self._add_segment(sequence, len(sequence.tokens), len(draft.tokens), draft.moves)
 
     def _add_segment(self, sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> None:
-        positions = sequence.pictures, sequence.rope_offset
+        positions = sequence.pictures, sequence.rope_offset, sequence.second_text
         self.segments.append(Segment(start, tokens, sequence.tables, *moves, *positions))
         self.owners.append(sequence)
 

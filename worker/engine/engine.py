@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from paddock.contract.outputs import EngineStats, Logprobs, RequestOutput, StepO
 from paddock.contract.requests import Content, EngineRequest, Pool, Work
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.graph.graph import max_logit_rows
-from paddock.worker.backends.interface import Backend
+from paddock.worker.backends.interface import Backend, Floats
 from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.engine.batch import Batch, Draft
 from paddock.worker.engine.guidance.grammars import Grammars
@@ -45,10 +46,11 @@ class Engine:
     ) -> None:
         self.backend, self.sampler = backend, sampler
         spec, budget = backend.store.spec, config.max_num_batched_tokens
+        if is_bidirectional := backend.graph.is_bidirectional:
+            config = replace(config, enable_prefix_caching=False)
         self._cache = BlockManager(spec, config, backend.store.stripes)
-        self.scheduler = Scheduler(
-            self._cache, budget, config.max_num_seqs, bool(backend.graph.picture_tokens)
-        )
+        wholes = bool(backend.graph.picture_tokens), is_bidirectional
+        self.scheduler = Scheduler(self._cache, budget, config.max_num_seqs, *wholes)
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
         self._head = DraftHead(backend, sampler, config) if backend.graph.head else None
@@ -166,7 +168,7 @@ class Engine:
         if not len(sequence.tokens) <= sequence.max_length <= self._max_length:
             raise ValueError(f"the sequence does not fit in {self._max_length} tokens")
         if not self.scheduler.can_take(sequence):
-            raise ValueError("a picture has more tokens than a step")
+            raise ValueError("what must be read at once has more tokens than a step")
         if isinstance(task := sequence.task, Pool):
             if task.kind == "logits" and max(task.outputs, default=2**32) >= self._outputs:
                 raise ValueError("a score names no outputs, or one that the model does not have")
@@ -227,8 +229,8 @@ class Engine:
         started = time.perf_counter()
         batch = Batch(schedule, drafts)
         self.backend.forward(batch.tokens, batch.segments, batch.given)
-        for chunk in batch.pooled:
-            self._pool(*chunk)
+        for pooled in pool(self.backend, batch.pooled):
+            self._finish_pooling(*pooled)
         for start in range(0, len(batch.logit_rows), self._logit_rows):
             self._sample(batch.logit_rows[start : start + self._logit_rows])
         if self._head:
@@ -283,9 +285,7 @@ class Engine:
                     [sample] = self.sampler.sample(logits[index : index + 1], [row])
             self._accept(sequence, position, sample)
 
-    def _pool(self, sequence: Pooling, start: int, end: int, first_row: int) -> None:
-        if (vector := pool(self.backend, sequence, start, end, first_row)) is None:
-            return
+    def _finish_pooling(self, sequence: Pooling, vector: Floats) -> None:
         output = self._start_output(sequence)
         if np.isfinite(vector).all():
             output.finish, output.vector = "pooled", array("f", vector.tobytes())

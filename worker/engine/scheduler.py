@@ -44,16 +44,19 @@ class Scheduler:
         token_budget: int,
         max_sequences: int,
         keeps_pictures: bool = False,
+        keeps_texts: bool = False,
     ) -> None:
-        """With `keeps_pictures`, no chunk ends within one."""
+        """With `keeps_pictures`, no chunk ends within one. With `keeps_texts`, none is cut."""
         self.cache = cache
         self.running: list[Sequence] = []
         self.waiting = deque[Sequence]()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
-        self._keeps_pictures = keeps_pictures
+        self._keeps_pictures, self._keeps_texts = keeps_pictures, keeps_texts
 
     def can_take(self, sequence: Sequence) -> bool:
+        if self._keeps_texts:
+            return len(sequence.tokens) <= self._token_budget
         largest = max((picture.tokens for picture in sequence.pictures), default=0)
         return not self._keeps_pictures or largest <= self._token_budget
 
@@ -124,6 +127,8 @@ class Scheduler:
 
     def _admit_next(self, schedule: Schedule) -> bool:
         if not self.waiting or len(self.running) >= self._max_sequences:
+            return False
+        if self._keeps_texts and len(self.waiting[0].tokens) > schedule.budget:
             return False
         if not self.cache.admit(self.waiting[0]):
             return False

@@ -37,6 +37,7 @@ class Sequence:
         self.has_reported = False
         # With LongRoPE, all its positions turn otherwise once it is longer than this.
         self.short_context = 0
+        self.second_text = 0
 
     @property
     def rope_offset(self) -> int:
@@ -78,9 +79,11 @@ class Pooling(Sequence):
     def __init__(self, request: EngineRequest, task: Pool) -> None:
         super().__init__(request)
         self.task = task
-        # For a mean: the final hidden states of the first `summed` tokens.
-        self.feature_sum: NDArray[np.float64] = np.zeros(1)
+        self.second_text = task.second_text
+        # The sum of the rows that count among the first `summed`, once there is one.
+        self.total: NDArray[np.float64] = np.zeros((0, 0))
         self.summed = 0
 
     def first_needed_position(self) -> int:
-        return self.summed if self.task.kind == "mean" else len(self.tokens) - 1
+        is_last = self.task.kind in ("last", "logits")
+        return len(self.tokens) - 1 if is_last else self.summed

@@ -51,7 +51,7 @@ struct Picture {
 struct AttentionMask {
   int window;               // so many, its own included
   bool is_chunked = false;  // or only those since the last multiple of that
-  int horizon = 0;          // if not 0, all before this, later ones too
+  int horizon = 0;          // if not 0, all before this, and the window reaches forward too
   // Within one of these, a token also sees the later ones.
   const Picture* pictures = nullptr;
   int picture_count = 0;
@@ -67,7 +67,8 @@ static constexpr int end_seen(const AttentionMask& mask, int position) {
     const int end = picture.first + picture.tokens;
     if (picture.first <= position && position < end) return end;
   }
-  return mask.horizon ? mask.horizon : position + 1;
+  if (!mask.horizon) return position + 1;
+  return mask.window < mask.horizon - position ? position + mask.window : mask.horizon;
 }
 
 // Row r is query head r % group of the sequence's token r / group, counted within this step.
@@ -84,6 +85,8 @@ struct AttentionTask {
   AttentionMask mask;
   const float* slopes;  // ALiBi, one for each head of the group; may be null
   const float* sinks;   // for each head, a score that takes weight and adds nothing; may be null
+  // Added to a score, by the key's position less the query's. May be null; needs a group of one.
+  const float* distance_biases = nullptr;
   int first_span, end_span;
   // If not null, the result is left here for AttentionKernel::finish, as
   // [row][span - first_span][padded_head + kLanes].

@@ -45,7 +45,7 @@ async def rerank(service: RequestService, given: api.RerankRequest) -> api.Reran
     vectors, facts = await _run(service, request)
     results = [
         api.RerankResult(index=place, relevance_score=score)
-        for place, score in pooler.ranking(vectors, given.top_n)
+        for place, score, _ in pooler.ranking(vectors, given.top_n)
     ]
     return api.RerankResponse(results=results, **facts)
 

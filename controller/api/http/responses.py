@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from paddock.contract.errors import RequestError
 from paddock.controller.api.http.connection import Connection, connection_of
-from paddock.controller.api.http.json_writer import write_json
+from paddock.controller.api.http.json_writer import Items, write_json
 from paddock.controller.event_loop import in_turn
 from paddock.controller.requests.outputs.generation import Generation
 from paddock.controller.requests.request import Delta
@@ -62,7 +62,7 @@ class Reply(ABC):
 class JsonResponse(Response):
     """Its content may have the lazy parts of `json_writer`."""
 
-    def __init__(self, content: Json) -> None:
+    def __init__(self, content: Json | Items) -> None:
         super().__init__()
         self._content = content
 

@@ -1,4 +1,4 @@
-"""OpenAI's route for embeddings, and Cohere's and Jina's for reranking."""
+"""OpenAI's route for embeddings, Cohere's and Jina's for reranking, and TEI's for both."""
 
 import base64
 import struct
@@ -51,11 +51,7 @@ class _EmbeddingsBody(_PoolingBody):
 
 
 class _RerankBody(_PoolingBody):
-    unsupported = {
-        "rank_fields": (["text"],),
-        "max_chunks_per_doc": (1,),
-        "truncate_prompt_tokens": (),
-    }
+    unsupported = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
 
     query: str
     documents: Many[Annotated[str, BeforeValidator(_as_text)]]
@@ -63,6 +59,36 @@ class _RerankBody(_PoolingBody):
     return_documents: bool = True
     instruction: str | None = None
     max_tokens_per_doc: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class _TeiBody(_PoolingBody):
+    unsupported = {"truncation_direction": ("Right", "right")}
+
+    truncate: bool = False
+
+    @property
+    def limit(self) -> int | None:
+        return -1 if self.truncate else None
+
+
+class _TeiEmbedBody(_TeiBody):
+    inputs: Annotated[Many[str | Many[StrictInt]], BeforeValidator(_as_batch)]
+    normalize: bool = True
+    dimensions: int | None = None
+    prompt_name: str | None = None
+
+
+class _TeiRerankBody(_TeiBody):
+    query: str
+    texts: Many[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+def _parse_rerank(given: dict[str, Any]) -> _RerankBody | _TeiRerankBody:
+    is_tei = "texts" in given and "documents" not in given
+    return _TeiRerankBody.parse(given) if is_tei else _RerankBody.parse(given)
 
 
 def pooling_routes(service: RequestService) -> list[Route]:
@@ -84,22 +110,44 @@ def pooling_routes(service: RequestService) -> list[Route]:
         )
         return JsonResponse(facts | {"object": "list", "data": Items(data)})
 
-    async def rerank(request: Request) -> Response:
-        body = await read_body(request, service.lanes, _RerankBody.parse)
+    async def embed(request: Request) -> Response:
+        body = await read_body(request, service.lanes, _TeiEmbedBody.parse)
         pooler = service.models.get(body.model).pooler
-        options = body.instruction, body.max_tokens_per_doc
+        options = body.dimensions, body.prompt_name, body.limit
+        vectors, _ = await run(pooler.to_embed(body.inputs, *options, **body.shared))
+        scaled = (pooler.embedding(vector, body.dimensions, body.normalize) for vector in vectors)
+        return JsonResponse(Items(map(_floats, scaled)))
+
+    async def rerank_texts(body: _TeiRerankBody) -> Response:
+        pooler = service.models.get(body.model).pooler
+        options = None, None, body.limit
+        vectors, _ = await run(pooler.to_rerank(body.query, body.texts, *options, **body.shared))
+        results = (
+            {"index": place, "score": odds if body.raw_scores else score}
+            | ({"text": Text(body.texts[place])} if body.return_text else {})
+            for place, score, odds in pooler.ranking(vectors, None)
+        )
+        return JsonResponse(Items(results))
+
+    async def rerank(request: Request) -> Response:
+        body = await read_body(request, service.lanes, _parse_rerank)
+        if isinstance(body, _TeiRerankBody):
+            return await rerank_texts(body)
+        pooler = service.models.get(body.model).pooler
+        options = body.instruction, body.max_tokens_per_doc, body.truncate_prompt_tokens
         vectors, facts = await run(
             pooler.to_rerank(body.query, body.documents, *options, **body.shared)
         )
         results = [
             {"index": place, "relevance_score": score}
             | ({"document": {"text": Text(body.documents[place])}} if body.return_documents else {})
-            for place, score in pooler.ranking(vectors, body.top_n)
+            for place, score, _ in pooler.ranking(vectors, body.top_n)
         ]
         return JsonResponse(facts | {"results": results})
 
     return [
         Route("/v1/embeddings", embeddings, methods=["POST"]),
+        Route("/embed", embed, methods=["POST"]),
         *(Route(f"{version}/rerank", rerank, methods=["POST"]) for version in ("", "/v1", "/v2")),
     ]
 

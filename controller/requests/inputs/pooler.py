@@ -24,6 +24,7 @@ from paddock.text.tokenizer import Tokenizer
 class Ranked(NamedTuple):
     place: int  # among the request's documents
     score: float
+    odds: float  # their logarithm
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Pooler:
         self._why_not = "it names no pooling, and the server was started without --pooling"
         must_work = settings.pooling != "auto" or not model.generates
         try:
-            self._task = _read_task(origin, model, settings.pooling, inputs.tokenizer)
+            self._task = _read_task(origin, model, settings, inputs.tokenizer)
         except PaddockError as error:
             if must_work:
                 raise
@@ -73,17 +74,7 @@ class Pooler:
         task = self._ready_to("embed", len(inputs), "input")
         if dimensions is not None and not 0 < dimensions <= self._width:
             raise RequestError(f"dimensions must be from 1 to {self._width}", field="dimensions")
-        if truncate is not None and truncate != -1 and truncate < 1:
-            raise RequestError(
-                "truncate_prompt_tokens must be -1 or at least 1", field="truncate_prompt_tokens"
-            )
-        limit = (
-            None
-            if truncate is None
-            else self._context
-            if truncate < 0
-            else min(truncate, self._context)
-        )
+        limit = self._limit(truncate)
         if not all(inputs):
             raise RequestError("an input is empty", field="input")
         if not self._takes_ids and not all(isinstance(one, str) for one in inputs):
@@ -98,26 +89,18 @@ class Pooler:
         def encode(given: str | list[int]) -> list[int]:
             if isinstance(given, list):
                 return given[:limit]
-            if limit is None:
-                return self._encode(task, prompt, user=given)
-            # The text is cut, so that what follows it stays: the last token may be the one pooled.
-            room = limit - len(self._encode(task, prompt, user=""))
-            while room > 0:
-                tokens = self._encode(task, prompt, user=self._tokenizer.shorten(given, room))
-                if len(tokens) <= limit:
-                    return tokens
-                room -= len(tokens) - limit
-            raise RequestError(
-                f"{limit} tokens leave no room for the text", field="truncate_prompt_tokens"
-            )
+            return self._encode(task, prompt, limit, user=given)
 
         passages = [Passage(len(one), partial(encode, one)) for one in inputs]
         return PoolingRequest(passages, Pool(task.pooling.kind, task.pooling.outputs), **shared)
 
-    def embedding(self, pooled: Sequence[float], dimensions: int | None) -> list[float]:
+    def embedding(
+        self, pooled: Sequence[float], dimensions: int | None, normalize: bool | None = None
+    ) -> list[float]:
+        """`normalize` overrules the checkpoint."""
         assert self._task is not None
         vector = list(pooled[:dimensions])
-        if not self._task.pooling.normalize:
+        if not (self._task.pooling.normalize if normalize is None else normalize):
             return vector
         length = math.hypot(*vector) or 1
         return [x / length for x in vector]
@@ -128,6 +111,7 @@ class Pooler:
         documents: Sequence[str],
         instruction: str | None,
         max_tokens_per_doc: int | None,
+        truncate: int | None = None,
         **shared: Any,
     ) -> PoolingRequest:
         task = self._ready_to("rerank", len(documents), "documents")
@@ -135,12 +119,12 @@ class Pooler:
             raise RequestError("the query is empty", field="query")
         if max_tokens_per_doc is not None and max_tokens_per_doc < 1:
             raise RequestError("max_tokens_per_doc must be at least 1", field="max_tokens_per_doc")
-        prompt = instruction or task.passages.prompt_named(None)
+        prompt, limit = instruction or task.passages.prompt_named(None), self._limit(truncate)
 
         def encode(document: str) -> list[int]:
             if max_tokens_per_doc:
                 document = self._tokenizer.shorten(document, min(max_tokens_per_doc, self._context))
-            return self._encode(task, prompt, query=query, document=document)
+            return self._encode(task, prompt, limit, query=query, document=document)
 
         each = len(prompt) + len(query)
         passages = [Passage(each + len(one), partial(encode, one)) for one in documents]
@@ -150,7 +134,7 @@ class Pooler:
         """Best first. A score is the sigmoid of the model's log-odds."""
         odds = [vector[0] - sum(vector[1:]) for vector in vectors]
         best = sorted(range(len(odds)), key=lambda place: -odds[place])[: top_n or None]
-        return [Ranked(place, 1 / (1 + math.exp(min(-odds[place], 700)))) for place in best]
+        return [Ranked(n, 1 / (1 + math.exp(min(-odds[n], 700))), odds[n]) for n in best]
 
     def _ready_to(self, purpose: str, count: int, field: str) -> _Task:
         if self._task is None or purpose != self.purpose:
@@ -160,7 +144,29 @@ class Pooler:
             raise RequestError(f"{field} must hold 1 to {MAX_CHOICES} texts", field=field)
         return self._task
 
-    def _encode(self, task: _Task, prompt: str, **texts: str) -> list[int]:
+    def _limit(self, truncate: int | None) -> int | None:
+        if truncate is not None and truncate != -1 and truncate < 1:
+            raise RequestError(
+                "truncate_prompt_tokens must be -1 or at least 1", field="truncate_prompt_tokens"
+            )
+        return truncate and (self._context if truncate < 0 else min(truncate, self._context))
+
+    def _encode(self, task: _Task, prompt: str, limit: int | None, **texts: str) -> list[int]:
+        """With a limit, the last text is cut. What follows it stays, since that may be pooled."""
+        if limit is None:
+            return self._encode_whole(task, prompt, texts)
+        role, text = list(texts.items())[-1]
+        room = limit - len(self._encode_whole(task, prompt, texts | {role: ""}))
+        while room > 0:
+            shorter = texts | {role: self._tokenizer.shorten(text, room)}
+            if len(tokens := task.passages.encode(prompt, shorter, 2 * self._context)) <= limit:
+                return tokens
+            room -= len(tokens) - limit
+        raise RequestError(
+            f"{limit} tokens leave no room for the text", field="truncate_prompt_tokens"
+        )
+
+    def _encode_whole(self, task: _Task, prompt: str, texts: dict[str, str]) -> list[int]:
         tokens = task.passages.encode(prompt, texts, self._context)
         if len(tokens) > self._context:
             raise self._inputs.too_long(f"an input has {len(tokens)} tokens")
@@ -168,9 +174,9 @@ class Pooler:
 
 
 def _read_task(
-    origin: str, checkpoint: Checkpoint, wanted: str, tokenizer: Tokenizer
+    origin: str, checkpoint: Checkpoint, settings: RequestSettings, tokenizer: Tokenizer
 ) -> _Task | None:
-    config = checkpoint.config
+    config, wanted = checkpoint.config, settings.pooling
     is_qwen3 = wanted == "yes-no" or "qwen3-reranker" in origin.lower()
     # llama.cpp's converter makes a classifier of no other model that we read.
     is_qwen3 |= config.is_gguf and config.labels > 0
@@ -178,7 +184,7 @@ def _read_task(
     if wanted == "auto":
         pooling = checkpoint.pooling
     elif wanted != "yes-no":
-        pooling = Pooling("last" if wanted == "last" else "mean", normalize=True)
+        pooling = Pooling(wanted, normalize=True)
     if pooling is None and is_qwen3:
         answers = [tokenizer.encode(word, add_special_tokens=False) for word in ("yes", "no")]
         if not checkpoint.generates or any(len(tokens) != 1 for tokens in answers):
@@ -186,6 +192,8 @@ def _read_task(
         pooling = Pooling("logits", outputs=tuple(tokens[0] for tokens in answers))
     if pooling is None:
         return None
+    if pooling.kind == "cls" and not checkpoint.graph.is_bidirectional:
+        raise PaddockError("the pooling 'cls' needs an encoder, whose first token sees the text")
     if max(pooling.outputs, default=-1) >= checkpoint.outputs:
         raise PaddockError("the model's score is made of an output that it does not have")
     framing, scores = read_framing(checkpoint.folder), pooling.kind == "logits"

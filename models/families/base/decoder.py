@@ -108,6 +108,10 @@ class Decoder(Schema):
             raise ValueError("attention that is not causal (is_causal) is not supported")
         return self
 
+    @property
+    def positions(self) -> int:
+        return self.max_position_embeddings
+
     @classmethod
     def from_gguf(cls, config: GgufConfig, tensors: GgufShapes) -> GgufConfig:
         """What to change in a file's settings, beyond their names."""

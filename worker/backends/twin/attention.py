@@ -41,7 +41,7 @@ class Bucket(NamedTuple):
     slots: Tensor  # by run, position and group of layers
     ages: Tensor  # by run, query and position: how far back that position is
     positions: Tensor  # by run and query
-    ahead: Tensor  # likewise: how many later positions are in the same picture
+    ahead: Tensor  # likewise: how many later positions are in the same picture, or text
 
 
 class Batch:
@@ -54,8 +54,10 @@ class Batch:
         given: Sequence[Given],
         spec: CacheSpec,
         device: torch.device,
+        is_bidirectional: bool = False,
     ) -> None:
         self.segments, self.given = segments, given
+        texts = []
         positions, axes, ahead, new_slots, row = [], [], [], [], 0
         alike = defaultdict[tuple[int, int], list[_Run]](list)
         size, windows = spec.block_size, np.array(spec.windows)[:, None]
@@ -67,6 +69,9 @@ class Batch:
             # A page that has left a window is another's by now, and may hold a NaN.
             slots = np.where((windows > 0) & (context <= first - windows), slots[:, [first]], slots)
             places, later = _in_pictures(context[first:], segment.pictures)
+            if is_bidirectional:
+                later = context[-1] - context[first:]
+            texts.append((context[first:] >= segment.second_text) & (segment.second_text > 0))
             positions.append(context[first:])
             axes.append(np.c_[places, context[first:]] + segment.rope_offset)
             ahead.append(later)
@@ -83,6 +88,7 @@ class Batch:
 
         self.tokens = to_device(tokens)
         self.positions = to_device(np.concatenate(positions))
+        self.texts = to_device(np.concatenate(texts).astype(np.int64))  # 1 in the second of a pair
         # By row, its places in the ropes' tables: along three axes, and for a rope without any.
         self.axes = to_device(np.concatenate(axes))
         all_ahead = to_device(np.concatenate(ahead))
@@ -148,9 +154,15 @@ class PagedAttention:
     """One layer's keys and values, by slot and head."""
 
     def __init__(
-        self, op: Attention, sinks: Sequence[float], store: KvStore, dtype: torch.dtype
+        self,
+        op: Attention,
+        sinks: Sequence[float],
+        store: KvStore,
+        dtype: torch.dtype,
+        distance_biases: Tensor | None = None,
     ) -> None:
         """`dtype` is that of the products."""
+        self._reach, self._distance_biases = op.reach, distance_biases
         spec, layer, [pages] = store.spec, op.cache, store.layer(op.cache).arrays
         self._kv_heads, self._head_size, self._window = layer.heads, layer.head_size, layer.window
         self._group, self._block_size = spec.places[layer].group, spec.block_size
@@ -184,11 +196,15 @@ class PagedAttention:
 
         ages = bucket.ages[:, None, None]  # then by KV head, and query head within it
         positions, ahead = (one[:, None, None, :, None] for one in (bucket.positions, bucket.ahead))
-        visible = ages >= (-ahead if self._mask == "pictures" else 0)
+        visible = ages >= (-ahead if self._mask in ("pictures", "all") else 0)
+        if self._reach:
+            visible &= ages.abs() < self._reach
         if self._window:
             is_chunked = self._mask == "chunked"
             visible &= ages <= (positions % self._window if is_chunked else self._window - 1)
         bias = torch.where(visible, 0 if self._slopes is None else -self._slopes * ages, -torch.inf)
+        if (table := self._distance_biases) is not None:
+            bias = bias + table[:, table.shape[1] // 2 - bucket.ages].transpose(0, 1)[:, :, None]
         if self._sinks is not None:  # one more position, with zeros for key and value
             stored = functional.pad(stored, (0, 0, 0, 1))
             column = self._sinks.expand(runs, -1, -1, tokens, 1)

@@ -21,6 +21,7 @@ from paddock.models.graph.cache import SLAB, CacheSpec
 from paddock.models.graph.graph import Graph, Node, Stage
 from paddock.models.graph.weights import Matrix
 from paddock.worker._kernels import Runtime
+from paddock.worker.backends.distances import bias_table
 from paddock.worker.backends.interface import Floats, Given, Segment
 from paddock.worker.backends.twin import latent, recurrent, row_wise
 from paddock.worker.backends.twin.attention import DTYPES, Batch, PagedAttention
@@ -51,7 +52,7 @@ class TorchBackend:
             lambda size, _: torch.empty(size, dtype=torch.uint8, device=self.device),
         )
         self._dtype = torch.float32 if is_twin else DTYPES.get(config.weights, torch.bfloat16)
-        self._reader, self._progress = reader, 0
+        self._reader, self._progress, self._context = reader, 0, config.max_model_len
         self._matrix = functools.cache(self._load)
         self._constants = Constants(reader, self.device, config.max_model_len)
         lower = functools.cache(self._lower)
@@ -67,7 +68,9 @@ class TorchBackend:
     def forward(
         self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
     ) -> None:
-        self.batch = Batch(tokens, segments, given, self.store.spec, self.device)
+        self.batch = Batch(
+            tokens, segments, given, self.store.spec, self.device, self.graph.is_bidirectional
+        )
         self._results = self.run(self.graph.body, [])
 
     def logits(self, rows: Sequence[int]) -> Floats:
@@ -127,6 +130,11 @@ class TorchBackend:
             case ops.Lookup():
                 values = self._constants.tensor(op.table)
                 return lambda: values[self.batch.tokens]
+            case ops.EmbedPlaces():
+                values = self._constants.tensor(op.table)[op.first :]
+                if op.by_text:
+                    return lambda: values[self.batch.texts.clamp(max=len(values) - 1)]
+                return lambda: values[self.batch.positions]
             case ops.Embed():
                 table, _ = self._matrix(op.table, 0)
                 return lambda: table[self.batch.tokens].float()
@@ -140,7 +148,11 @@ class TorchBackend:
                 return self._mixture(op)
             case ops.Attention():
                 sinks = self._reader.vector(op.sinks).tolist() if op.sinks else []
-                paged = PagedAttention(op, sinks, self.store, self._dtype)
+                biases = None
+                if op.distance_biases:
+                    by_bucket = self._reader.tensor(op.distance_biases)
+                    biases = self._constants.of(bias_table(by_bucket, self._context))
+                paged = PagedAttention(op, sinks, self.store, self._dtype, biases)
                 return lambda rows: paged(self.batch, rows, width)
             case ops.FullAttention():
                 return functools.partial(self._attend_fully, op)

@@ -11,7 +11,7 @@ using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using ByteRows = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>, nb::device::cpu>;
 using SegmentFields =
     std::tuple<int, int, std::vector<std::vector<int32_t>>, int, int,
-               std::vector<std::pair<int, int>>, std::vector<std::tuple<int, int, int>>, int>;
+               std::vector<std::pair<int, int>>, std::vector<std::tuple<int, int, int>>, int, int>;
 using HeadFields = std::tuple<int, int, int, int, bool, float>;
 using MaybeBuffer = std::optional<Buffer>;
 
@@ -31,9 +31,17 @@ void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFiel
          int first, std::optional<int> end) {
   const nb::gil_scoped_release unlocked;
   Batch batch{std::move(indices), {}};
-  for (auto& [position, tokens, tables, state, restore, snapshots, pictures, offset] : segments) {
-    Segment& segment = batch.segments.emplace_back(Segment{
-        position, tokens, std::move(tables), state, restore, std::move(snapshots), {}, offset});
+  for (auto& [position, tokens, tables, state, restore, snapshots, pictures, offset, second] :
+       segments) {
+    Segment& segment = batch.segments.emplace_back(Segment{position,
+                                                           tokens,
+                                                           std::move(tables),
+                                                           state,
+                                                           restore,
+                                                           std::move(snapshots),
+                                                           {},
+                                                           offset,
+                                                           second});
     for (const auto& [start, size, columns] : pictures)
       segment.pictures.push_back({start, size, columns});
   }
@@ -150,6 +158,7 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Runtime&, int>(), "runtime"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("embed", &Program::embed, "table"_a, "output"_a)
       .def("gather", &Program::gather, "source"_a, "output"_a)
+      .def("embed_places", &Program::embed_places, "table"_a, "by_text"_a, "output"_a)
       .def("overlay", &Program::overlay, "input"_a, "given"_a, "marks"_a, "output"_a)
       .def("columns", columns, "ranges"_a, "output"_a)
       .def("pointwise", &Program::pointwise, "kind"_a, "a"_a, "b"_a, "constant"_a, "output"_a)
@@ -189,7 +198,7 @@ void bind_program(nb::module_& module) {
              const Buffer& output) { self.summarize({cache, rate, biases, output}); },
           "cache"_a, "rate"_a, "biases"_a.none(), "output"_a)
       .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a, "window"_a, "slopes"_a,
-           "sinks"_a, "output"_a, "mask"_a = MaskKind::causal)
+           "sinks"_a, "output"_a, "mask"_a = MaskKind::causal, "distance_biases"_a = nb::none())
       .def(
           "convolve",
           [](Program& self, const Buffer& input, const Buffer& weights,

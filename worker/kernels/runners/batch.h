@@ -23,6 +23,7 @@ struct Segment {
   std::vector<std::pair<int, int>> snapshots = {};
   std::vector<Picture> pictures = {};  // all of the sequence's, in order
   int rope_offset = 0;                 // where its positions start in the tables of the ropes
+  int second_text = 0;                 // where that of a pair starts, if there is one
 
   int end() const { return first_position + tokens; }
 };

@@ -41,6 +41,8 @@ class Program {
 
   void embed(const Matrix& table, const Buffer& output);
   void gather(const Buffer& source, const Buffer& output);
+  // The table's row for a token's position; or `by_text`, its second row in the second of a pair.
+  void embed_places(const Buffer& table, bool by_text, const Buffer& output);
   // Takes a row from `given` where its one value in `marks` is not 0, and otherwise from `input`.
   void overlay(const Buffer& input, const Buffer& given, const Buffer& marks, const Buffer& output);
   // Puts ranges of columns side by side.
@@ -76,7 +78,8 @@ class Program {
   // A window of 0 is none, and `slopes` and `sinks` may be empty.
   void attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
                  std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
-                 MaskKind mask = MaskKind::causal);
+                 MaskKind mask = MaskKind::causal,
+                 const std::optional<Buffer>& distance_biases = {});
   // These read a latent cache, in which the step's rows must be stored first.
   void store(const Buffer& entries, const LatentCache& cache);
   void latent_attention(const LatentOperands& operands);

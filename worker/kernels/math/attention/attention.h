@@ -125,7 +125,7 @@ class Attention {
     }
   }
 
-  // Finishes a row's scores, with ALiBi and the mask, and returns the largest.
+  // Finishes a row's scores, with their biases and the mask, and returns the largest.
   PADDOCK_INLINE float find_peak(int row, Visible slots, float* scores) const {
     numbers_.scale_scores(row, scores, slots);
     const Visible own = visible(row);
@@ -133,6 +133,11 @@ class Attention {
       const float slope = task_.slopes[(task_.first_row + row) % task_.group];
       const int last = context_[row] - span_ * kSpan - 1;
       for (int slot = own.begin; slot < own.end; ++slot) scores[slot] += slope * (slot - last);
+    }
+    if (task_.distance_biases) {
+      const int position = task_.first_position + task_.first_row + row;
+      const float* __restrict biases = task_.distance_biases + (span_ * kSpan - position);
+      for (int slot = own.begin; slot < own.end; ++slot) scores[slot] += biases[slot];
     }
     for (int slot = slots.begin; slot < own.begin; ++slot) scores[slot] = -kInfinity;
     for (int slot = own.end; slot < slots.end; ++slot) scores[slot] = -kInfinity;

@@ -16,7 +16,7 @@ struct Layer {
   const Epilogue& after;
 
   AttentionTask task_of(const Strip& strip, int head) const {
-    const auto& [qkv, cache, scale, slopes, sinks, output, shape] = operands;
+    const auto& [qkv, cache, scale, slopes, sinks, output, shape, biases] = operands;
     const Segment& segment = *strip.segment;
     const int group = shape.query_heads, column = head * group * cache.head_size;
     return {.cache = cache.view(head, segment),
@@ -32,6 +32,7 @@ struct Layer {
             .mask = shape.mask(segment),
             .slopes = slopes.empty() ? nullptr : &slopes[head * group],
             .sinks = sinks.empty() ? nullptr : &sinks[head * group],
+            .distance_biases = biases ? biases->row(head) + biases->width / 2 : nullptr,
             .first_span = strip.first_span(),
             .end_span = strip.end_span(),
             .partials = nullptr,

@@ -1,6 +1,8 @@
 // Runs a layer's attention on the teams that hold its cache.
 #pragma once
 
+#include <optional>
+
 #include "runners/attention/attention_plan.h"
 #include "runners/row_steps.h"
 
@@ -14,6 +16,8 @@ struct AttentionOperands {
   std::vector<float> sinks;   // likewise
   Buffer output;
   AttentionShape shape;
+  // A row for each head, whose middle is for a key at the query's own position.
+  std::optional<Buffer> distance_biases = {};
 };
 
 class AttentionRunner {

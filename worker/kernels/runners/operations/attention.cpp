@@ -12,14 +12,19 @@ void Program::use_pages(int blocks, int block_size, int group) {
 
 void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, int window,
                         std::vector<float> slopes, std::vector<float> sinks, const Buffer& output,
-                        MaskKind mask) {
+                        MaskKind mask, const std::optional<Buffer>& distance_biases) {
   const int kv_width = cache.heads * cache.head_size;
   require_rows(qkv, output, qkv.width == output.width ? qkv.width : qkv.width - 2 * kv_width);
   require(output.width % kv_width == 0, "the query heads must be a multiple of the KV heads");
   use_pages(cache.blocks, cache.block_size, cache.group);
   require(window >= 0, "the window cannot be negative");
-  require(mask != MaskKind::all || (!window && slopes.empty()),
-          "a window or slopes need causal attention");
+  require(mask != MaskKind::all || slopes.empty(), "slopes need causal attention");
+  if (distance_biases) {
+    require(output.width == kv_width && distance_biases->rows == cache.heads &&
+                distance_biases->width % 2,
+            "the biases do not fit the heads");
+    position_limit_ = std::min(position_limit_, distance_biases->width / 2 + 1);
+  }
   for (const int count : {slopes.size(), sinks.size()}) {
     require(count == 0 || count == output.width / cache.head_size,
             "there must be one slope or sink for each query head");
@@ -29,7 +34,8 @@ void Program::attention(const Buffer& qkv, const KvCache& cache, float scale, in
   const AttentionShape shape{
       cache.group, output.width / kv_width, cache.head_size, window ? window : kUnlimited, mask,
       cache.owners};
-  const AttentionOperands operands{qkv, cache, scale, slopes, sinks, output, shape};
+  const AttentionOperands operands{qkv,   cache,  scale, slopes,
+                                   sinks, output, shape, distance_biases};
   const auto store = [=, this](int row, int first, int end) {
     attention_.store(operands, row, places_[row], first, end);
   };

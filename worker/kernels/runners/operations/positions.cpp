@@ -47,6 +47,19 @@ void rotate_neighbours(const float* input, float* output, const float* cos_sin, 
 
 }  // namespace
 
+void Program::embed_places(const Buffer& table, bool by_text, const Buffer& output) {
+  require(output.width == table.width && output.rows >= max_rows_ && output.data != table.data,
+          "the output does not fit the table");
+  needs_segments_ = true;
+  if (!by_text) position_limit_ = std::min(position_limit_, table.rows);
+  add(output, [=, this](int row) {
+    const auto [segment, position] = places_[row];
+    const bool is_second =
+        table.rows > 1 && segment->second_text && position >= segment->second_text;
+    std::copy_n(table.row(by_text ? is_second : position), table.stride, output.row(row));
+  });
+}
+
 void Program::rotary(const Buffer& input, const Buffer& table, const RotaryShape& shape,
                      const Buffer& output) {
   require_rows(input, output, input.width);

@@ -1,0 +1,1 @@
+"""Models whose tokens see each other both ways. They embed texts, or score pairs of them."""
