@@ -78,7 +78,7 @@ async def measure(arguments: argparse.Namespace) -> None:
     fleet = Fleet(router, plan.config, plan.footprint.specs[0], metrics)
     model = ServedModel(MODEL["model"], checkpoint, plan.config, RequestSettings(), router)
     service = RequestService(ModelRegistry(model), ServiceSettings(), metrics)
-    reporter, host = StatusReporter(model, metrics), SimulatedHost(fleet)
+    reporter, host = StatusReporter(service.models, metrics), SimulatedHost(fleet)
 
     def counts() -> tuple[float, float, float]:
         for catch_up in metrics.before_scrape:

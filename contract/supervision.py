@@ -31,6 +31,13 @@ class Repin(NamedTuple):
     teams: tuple[ThreadCpus, ...]  # one of them may have no thread left
 
 
+class TakeTurns(NamedTuple):
+    """To a worker: others run on some of your CPUs. Hold these locks of this file as you step."""
+
+    descriptor: int
+    locks: tuple[int, ...]  # in order
+
+
 class Notice(NamedTuple):
     """From a worker. Once it has loaded, `text` is the token of its last Dial."""
 

@@ -18,6 +18,7 @@ def request_memory(settings: ServiceSettings, workers: int) -> int:
 
 
 def reserve_for(settings: ServiceSettings, vocab_size: int) -> Reserve:
-    own = _PROCESS_BYTES + _TOKENIZER_BYTES * vocab_size + _IDLE_CHILDREN * CHILD_BYTES
-    requests = (settings.request_memory or _REQUEST_MEMORY) + settings.response_store_size
-    return Reserve(own + requests, 0 if settings.request_memory else _REQUEST_MEMORY_A_WORKER)
+    common = _PROCESS_BYTES + _IDLE_CHILDREN * CHILD_BYTES + settings.response_store_size
+    common += settings.request_memory or _REQUEST_MEMORY
+    per_worker = 0 if settings.request_memory else _REQUEST_MEMORY_A_WORKER
+    return Reserve(common + _TOKENIZER_BYTES * vocab_size, per_worker, common)

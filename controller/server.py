@@ -8,40 +8,41 @@ import resource
 import signal
 import sys
 import warnings
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from paddock.affinity import ModelSize, Wishes, plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
 from paddock.affinity.notation import counted
 from paddock.affinity.pinning import confine
+from paddock.contract.errors import PaddockError
 from paddock.controller import event_loop
-from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.configuration import Configuration, Listed
+from paddock.controller.fleet.deployment import fetch, preview
+from paddock.controller.fleet.manager import ModelManager
 from paddock.controller.fleet.opening import Opening, opening_to_hosts
-from paddock.controller.footprint import reserve_for
 from paddock.controller.heap import tune_allocator
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.service import RequestService
-from paddock.controller.routing.router import Router
 from paddock.controller.routing.worker import Worker
 from paddock.controller.security.access import Access
 from paddock.controller.security.ports import Ports, claim_ports
-from paddock.controller.served_model import ModelRegistry, ServedModel
+from paddock.controller.served_model import ServedModel
 from paddock.controller.settings import ListenSettings, Settings
-from paddock.host.agent import Agent
 from paddock.host.network.sockets import address_of
-from paddock.host.planning import HostPlan, Machine, fetch_weights, plan_host
-from paddock.models.opening import preview_models
+from paddock.host.planning import HostPlan, Machine, plan_host
+from paddock.host.residence import Residence
+from paddock.host.sharing import Applicant, arrange
+from paddock.models.checkpoint import Checkpoint
 
 _log = logging.getLogger("paddock")
+_First = list[tuple[Listed, Applicant, HostPlan]]
 
 
 class Started(NamedTuple):
-    model: ServedModel
-    reasons: Sequence[str]  # for the plan
+    models: Mapping[ServedModel, Sequence[str]]  # with the reasons for each one's plan
     listen: ListenSettings
     grpc: str
     http: str
@@ -59,8 +60,10 @@ class Onlooker(Protocol):
     def ready(self, started: Started) -> None: ...
 
 
-def serve(settings: Settings, onlooker: Onlooker) -> None:
-    """Serves until SIGINT or SIGTERM."""
+def serve(
+    configuration: Configuration, settings: Settings, listed: list[Listed], onlooker: Onlooker
+) -> None:
+    """Serves until SIGINT or SIGTERM. `settings` and `listed` are what `configuration` says."""
     # What Pillow has to say about a client's file, the client is told.
     warnings.filterwarnings("ignore", module="PIL")
     tune_allocator()
@@ -75,22 +78,47 @@ def serve(settings: Settings, onlooker: Onlooker) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
-        names = settings.models
-        models = preview_models(
-            names.model, names.revision, names.draft_model, settings.engine.sees, onlooker.say
-        )
+        is_plain = len(listed) == 1 and not listed[0].settings.models.load_on_demand
+        if opening and not is_plain:
+            raise PaddockError("a server that other hosts can join has one model, always loaded")
+        if not opening and not all(one.settings.has_own_workers for one in listed):
+            raise PaddockError("a model needs at least one worker")
         machine = Machine(read_topology(), read_limits(), wishes, Claims())
-        reserve = reserve_for(settings.service, models[0].config.vocab_size)
-        if settings.has_own_workers:
-            models = fetch_weights(
-                names.listed, models, settings.engine, machine, reserve, onlooker.say
-            )
-        onlooker.say(f"Loading {settings.requests.served_model_name or names.model}")
-        # Read again, since a download takes long enough for the free memory to change.
-        chosen = plan_host(models, settings.engine, machine._replace(limits=read_limits()), reserve)
-        confine(chosen.plan.controller_cpus)
+        residence, first = _plan(listed, machine, onlooker)
         with contextlib.suppress(asyncio.CancelledError):
-            event_loop.run(_run(settings, chosen, ports, access, opening, onlooker))
+            metrics = Metrics()
+            manager = ModelManager(configuration, residence, metrics)
+            manager.has_other_hosts = opening is not None
+            event_loop.run(
+                _run(settings, manager, metrics, first, ports, access, opening, onlooker)
+            )
+
+
+def _plan(listed: list[Listed], machine: Machine, onlooker: Onlooker) -> tuple[Residence, _First]:
+    applicants = [preview(one, onlooker.say) for one in listed]
+    resident = [n for n, one in enumerate(listed) if not one.settings.models.load_on_demand]
+    if has_workers := listed[0].settings.has_own_workers:
+        if len(resident) > 1:  # what cannot fit together is refused before any of it is fetched
+            arrange(machine.topology, machine.limits, [applicants[n] for n in resident])
+        pairs = zip(listed, applicants, strict=True)
+        applicants = [fetch(*pair, machine, onlooker.say) for pair in pairs]
+    onlooker.say(f"Loading {', '.join(one.name for one in applicants)}")
+    # Read again, since a download takes long enough for the free memory to change.
+    residence = Residence(machine := machine._replace(limits=read_limits()))
+    if has_workers:
+        arrangement = residence.arrange([applicants[n] for n in resident])
+        plans = [
+            residence.settle(one, arrangement, resident.index(n))
+            if n in resident
+            else residence.plan_alone(one)
+            for n, one in enumerate(applicants)
+        ]
+    else:
+        [(_, models, config, _, _, reserve)] = applicants
+        plans = [plan_host(cast(list[Checkpoint], models), config, machine, reserve)]
+    for index in resident[:1]:
+        confine(plans[index].plan.controller_cpus)
+    return residence, list(zip(listed, applicants, plans, strict=True))
 
 
 def settle_interpreter() -> None:
@@ -117,56 +145,69 @@ def _stop_on_signals(is_serving: asyncio.Event, drain: asyncio.Event) -> None:
 
 async def _run(
     settings: Settings,
-    chosen: HostPlan,
+    manager: ModelManager,
+    metrics: Metrics,
+    first: _First,
     ports: Ports,
     access: Access,
     opening: Opening | None,
     onlooker: Onlooker,
 ) -> None:
     addresses = address_of(ports.grpc, for_client=True), address_of(ports.http, for_client=True)
-    is_serving, drain, metrics = asyncio.Event(), asyncio.Event(), Metrics()
+    is_serving, drain = asyncio.Event(), asyncio.Event()
     _stop_on_signals(is_serving, drain)
-    router = Router(metrics, settings.service.routing, settings.service.max_queued)
-    fleet = Fleet(router, chosen.config, chosen.footprint.specs[0], metrics)
-    fleet.observers.append(lambda _: onlooker.loading(fleet.workers))
+    reporter = StatusReporter(manager.models, metrics)
+
+    def notice_change() -> None:
+        onlooker.loading([worker for fleet in manager.fleets for worker in fleet.workers])
+        reporter.notify()
+
+    def stop_fleets() -> None:
+        for fleet in manager.fleets:
+            fleet.stop()
+
+    manager.on_change = notice_change
     async with contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(fleet.listening())
-        agent = Agent(chosen, fleet.local_dial)
-        stack.push_async_callback(agent.stop)
-        agent.attach(partial(fleet.take_report, agent))
-        await asyncio.sleep(0)  # which starts the processes
+        stack.push_async_callback(manager.stop)
+        await manager.boot(first)
+        first.clear()  # a model that is unloaded must leave nothing here
         # Imported late, so that the workers boot meanwhile.
         from paddock.controller.api.grpc.server import serving_grpc
         from paddock.controller.api.http.server import serving_http
 
-        model = ServedModel(
-            settings.models.model, chosen.models[0], chosen.config, settings.requests, router
-        )
-        service = RequestService(ModelRegistry(model), settings.service, metrics)
-        reporter = StatusReporter(model, metrics)
-        fleet.observers.append(lambda _: reporter.notify())
-        await stack.enter_async_context(serving_grpc(ports, access, service, reporter, fleet))
+        manager.enlist_all()
+        service = RequestService(manager.models, settings.service, metrics)
+        await stack.enter_async_context(serving_grpc(ports, access, service, reporter, manager))
         await stack.enter_async_context(serving_http(ports, access, service, reporter))
         # First on the way out, so that open requests get their error while the ports still answer.
-        stack.callback(fleet.stop)
+        stack.callback(stop_fleets)
         stack.callback(service.calls.end_the_unaccepted)
 
-        await agent.started()
+        await manager.started()
         if opening:
+            [sole] = manager.deployments.values()
+            names = sole.listed.settings.models
             await stack.enter_async_context(
-                opening.receiving(settings.models, chosen, fleet, onlooker.say)
+                opening.receiving(names, sole.plan, sole.fleet, onlooker.say)
             )
         settle_interpreter()
-        for warning in (*chosen.notes, *fleet.warnings):
-            onlooker.warn(warning)
         is_serving.set()
-        onlooker.ready(Started(model, chosen.plan.reasons, settings.listen, *addresses))
+        _announce(manager, onlooker, settings.listen, addresses)
         chores = [_drain(drain, service, reporter, settings.service.shutdown_timeout)]
         if opening and opening.ray:
             chores.append(opening.ray.run())
-        if chosen.plan.workers:
-            chores.append(agent.follow_limits())
-        await _until_one_ends(chores)
+        await _until_one_ends([*chores, manager.let_idle_ones_go()])
+
+
+def _announce(
+    manager: ModelManager, onlooker: Onlooker, listen: ListenSettings, addresses: tuple[str, str]
+) -> None:
+    deployments = manager.deployments.values()
+    for name, one in manager.deployments.items():
+        for warning in (*one.plan.notes, *one.fleet.warnings):
+            onlooker.warn(f"{name}: {warning}" if len(deployments) > 1 else warning)
+    reasons = {one.model: one.plan.plan.reasons for one in deployments}
+    onlooker.ready(Started(reasons, listen, *addresses))
 
 
 async def _until_one_ends(chores: Sequence[Coroutine[None, None, None]]) -> None:

@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ _NAMES = {
     for name, definition in DEFINITIONS.items()
     for spelling in (name, definition.alias or name)
 }
+_MODEL_GROUPS = "models", "placement", "engine", "requests"
+_FOR_THE_HOST = "cpuset", "cores", "memory", "doctor_report", "device"
 
 
 class Given(NamedTuple):
@@ -70,7 +73,12 @@ def from_environment(
     return given
 
 
-def from_file(path: Path) -> dict[str, Given]:
+class FileSettings(NamedTuple):
+    shared: dict[str, Given]
+    models: list[dict[str, Given]]  # those that it lists, each with its own settings
+
+
+def from_file(path: Path) -> FileSettings:
     text = read_text(path)
     try:
         root, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
@@ -82,22 +90,61 @@ def from_file(path: Path) -> dict[str, Given]:
             f"{path}{where} is not valid YAML: {one_line(problem or error)}"
         ) from None
     if values is None:
-        return {}
+        return FileSettings({}, [])
     if not isinstance(root, yaml.MappingNode):
         raise PaddockError(f"{path} must hold settings, as in `workers: 2`")
-    given: dict[str, Given] = {}
+    found = FileSettings({}, [])
     for key_node, node in root.value:
-        key, where = str(key_node.value), f"{path} line {key_node.start_mark.line + 1}"
+        key, where = str(key_node.value), _place(path, key_node)
         if key == "version":
             if values[key] not in (FORMAT_VERSION, str(FORMAT_VERSION)):
                 raise PaddockError(f"{where}: this Paddock reads version {FORMAT_VERSION} only")
-        elif (name := _name_of(key, where)) in given:
-            raise PaddockError(f"{where}: {key} is set twice")
-        elif name in GUARDS and _is_missing(values[key]):
-            raise PaddockError(f"{where}: {key} is empty; give it a value, or remove the line")
-        elif values[key] is not None:
-            given[name] = Given(_text_of(name, node, values[key]), f"{where}: {key}")
+        elif key != "models":
+            _add(found.shared, key, where, node, values.get(key))
+        elif found.models or not isinstance(node, yaml.SequenceNode):
+            raise PaddockError(f"{where}: models must be one list")
+        else:
+            found.models.extend(map(partial(_listed_model, path), node.value, values[key]))
+    if found.models and "model" in found.shared:
+        raise PaddockError(f"{path} has both model and models; list them all under models")
+    return found
+
+
+def is_of_a_model(name: str) -> bool:
+    return DEFINITIONS[name].group in _MODEL_GROUPS and name not in _FOR_THE_HOST
+
+
+def model_setting(key: str, where: str) -> str:
+    """The name of a setting that one of several models may have to itself."""
+    name = "served_model_name" if key == "name" else _name_of(key, where)
+    if not is_of_a_model(name):
+        raise PaddockError(f"{where}: {key} is for the whole server, and not for one model")
+    return name
+
+
+def _listed_model(path: Path, entry: yaml.Node, values: Any) -> dict[str, Given]:
+    given: dict[str, Given] = {}
+    if isinstance(entry, yaml.ScalarNode) and values is not None:
+        return {"model": Given(str(entry.value), _place(path, entry))}
+    for key_node, node in entry.value if isinstance(entry, yaml.MappingNode) else ():
+        key, where = str(key_node.value), _place(path, key_node)
+        _add(given, model_setting(key, where).replace("_", "-"), where, node, values.get(key))
+    if "model" not in given:
+        raise PaddockError(f"{_place(path, entry)}: each of the models needs a `model`")
     return given
+
+
+def _add(given: dict[str, Given], key: str, where: str, node: yaml.Node, value: Any) -> None:
+    if (name := _name_of(key, where)) in given:
+        raise PaddockError(f"{where}: {key} is set twice")
+    if name in GUARDS and _is_missing(value):
+        raise PaddockError(f"{where}: {key} is empty; give it a value, or remove the line")
+    if value is not None:
+        given[name] = Given(_text_of(name, node, value), f"{where}: {key}")
+
+
+def _place(path: Path, node: yaml.Node) -> str:
+    return f"{path} line {node.start_mark.line + 1}"
 
 
 def to_file(texts: Mapping[str, str]) -> str:

@@ -162,10 +162,10 @@ class ListenSettings:
     http_port: kinds.Port = setting(8000, "For HTTP.", alias="port")
     api_key: _Keys = setting((), "Requests must bring one of these. Repeat it for several.", "KEY")
     api_key_file: kinds.File | None = setting(
-        None, "More keys, one a line. It is read again when it changes."
+        None, "More keys, one a line, with names and limits. It is read again when it changes."
     )
     admin_key: _Keys = setting(
-        (), "Lets others than the server's own user drain and restart workers.", "KEY"
+        (), "Lets others than the server's own user load models and restart workers.", "KEY"
     )
     allow_anonymous: bool = setting(False, "Serve beyond loopback without keys or certificates.")
     ssl_certfile: kinds.File | None = setting(
@@ -199,6 +199,10 @@ class Settings:
     listen: ListenSettings
     joining: JoinSettings
     ray: RaySettings
+
+    @property
+    def name(self) -> str:
+        return self.requests.served_model_name or self.models.model
 
     @property
     def has_own_workers(self) -> bool:

@@ -4,6 +4,7 @@ Every worker starts here: under `paddock serve`, under `paddock worker` and on R
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import NoReturn
 from paddock.affinity import Placement
 from paddock.affinity.observing import Whereabouts, observe
 from paddock.contract.supervision import Command, Dial, WorkerReport
+from paddock.host.neighbours import Neighbours
 from paddock.host.planning import HostPlan
 from paddock.host.rearranging import compare, stand_ins
 from paddock.host.replanner import FitsBeside, Replanner
@@ -29,9 +31,15 @@ _EVACUATION_SECONDS = 2.0
 class Agent:
     name = ""  # to the controller in the same process
 
-    def __init__(self, plan: HostPlan, dial: Callable[[str], Dial]) -> None:
+    def __init__(
+        self,
+        plan: HostPlan,
+        dial: Callable[[str], Dial],
+        neighbours: Neighbours | None = None,
+        starts_all: bool = True,
+    ) -> None:
         """`dial` says how a worker with some token reaches the controller."""
-        self._plan, self._dial = plan, dial
+        self.plan, self._dial, self._neighbours = plan, dial, neighbours or Neighbours()
         self._models = list(map(Handover, plan.models))
         self._slots = itertools.count()
         self._tasks: dict[Supervisor, asyncio.Task[None]] = {}
@@ -39,7 +47,7 @@ class Agent:
         self._changed = asyncio.Event()
         self._moving = asyncio.Lock()
         self._retry: asyncio.Task[None] | None = None
-        self._first = [self._add(placement, must_start=True) for placement in plan.plan.workers]
+        self._first = [self.add(one, must_start=True) for one in plan.plan.workers if starts_all]
 
     @property
     def model_digest(self) -> str:
@@ -72,24 +80,35 @@ class Agent:
         pids = [one.report.pid for one in self.supervisors if one.report.pid]
         return await asyncio.to_thread(lambda: {pid: observe(pid) for pid in pids})
 
-    async def started(self) -> None:
-        """Waits until each of the plan's workers has served. Raises if one cannot start."""
-        while not all(supervisor.has_served for supervisor in self._first):
-            for supervisor in self._first:
+    @property
+    def placements(self) -> list[Placement]:
+        return [one.placement for one in self.supervisors]
+
+    async def started(self, later: Sequence[Supervisor] = ()) -> None:
+        """Waits until each of these workers, or of the plan's, has served. Raises if one cannot."""
+        awaited = later or self._first
+        while not all(supervisor.has_served for supervisor in awaited):
+            for supervisor in awaited:
                 if self._tasks[supervisor].done():
                     self._tasks[supervisor].result()
             await self._next_change()
 
-    async def follow_limits(self) -> NoReturn:
-        def running() -> list[Placement]:
-            return [one.placement for one in self.supervisors]
+    async def follow_limits(self, turn: asyncio.Lock | None = None) -> NoReturn:
+        """It holds `turn` while it moves workers."""
 
-        await Replanner(self._plan.machine, self._plan.size, running, self.rearrange).run()
+        async def rearrange(
+            placements: Sequence[Placement], fits: FitsBeside, resize: bool
+        ) -> None:
+            async with turn or contextlib.nullcontext():
+                await self.rearrange(placements, fits, resize)
+
+        plan = self.plan
+        await Replanner(plan.machine, plan.size, lambda: self.placements, rearrange).run()
 
     async def stop(self) -> None:
         self._listener = None
         self._stop_retrying()
-        await self._retire(list(self._tasks))
+        await self.retire(list(self._tasks))
 
     async def rearrange(
         self, placements: Sequence[Placement], fits_beside: FitsBeside, resize: bool = False
@@ -122,21 +141,21 @@ class Agent:
         for supervisor, placement in change.kept.items():
             supervisor.repin(placement)
         if change.added and not fits_beside(change.added):
-            await self._retire(change.leaving)
-        added = [self._add(placement, must_start=True) for placement in change.added]
+            await self.retire(change.leaving)
+        added = [self.add(placement, must_start=True) for placement in change.added]
         if (cause := await self._first_failure(added)) is None:
-            await self._retire(change.leaving)
+            await self.retire(change.leaving)
             return True
         _log.warning("the old workers stay for now, since under the new plan, %s", cause)
         if not change.leaving:
-            await self._retire([one for one in added if not self._is_up(one)])
+            await self.retire([one for one in added if not self._is_up(one)])
             return False
-        await self._retire(added)
+        await self.retire(added)
         for supervisor, placement in zip(change.leaving, stand_ins(change), strict=True):
             if supervisor in self._tasks:
                 supervisor.repin(placement)
             else:
-                self._add(placement, must_start=False)
+                self.add(placement, must_start=False)
         return False
 
     async def _first_failure(self, added: list[Supervisor]) -> str | None:
@@ -153,14 +172,16 @@ class Agent:
     def _is_up(self, supervisor: Supervisor) -> bool:
         return supervisor.report.state == ("serving" if self._listener else "loaded")
 
-    def _add(self, placement: Placement, must_start: bool) -> Supervisor:
-        config = self._plan.config_for(placement)
-        supervisor = Supervisor(next(self._slots), placement, config, self._models, self._report)
+    def add(self, placement: Placement, must_start: bool) -> Supervisor:
+        config = self.plan.config_for(placement)
+        supervisor = Supervisor(
+            next(self._slots), placement, config, self._models, self._report, self._neighbours
+        )
         task = self._tasks[supervisor] = asyncio.create_task(supervisor.run(must_start))
         task.add_done_callback(lambda _: self._changed.set())
         return supervisor
 
-    async def _retire(self, supervisors: list[Supervisor]) -> None:
+    async def retire(self, supervisors: list[Supervisor]) -> None:
         tasks = [self._tasks[one] for one in supervisors if one in self._tasks]
         for supervisor in supervisors:
             supervisor.update(state="retired")

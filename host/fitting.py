@@ -28,6 +28,7 @@ class Reserve(NamedTuple):
 
     once: int
     per_worker: int = 0
+    common: int = 0  # the part of `once` that does not grow with the models
 
     def added_to(self, size: ModelSize) -> ModelSize:
         return replace(size, controller=self.once, requests=size.requests + self.per_worker)

@@ -10,7 +10,7 @@ from paddock.affinity import Limits, ModelSize, Placement, Plan, Topology, Wishe
 from paddock.affinity.claims import Claims
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
-from paddock.host.fitting import Reserve, fit
+from paddock.host.fitting import Fitted, Reserve, fit
 from paddock.host.footprint import Footprint
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.opening import Announce, complete
@@ -32,8 +32,8 @@ class Machine(NamedTuple):
         with self.claims.turn():
             yield replace(self.limits, claimed=self.claims.holders(self.topology.cpus))
 
-    def claim(self, chosen: Plan) -> None:
-        self.claims.hold({cpu for worker in chosen.workers for cpu in worker.cpus})
+    def claim(self, *plans: Plan) -> None:
+        self.claims.hold({cpu for one in plans for worker in one.workers for cpu in worker.cpus})
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class HostPlan:
     context: int
     size: ModelSize  # of any later worker, which must hold the context that clients were promised
     notes: tuple[str, ...]
+    reserve: Reserve
 
     @property
     def config(self) -> EngineConfig:
@@ -77,20 +78,29 @@ def plan_host(
     if machine.wishes.workers == 0:
         footprint = Footprint(models, config)
         chosen = Plan((), tuple(sorted(machine.limits.allowed(machine.topology.cpus))), (), ())
-        context = footprint.context
-    elif config.uses_torch and find_spec("torch") is None:
+        return settle(models, Fitted(footprint, chosen, footprint.context), machine, reserve)
+    require_backend(config)
+    with machine.turn() as limits:
+        fitted = fit(models, config, machine.topology, limits, machine.wishes, reserve)
+        machine.claim(fitted.plan)
+    return settle(models, fitted, machine, reserve)
+
+
+def require_backend(config: EngineConfig) -> None:
+    if config.uses_torch and find_spec("torch") is None:
         flag = "--device cuda" if config.device == "cuda" else "--backend torch"
         raise PaddockError(f"{flag} needs PyTorch, which is not installed")
-    else:
-        with machine.turn() as limits:
-            footprint, chosen, context = fit(
-                models, config, machine.topology, limits, machine.wishes, reserve
-            )
-            machine.claim(chosen)
+
+
+def settle(
+    models: Sequence[Checkpoint], fitted: Fitted, machine: Machine, reserve: Reserve
+) -> HostPlan:
+    """It reads all the weights, for their digest."""
+    footprint, chosen, context = fitted
     notes = models[0].notes(footprint.config.weights) + chosen.warnings
     # On all our cores, before the controller is confined and the workers need theirs.
     cpus = {*chosen.controller_cpus, *(cpu for one in chosen.workers for cpu in one.cpus)}
     for model in models:
         model.hash_on(cpus)
     size = replace(reserve.added_to(footprint.size()), kv_minimum=footprint.kv_bytes(context))
-    return HostPlan(models, footprint, machine, chosen, context, size, notes)
+    return HostPlan(models, footprint, machine, chosen, context, size, notes, reserve)

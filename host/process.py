@@ -30,6 +30,7 @@ class WorkerProcess:
         config: EngineConfig,
         models: Sequence[Handover],
         on_notice: Callable[[Notice], None],
+        locks: int,
     ) -> None:
         inherited = {key: value for key, value in os.environ.items() if key not in _DROPPED}
         # On standard input, since anyone can read a command line.
@@ -42,7 +43,7 @@ class WorkerProcess:
                 stdin=theirs.fileno(),
                 env=inherited | _ENVIRONMENT,
                 start_new_session=True,
-                pass_fds=[descriptor for model in models for descriptor in model.descriptors],
+                pass_fds=[locks, *(one for model in models for one in model.descriptors)],
             )
         self.pid = self._process.pid
         self.exited = asyncio.Event()

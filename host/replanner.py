@@ -14,6 +14,8 @@ from paddock.affinity import (
     Placement,
     PlacementError,
     Plan,
+    Topology,
+    Wishes,
     plan,
     read_limits,
     read_topology,
@@ -30,7 +32,7 @@ FitsBeside = Callable[[list[Placement]], bool]
 _log = logging.getLogger("paddock")
 
 # cgroup files send no notice of a change that comes from an ancestor, so they are polled.
-_POLL_SECONDS = 2
+POLL_SECONDS = 2
 # More memory is used only once the limits have stood for a minute, since that takes a reload.
 _SETTLING_POLLS = 30
 
@@ -48,9 +50,9 @@ class Replanner:
         last = self.machine.limits
         until_growth = -1
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             now = read_limits()
-            cpus_changed = _watched(now) != _watched(last)
+            cpus_changed = cpu_limits(now) != cpu_limits(last)
             memory_changed = now.memory_limits != last.memory_limits
             last, until_growth = now, _SETTLING_POLLS if memory_changed else until_growth - 1
             try:
@@ -61,50 +63,29 @@ class Replanner:
             except PlacementError as error:
                 _log.warning("the limits have changed, but the old plan stays: %s", error)
 
-    def _followed(self, now: Limits) -> Machine:
-        # Memory counts as it stood at the start: what we hold now would be given back.
-        topology = replace(self.machine.topology, cores=read_topology().cores)
-        limits = follow_limits(self.machine.limits, now, topology)
-        wishes = relax_wishes(self.machine.wishes, limits, topology)
-        memory = stated_memory(wishes.memory, self.machine.limits, now)
-        return Machine(topology, limits, replace(wishes, memory=memory), self.machine.claims)
-
     def _is_over(self, now: Limits) -> bool:
         """Whether the running workers could outgrow the memory limit. Below it, they can stay."""
-        _, limits, wishes, _ = self._followed(now)
+        _, limits, wishes, _ = followed(self.machine, now)
         room = wishes.memory or (limits.free_memory.value if limits.free_memory else math.inf)
         held = self.size.controller + sum(one.peak_bytes for one in self.running())
         return held > room
 
     def _is_worth_growing(self, now: Limits) -> bool:
-        machine = self._followed(now)
+        machine = followed(self.machine, now)
         with machine.turn() as limits:
-            new, old = self._plan(machine, limits).workers, self.running()
+            new, old = (
+                plan_leniently(machine.topology, limits, machine.wishes, self.size).workers,
+                self.running(),
+            )
         has_more = sum(w.kv_bytes for w in new) >= WORTHWHILE_GROWTH * sum(w.kv_bytes for w in old)
         return has_more or len(new) > len(old)
 
-    def _plan(self, machine: Machine, limits: Limits) -> Plan:
-        """If the machine's shape, the neighbours or memory rule wishes out, serving comes first."""
-        plain = replace(machine.wishes, workers=None, cores_per_worker=None, cores=None, teams=None)
-        for wishes in (machine.wishes, plain):
-            for kv_bytes in dict.fromkeys((wishes.kv_bytes, None)):
-                with contextlib.suppress(PlacementError):
-                    return plan(
-                        machine.topology, limits, replace(wishes, kv_bytes=kv_bytes), self.size
-                    )
-        # The smallest plan is safer than a larger one, and a worker seldom reaches its peak.
-        least = replace(
-            plain, workers=len(plain.gpus) or 1, kv_bytes=self.size.kv_minimum, memory=None
-        )
-        chosen = plan(machine.topology, replace(limits, free_memory=None), least, self.size)
-        needed = format_size(self.size.controller + sum(one.peak_bytes for one in chosen.workers))
-        warning = f"the memory limit is too low: even the smallest plan may need {needed}"
-        return replace(chosen, warnings=(*chosen.warnings, warning))
-
     async def _replan(self, now: Limits, is_growing: bool) -> None:
-        machine, is_over = self._followed(now), self._is_over(now)
+        machine, is_over = followed(self.machine, now), self._is_over(now)
         with machine.turn() as limits:
-            machine.claim(chosen := self._plan(machine, limits))
+            machine.claim(
+                chosen := plan_leniently(machine.topology, limits, machine.wishes, self.size)
+            )
         _log.info(
             "the limits have changed; the new plan has %s",
             "; ".join(
@@ -118,18 +99,47 @@ class Replanner:
 
         def fits_beside_the_old(added: list[Placement]) -> bool:
             """It may be asked again much later."""
-            if is_over or machine.wishes.memory is not None:  # either plan may take all of it
-                return False
-            nodes, limit = read_topology().nodes, read_limits().free_memory
-            used = {node for one in added for node in one.memory_nodes}
-            free = sum(nodes[node].free for node in used if node in nodes)
-            if limit:
-                free = min(free, int(limit.value))
-            return sum(one.peak_bytes for one in added) <= free
+            return not is_over and has_room_for(machine, added)
 
         await self.rearrange(chosen.workers, fits_beside_the_old, is_over or is_growing)
         confine(chosen.controller_cpus)
 
 
-def _watched(limits: Limits) -> tuple[object, ...]:
+def followed(start: Machine, now: Limits) -> Machine:
+    # Memory counts as it stood at the start: what we hold now would be given back.
+    topology = replace(start.topology, cores=read_topology().cores)
+    limits = follow_limits(start.limits, now, topology)
+    wishes = relax_wishes(start.wishes, limits, topology)
+    memory = stated_memory(wishes.memory, start.limits, now)
+    return Machine(topology, limits, replace(wishes, memory=memory), start.claims)
+
+
+def plan_leniently(topology: Topology, limits: Limits, wishes: Wishes, size: ModelSize) -> Plan:
+    """If the machine's shape, the neighbours or memory rule wishes out, serving comes first."""
+    plain = replace(wishes, workers=None, cores_per_worker=None, cores=None, teams=None)
+    for own in (wishes, plain):
+        for kv_bytes in dict.fromkeys((own.kv_bytes, None)):
+            with contextlib.suppress(PlacementError):
+                return plan(topology, limits, replace(own, kv_bytes=kv_bytes), size)
+    # The smallest plan is safer than a larger one, and a worker seldom reaches its peak.
+    least = replace(plain, workers=len(plain.gpus) or 1, kv_bytes=size.kv_minimum, memory=None)
+    chosen = plan(topology, replace(limits, free_memory=None), least, size)
+    needed = format_size(size.controller + sum(one.peak_bytes for one in chosen.workers))
+    warning = f"the memory limit is too low: even the smallest plan may need {needed}"
+    return replace(chosen, warnings=(*chosen.warnings, warning))
+
+
+def has_room_for(machine: Machine, added: list[Placement]) -> bool:
+    """Right now, beside all that runs."""
+    if machine.wishes.memory is not None:  # either plan may take all of it
+        return False
+    nodes, limit = read_topology().nodes, read_limits().free_memory
+    used = {node for one in added for node in one.memory_nodes}
+    free = sum(nodes[node].free for node in used if node in nodes)
+    if limit:
+        free = min(free, int(limit.value))
+    return sum(one.peak_bytes for one in added) <= free
+
+
+def cpu_limits(limits: Limits) -> tuple[object, ...]:
     return limits.cpuset, limits.memory_nodes, limits.cpu_quota

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from paddock.affinity import PlacementError, Wishes, read_topology
 from paddock.affinity.machine.gpus import read_gpus
@@ -58,6 +58,13 @@ class ModelSettings:
     revision: str | None = setting(None, "A branch, tag or commit on the hub.", "REV")
     draft_model: str | None = setting(
         None, "Guess tokens ahead with a smaller model that has the same ones.", "MODEL"
+    )
+    share: Annotated[float, Field(gt=0, le=1), kinds.Metavar("FRACTION")] | None = setting(
+        None, "Its part of the cores, beside other models. [default: by its cost]"
+    )
+    load_on_demand: bool = setting(False, "Load it for its first request, and let it go when idle.")
+    idle_timeout: kinds.Duration = setting(
+        600, "With that, how long it stays loaded; 0 is for ever."
     )
 
     @property

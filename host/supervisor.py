@@ -10,6 +10,7 @@ from paddock.affinity import Placement
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.supervision import STUCK_SECONDS, Dial, Notice, Repin, WorkerReport
+from paddock.host.neighbours import Neighbours
 from paddock.host.process import WorkerProcess
 from paddock.models.files.handover import Handover
 
@@ -26,7 +27,9 @@ class Supervisor:
         config: EngineConfig,
         models: Sequence[Handover],
         changed: Callable[[WorkerReport], None],
+        neighbours: Neighbours,
     ) -> None:
+        self._neighbours = neighbours
         budget = config.max_num_batched_tokens
         self.report = WorkerReport(slot, "loading", placement, config.blocks, budget)
         self.has_served = self.is_drained = False
@@ -81,6 +84,7 @@ class Supervisor:
         teams = tuple(team.thread_cpus for team in placement.teams)
         if self._process:
             self._process.send(Repin(teams))
+            self._neighbours.note(self._process, self.placement.repinned(teams).cpus)
         self.update(placement=self.placement.repinned(teams))
 
     def forget_controller(self) -> None:
@@ -93,15 +97,23 @@ class Supervisor:
         """Returns how it ended."""
         self._token, self._cause, self._was_serving = "", None, False
         try:
-            process = WorkerProcess(self.placement, self._config, self._models, self._take_notice)
+            process = WorkerProcess(
+                self.placement,
+                self._config,
+                self._models,
+                self._take_notice,
+                self._neighbours.descriptor,
+            )
         except OSError as error:
             return f"could not be started ({error.strerror})"
         self._process = process
+        self._neighbours.note(process, self.placement.cpus)
         self.update(state="loading", pid=process.pid, fraction=0.0)
         try:
             await self._wait_for(process)
         finally:
             self._process = None
+            self._neighbours.note(process, ())
             process.kill()
             await process.exited.wait()
         return process.describe_exit() if self._cause is None else self._cause

@@ -13,10 +13,11 @@ from typing import NoReturn
 from paddock.affinity import Placement, PlacementError
 from paddock.affinity.pinning import confine
 from paddock.contract.errors import PaddockError
-from paddock.contract.supervision import Dial, Notice, Repin
+from paddock.contract.supervision import Dial, Notice, Repin, TakeTurns
 from paddock.worker.engine.engine import Engine
 from paddock.worker.link import Link, Mail
 from paddock.worker.loading import load_engine
+from paddock.worker.turns import Turns
 
 # So that a controller that cannot be reached is not called in a tight loop.
 _REDIAL_SECONDS = 0.5
@@ -50,8 +51,9 @@ class _Worker:
     ) -> None:
         self._agent, self._engine, self._warnings = agent, engine, warnings
         self._elsewhere = elsewhere
-        self._inbox = queue.SimpleQueue[Mail | Dial | Repin]()
+        self._inbox = queue.SimpleQueue[Mail | Dial | Repin | TakeTurns]()
         self._link: Link | None = None
+        self._turns: Turns | None = None
         self._owes_step = self._is_serving = False
 
     def run(self) -> NoReturn:
@@ -62,7 +64,9 @@ class _Worker:
                 self._take(self._inbox.get())
             elif self._link:
                 self._link.is_busy = True
-                step = self._engine.step()
+                turns = None if self._engine.is_idle() else self._turns
+                with turns.taking_one() if turns else contextlib.nullcontext():
+                    step = self._engine.step()
                 self._link.is_busy = self._owes_step = not self._engine.is_idle()
                 self._link.send(step)
 
@@ -72,13 +76,15 @@ class _Worker:
                 self._inbox.put(self._agent.recv())
         os._exit(1)  # without its agent, nobody can tell it where to call
 
-    def _take(self, message: Mail | Dial | Repin) -> None:
+    def _take(self, message: Mail | Dial | Repin | TakeTurns) -> None:
         engine = self._engine
         if isinstance(message, Repin):
             # If the cpuset has changed yet again, the agent will send another plan.
             with contextlib.suppress(PlacementError, RuntimeError):
                 confine({cpu for team in message.teams for cpus in team for cpu in cpus})
                 engine.backend.set_threads(message.teams)
+        elif isinstance(message, TakeTurns):
+            self._turns = Turns(message) if message.locks else None
         elif isinstance(message, Dial):
             self._hang_up()
             hello = engine.backend.instruction_set, self._warnings

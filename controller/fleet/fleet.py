@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
 
 import grpc
@@ -30,15 +30,21 @@ class Fleet(WorkerServiceServicer):
     """It keeps the router's list of workers. Starting and replacing them is for their agents."""
 
     def __init__(
-        self, router: Router, config: EngineConfig, spec: CacheSpec, metrics: Metrics
+        self,
+        router: Router,
+        config: EngineConfig,
+        spec: CacheSpec,
+        metrics: Metrics,
+        ids: Iterator[int] | None = None,
     ) -> None:
+        """All the fleets of a server take their workers' `ids` from one source."""
         self.router, self.workers = router, router.workers
         self.observers: list[Callable[[Worker], None]] = []
         self._config, self._spec, self._metrics = config, spec, metrics
         # An abstract socket leaves no file behind, even after SIGKILL. Anyone on the host can
         # connect to one, which is why workers bring a token.
         self._address = f"unix-abstract:paddock-{secrets.token_hex(8)}"
-        self._ids = itertools.count()
+        self._ids = ids or itertools.count()
         self._connections: dict[tuple[Host, int], Connection] = {}
         self._rolling = asyncio.Lock()
         self._has_stopped = False

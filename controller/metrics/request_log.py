@@ -26,11 +26,11 @@ class RequestLog:
 
     def note(self, request: RunningRequest) -> None:
         """A request has started, had its first output, or ended."""
-        metrics = self._metrics
+        metrics = request.model.router.metrics
         if request.outcome:
             self._count_tokens(request)
             del self._open[request]
-            metrics.requests.labels(request.outcome).inc()
+            metrics.requests[request.outcome].inc()
             seconds = time.monotonic() - request.started
             if request.is_finished:
                 metrics.duration.observe(seconds)
@@ -38,8 +38,10 @@ class RequestLog:
                 self._log(request, seconds)
         elif request.first_output_at:
             metrics.time_to_first_token.observe(request.first_output_at - request.started)
-            metrics.prompt_tokens.inc(request.usage.prompt_tokens)
+            metrics.prompt_tokens.inc(tokens := request.usage.prompt_tokens)
+            self._metrics.key_tokens.labels(*_payer(request), "prompt").inc(tokens)
         else:
+            self._metrics.key_requests.labels(*_payer(request)).inc()
             self._open[request] = 0
 
     def _count_all_tokens(self) -> None:
@@ -47,11 +49,14 @@ class RequestLog:
             self._count_tokens(request)
 
     def _count_tokens(self, request: RunningRequest) -> None:
-        self._metrics.generated_tokens.inc(request.completion_tokens - self._open[request])
+        tokens = request.completion_tokens - self._open[request]
+        request.model.router.metrics.generated_tokens.inc(tokens)
+        self._metrics.key_tokens.labels(*_payer(request), "generated").inc(tokens)
         self._open[request] = request.completion_tokens
 
     def _log(self, request: RunningRequest, seconds: float) -> None:
-        details = {"request_id": request.id, **request.usage._asdict()}
+        details = {"request_id": request.id, **request.usage._asdict(), "model": request.model.name}
+        details |= {"key": request.account.name} if request.account.name else {}
         details["seconds"] = round(seconds, 3)
         if self._settings.log_prompts:
             details["prompts"] = self._prompts(request)
@@ -63,3 +68,7 @@ class RequestLog:
             texts.append(decode(request.model.tokenizer.vocabulary, tokens[:room]))
             room = max(0, room - len(tokens))
         return texts
+
+
+def _payer(request: RunningRequest) -> tuple[str, str]:
+    return request.account.name, request.model.name

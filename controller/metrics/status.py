@@ -14,7 +14,7 @@ from paddock.affinity.machine.cgroups import Cgroups
 from paddock.controller.fleet.host import Host
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.worker import Worker
-from paddock.controller.served_model import ServedModel
+from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.proto import inference_pb2 as api
 
 # Gateways scrape many times a second, and a walk over a worker's pages is not free.
@@ -22,24 +22,16 @@ _KERNELS_VIEW_SECONDS = 1.0
 
 
 class StatusReporter:
-    def __init__(self, model: ServedModel, metrics: Metrics) -> None:
+    def __init__(self, models: ModelRegistry, metrics: Metrics) -> None:
         self.is_draining = False
         self.observers: list[Callable[[], None]] = []
-        self._model, self._router = model, model.router
-        self._metrics = metrics
-        self._constants = api.StatusResponse(
-            model=model.name,
-            version=paddock.__version__,
-            backend="torch" if model.config.uses_torch else "native",
-            weights=model.config.weights,
-            kv_cache_dtype=model.config.kv_format,
-            max_model_len=model.config.max_model_len,
-        )
+        self._models, self._metrics = models, metrics
         self._observed, self._observed_at = api.StatusResponse(), 0.0
         self._counted = WeakKeyDictionary[Counter, int]()
 
     def is_ready(self) -> bool:
-        return self._router.can_serve and not self.is_draining
+        """One model's failure must not take the others out of a load balancer."""
+        return any(model.is_ready for model in self._models) and not self.is_draining
 
     def notify(self) -> None:
         """Readiness may have changed."""
@@ -49,7 +41,7 @@ class StatusReporter:
     async def status(self) -> api.StatusResponse:
         """Our own view, and that of each host's kernel."""
         status, by_host = self.own_view(), defaultdict[Host, list[api.WorkerStatus]](list)
-        for worker, described in zip(self._router.workers, status.workers, strict=True):
+        for worker, described in zip(self._workers(), status.workers, strict=True):
             if worker.host:
                 by_host[worker.host].append(described)
         await asyncio.gather(*(_add_the_kernels_view(*pair) for pair in by_host.items()))
@@ -65,7 +57,6 @@ class StatusReporter:
         for catch_up in metrics.before_scrape:
             catch_up()
         metrics.throttled.set(self._observed.cpu_throttled_seconds)
-        metrics.queued.set(status.queued)
         for worker in status.workers:
             self._export(worker)
         for worker in self._observed.workers:
@@ -75,30 +66,61 @@ class StatusReporter:
             for share in worker.resident_memory:
                 metrics.memory.labels(worker.id, share.node).set(share.bytes)
 
-        running = sum(worker.running for worker in status.workers)
-        sent = sum(len(worker.jobs) for worker in self._router.workers)
-        caches = [worker.kv_cache for worker in status.workers if worker.state == "ready"]
-        used, total = sum(c.used_blocks for c in caches), sum(c.total_blocks for c in caches)
-        metrics.gateway_running.labels(status.model).set(running)
-        metrics.gateway_waiting.labels(status.model).set(status.queued + max(0, sent - running))
-        metrics.gateway_kv_usage.labels(status.model).set(used / total if total else 1)
+        for model in self._models:
+            self._export_model(model, [one for one in status.workers if one.model == model.name])
         return metrics
 
     def own_view(self) -> api.StatusResponse:
+        """The fields that describe one model are of the first."""
         status = api.StatusResponse(
             ready=self.is_ready(),
             draining=self.is_draining,
-            queued=self._router.queued,
-            workers=map(_describe, self._router.workers),
+            version=paddock.__version__,
+            queued=sum(model.router.queued for model in self._models.versions),
+            workers=(_describe(*pair) for pair in self._workers().items()),
+            models=map(self._describe_model, self._models.versions),
         )
-        status.MergeFrom(self._constants)
-        status.model_digest = self._model.digest
+        for first in status.models[:1]:
+            status.model, status.model_digest = first.name, first.digest
+            status.backend, status.weights = first.backend, first.weights
+            status.kv_cache_dtype, status.max_model_len = first.kv_cache_dtype, first.max_model_len
         return status
+
+    def _workers(self) -> dict[Worker, ServedModel]:
+        found = {worker: one for one in self._models.versions for worker in one.router.workers}
+        return dict(sorted(found.items(), key=lambda pair: pair[0].id))
+
+    def _describe_model(self, model: ServedModel) -> api.ModelStatus:
+        state = "ready" if model.router.can_serve else "idle" if model.is_idle else "not ready"
+        return api.ModelStatus(
+            name=model.name,
+            state=self._models.unlisted.get(model, state),
+            digest=model.digest,
+            backend="torch" if model.config.uses_torch else "native",
+            weights=model.config.weights,
+            kv_cache_dtype=model.config.kv_format,
+            max_model_len=model.config.max_model_len,
+            queued=model.router.queued,
+        )
+
+    def _export_model(self, model: ServedModel, workers: list[api.WorkerStatus]) -> None:
+        metrics, name, queued = self._metrics, model.name, model.router.queued
+        running = sum(worker.running for worker in workers)
+        sent = sum(len(worker.jobs) for worker in model.router.workers)
+        caches = [worker.kv_cache for worker in workers if worker.state == "ready"]
+        used, total = sum(c.used_blocks for c in caches), sum(c.total_blocks for c in caches)
+        metrics.queued.labels(name).set(queued)
+        metrics.model_ready.labels(name).set(model.is_ready)
+        metrics.gateway_running.labels(name).set(running)
+        metrics.gateway_waiting.labels(name).set(queued + max(0, sent - running))
+        metrics.gateway_kv_usage.labels(name).set(used / total if total else 1 - model.is_idle)
 
     def _export(self, worker: api.WorkerStatus) -> None:
         metrics, cache = self._metrics, worker.kv_cache
         metrics.worker_ready.labels(worker.id).set(worker.state == "ready")
-        metrics.worker_info.labels(worker.id, worker.host, worker.instruction_set).set(1)
+        metrics.worker_info.labels(
+            worker.id, worker.host, worker.instruction_set, worker.model
+        ).set(1)
         metrics.sequences.labels(worker.id, "running").set(worker.running)
         metrics.sequences.labels(worker.id, "waiting").set(worker.waiting)
         metrics.kv_blocks.labels(worker.id, "used").set(cache.used_blocks)
@@ -136,10 +158,11 @@ async def _add_the_kernels_view(host: Host, workers: list[api.WorkerStatus]) -> 
             worker.resident_memory.add(node=node, bytes=size)
 
 
-def _describe(worker: Worker) -> api.WorkerStatus:
+def _describe(worker: Worker, model: ServedModel) -> api.WorkerStatus:
     stats, config = worker.stats, worker.config
     return api.WorkerStatus(
         id=worker.id,
+        model=model.name,
         host=worker.host_name,
         pid=worker.pid,
         state="drained" if worker.is_drained and worker.state == "ready" else worker.state,

@@ -3,9 +3,14 @@
 import asyncio
 import time
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from paddock.contract.errors import RequestError
+from paddock.controller.security.accounts import ANYONE
 from paddock.limits.budget import Charge
+
+if TYPE_CHECKING:
+    from paddock.controller.served_model import ServedModel
 
 current_call = ContextVar["Call"]("call")
 
@@ -17,6 +22,8 @@ class Call:
         self.charge = charge
         self.is_late = is_late  # it came while the server was shutting down
         self.client = b""  # a hash of its key or certificate, if it has one
+        self.account = ANYONE
+        self.model: ServedModel | None = None  # the version that it keeps, once it has one
         self.arrived = time.monotonic()
         self.body_bytes = 0
         self.interruption: RequestError | None = None

@@ -79,6 +79,9 @@ class Calls:
             raise
         finally:
             del self._open[call]
+            if call.model:
+                call.model.release()
+            call.model = None
             if call.charge.kept + call.body_bytes > _WORTH_TRIMMING:
                 self.trim_soon()
             call.charge.close()

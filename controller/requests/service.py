@@ -58,7 +58,6 @@ class RequestService:
         self.request_log = RequestLog(settings, metrics)
         # Not a lane's, since a grammar's size says little about its time.
         self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammars")
-        self._requests_preparing = self._jobs_preparing = 0
 
     async def tokenize(
         self, model: ServedModel, prompt: Prompt, add_special_tokens: bool = True
@@ -83,8 +82,8 @@ class RequestService:
 
     async def generate(self, request: Request, holds: Holds) -> Generation:
         """The caller must enter the generation at once."""
-        model, seed, tenant = self.models.get(request.model), choose_seed(request), self._tenant()
-        inputs, grammar = model.inputs, ""
+        model = await self.models.take(request.model, "generate")
+        inputs, seed, tenant, grammar = model.inputs, choose_seed(request), self._tenant(), ""
         async with self._admitting(model, request, request.choices):
             read = await inputs.images.read(request.images, tenant)
             prompts = await self.lanes.run(
@@ -110,10 +109,10 @@ class RequestService:
         return Generation(model, request, seed, choices, *own, self.request_log.note)
 
     async def pool(
-        self, request: PoolingRequest, holds: Holds
+        self, model: ServedModel, request: PoolingRequest, holds: Holds
     ) -> tuple[Pooling, list[Sequence[float]]]:
         """Returns a vector for each of its inputs."""
-        model, tenant, count = self.models.get(request.model), self._tenant(), len(request.inputs)
+        tenant, count = self._tenant(), len(request.inputs)
 
         def job(passage: Passage) -> PoolingJob:
             keep(
@@ -144,11 +143,12 @@ class RequestService:
         """While a request is prepared, it counts against the queue and its timeout runs."""
         if (call := current_call.get()).is_late:
             raise shutting_down()
-        on_their_way = self._requests_preparing if jobs == 1 else self._jobs_preparing
-        model.router.check_room(request.priority, jobs, on_their_way)
+        on_their_way = model.requests_preparing if jobs == 1 else model.jobs_preparing
+        model.router.check_room(request.priority, jobs, on_their_way, call.account)
+        call.account.admit()
         keep(_REQUEST_BYTES)
-        self._requests_preparing += 1
-        self._jobs_preparing += jobs
+        model.requests_preparing += 1
+        model.jobs_preparing += jobs
         left = request.timeout and call.arrived + request.timeout - time.monotonic()
         try:
             async with asyncio.timeout(left):
@@ -156,8 +156,8 @@ class RequestService:
         except TimeoutError:
             raise timed_out(request.timeout or 0) from None
         finally:
-            self._requests_preparing -= 1
-            self._jobs_preparing -= jobs
+            model.requests_preparing -= 1
+            model.jobs_preparing -= jobs
 
     def _tenant(self) -> bytes:
         return b"" if self.settings.share_prefix_cache else current_call.get().client

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from paddock.contract.errors import RequestError
 from paddock.contract.outputs import RequestOutput
 from paddock.contract.requests import Content, EngineRequest, Generate, Vocabulary
+from paddock.controller.security.accounts import ANYONE
 
 if TYPE_CHECKING:
     from paddock.controller.routing.worker import Worker
@@ -36,7 +37,9 @@ class Job(ABC):
         self.contents: Sequence[Content] = ()  # that its inserts name
         # By each image's digest and salt: encoding it takes as long as so many tokens.
         self.encoder_costs: Mapping[bytes, int] = {}
-        self.priority = request.priority
+        self.account = ANYONE
+        # Among its own key's jobs; and as its worker is told, which the router decides.
+        self.priority = self.urgency = request.priority
         # The router gives it both.
         self.group: Group | None = None
         self.rank = request.priority, 0, 0
@@ -74,7 +77,13 @@ class Job(ABC):
             and not self.scores_prompt
         ):
             task = replace(task, prompt_logprobs=None)
-        return replace(self.request, task=task, attempt=self.attempt, output=self.output[:])
+        return replace(
+            self.request,
+            task=task,
+            attempt=self.attempt,
+            output=self.output[:],
+            priority=self.urgency,
+        )
 
     @abstractmethod
     def accept(self, output: RequestOutput) -> bool:

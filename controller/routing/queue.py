@@ -1,4 +1,4 @@
-"""The jobs that wait in the controller, in the order that they will start."""
+"""One key's jobs that wait in the controller, in the order that they will start."""
 
 import itertools
 from bisect import bisect_left, insort
@@ -19,6 +19,7 @@ class Queue:
 
     def __init__(self) -> None:
         self.jobs: list[Job] = []
+        self._by_age: dict[Job, None] = {}
         self._groups = Counter[Group | None]()
         self._arrivals = itertools.count(1)
         self._turn = 0  # the latest in which a job has started
@@ -36,12 +37,13 @@ class Queue:
                 job.group, job.rank = group, (job.priority, turn, next(self._arrivals))
             insort(self.jobs, job, key=_rank)
             self._groups[job.group] += 1
+            self._by_age[job] = None
 
     def remove(self, job: Job) -> bool:
         at = bisect_left(self.jobs, job.rank, key=_rank)
         if at == len(self.jobs) or self.jobs[at] is not job:
             return False
-        del self.jobs[at]
+        del self.jobs[at], self._by_age[job]
         self._groups[job.group] -= 1
         if not self._groups[job.group]:
             del self._groups[job.group]
@@ -52,7 +54,16 @@ class Queue:
         self._turn = max(self._turn, job.rank[1])
         return job
 
-    def least_urgent(self, priority: int) -> Job | None:
+    def age(self, arrived_before: float) -> None:
+        """The job that has waited longest becomes as urgent as any, if it has waited that long."""
+        oldest = next(iter(self._by_age))
+        if oldest.arrived < arrived_before and oldest.priority > self.jobs[0].priority:
+            del self.jobs[bisect_left(self.jobs, oldest.rank, key=_rank)]
+            oldest.priority = self.jobs[0].priority
+            oldest.rank = oldest.priority, *oldest.rank[1:]
+            insort(self.jobs, oldest, key=_rank)
+
+    def least_urgent(self, priority: float) -> Job | None:
         """The last that is less urgent than `priority`, of a request that has not started."""
         for job in reversed(self.jobs):
             if job.priority <= priority:

@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from paddock.contract.errors import RequestError
 from paddock.contract.outputs import StepOutput
-from paddock.controller.metrics.prometheus import Metrics
+from paddock.controller.metrics.prometheus import Metrics, ModelMetrics
 from paddock.controller.routing.job import Job
 from paddock.controller.routing.policies import POLICIES
 from paddock.controller.routing.quarantine import Quarantine
-from paddock.controller.routing.queue import Queue
+from paddock.controller.routing.shares import Shares
 from paddock.controller.routing.worker import Worker
+from paddock.controller.security.accounts import ANYONE, Account
 
 _QUEUED_PER_WORKER = 1024
 # OpenAI's clients disregard a hint of more than a minute.
@@ -25,12 +26,13 @@ class Router:
         metrics: Metrics,
         routing: str = "cost",
         max_queued: int | None = None,
+        model: str = "",
     ) -> None:
         self.workers: list[Worker] = []
-        self._metrics = metrics
+        self.metrics = ModelMetrics(metrics, model)
         self._policy = POLICIES[routing]()
         self._max_queued = max_queued
-        self._queue = Queue()
+        self._queue = Shares()
         self._quarantine = Quarantine()
         self._refusal: RequestError | None = None
 
@@ -40,10 +42,12 @@ class Router:
 
     @property
     def queued(self) -> int:
-        return len(self._queue.jobs) + len(self._quarantine.suspects)
+        return len(self._queue) + len(self._quarantine.suspects)
 
-    def check_room(self, priority: int, jobs: int = 1, on_their_way: int = 0) -> Job | None:
-        """Raises if the queue is full, unless there is a less urgent job to be turned away.
+    def check_room(
+        self, priority: int, jobs: int = 1, on_their_way: int = 0, account: Account = ANYONE
+    ) -> Job | None:
+        """Raises if the queue is full, unless there is another job to be turned away.
 
         To a single job each waiting request counts as one, so many choices cannot shut it out.
         """
@@ -52,20 +56,20 @@ class Router:
         waiting = queue.requests + len(self._quarantine.suspects) if jobs == 1 else self.queued
         if waiting + on_their_way < limit:
             return None
-        if last := queue.least_urgent(priority):
+        if last := queue.to_turn_away(account, priority):
             return last
         raise self._reject(on_their_way)
 
-    def make_room(self, priority: int, jobs: int = 1) -> None:
+    def make_room(self, priority: int, jobs: int = 1, account: Account = ANYONE) -> None:
         """Only for a request that has passed every other check."""
-        if last := self.check_room(priority, jobs):
+        if last := self.check_room(priority, jobs, 0, account):
             error = self._reject()
             self.withdraw(last)
             last.fail(error)
 
     def _reject(self, on_their_way: int = 0) -> RequestError:
-        self._metrics.rejected.inc()
-        waited = time.monotonic() - self._queue.jobs[0].arrived if self._queue.jobs else 0
+        self.metrics.rejected.inc()
+        waited = next((time.monotonic() - job.arrived for job in self._queue), 0)
         return RequestError(
             f"the server is overloaded: {self.queued + on_their_way} sequences are waiting",
             "RESOURCE_EXHAUSTED",
@@ -74,7 +78,14 @@ class Router:
 
     def submit(self, jobs: Iterable[Job]) -> None:
         """They are of one request."""
+        was_contested = self._queue.is_contested
         self._queue.add(jobs)
+        if self._queue.is_contested and not was_contested:
+            # In a worker, one that has offered to wait would now wait for others' without end.
+            for job in [
+                job for one in self.workers for job in one.jobs.values() if job.urgency > 0
+            ]:
+                self._requeue(job)
         self.dispatch()
 
     def withdraw(self, job: Job) -> None:
@@ -87,26 +98,23 @@ class Router:
 
     def dispatch(self) -> None:
         """Starts what can start. A job that waits for one worker holds up none behind it."""
-        quarantine, queue = self._quarantine, self._queue.jobs
+        quarantine, queue = self._quarantine, self._queue
         if self._refusal and not self.can_serve:
             for job in [*queue, *quarantine.suspects]:
                 self.withdraw(job)
                 job.fail(self._refusal)
         if quarantine.suspects or quarantine.trials:
             quarantine.advance(self.workers, self._requeue)
-        if not queue:
-            return
         serving = [one for one in self.workers if one.serves]
         usable = [one for one in serving if one not in quarantine.trials]
-        now, at = time.monotonic(), 0
-        while at < len(queue):
-            job = queue[at]
+        for job in queue.in_order(now := time.monotonic()):
+            # Priority orders a key's own jobs, and takes no room from another key's.
+            job.urgency = 0 if queue.is_contested else job.priority
             if _is_still_waiting(job, now):
-                at += 1
                 continue
             with_room, full = list[Worker](), list[Worker]()
             for worker in usable:
-                (with_room if worker.has_room(job.priority) else full).append(worker)
+                (with_room if worker.has_room(job.urgency) else full).append(worker)
             if not with_room:
                 return  # nor is there any for the rest, which are no more urgent
             _stop_waiting(job)
@@ -116,25 +124,25 @@ class Router:
                     [one for one in part if one in heirs] for part in (with_room, full)
                 )
             if not with_room:
-                at += 1
                 continue
             worker = self._policy.choose(job, with_room, full, now)
             if worker in with_room:
-                worker.start(self._queue.take_to_start(job))
+                worker.start(queue.take_to_start(job))
+                queue.charge(job.account, worker.tokens_to_compute(job))
             else:
                 job.awaited, worker.awaiting[job] = worker, worker.need(job, job.length).tokens
-                at += 1
 
     def take_step(self, worker: Worker, step: StepOutput) -> None:
         now, jobs, earlier_tokens = time.monotonic(), worker.jobs, list[float]()
         worker.report_step(step)
+        generated = defaultdict[Account, int](int)
         for request_id in step.admitted:
             worker.count_as_started(request_id)
             if (job := jobs.get(request_id)) and not job.has_started:
                 job.has_started = True
                 if job.group:
                     job.group.has_started = True
-                self._metrics.queue_time.observe(now - job.arrived)
+                self.metrics.queue_time.observe(now - job.arrived)
         for output in step.outputs:
             job = jobs.get(output.id)
             if job is None or output.attempt != job.attempt:
@@ -151,12 +159,16 @@ class Router:
                 worker.prompt_tokens += job.prompt_length
                 worker.cached_tokens += output.cached_tokens
             job.last_token_at = now
-            worker.generated_tokens += len(output.tokens)
+            generated[job.account] += len(output.tokens)
             if not job.accept(output) and job.worker is worker:
                 self._policy.note_finished(job)
                 (worker.release if output.finish else worker.abort)(job)
+        for account, count in generated.items():
+            worker.generated_tokens += count
+            account.spend(count)
+            self._queue.charge(account, count)
         for earlier, count in Counter(earlier_tokens).items():
-            self._metrics.token_gap.observe(now - earlier, count)
+            self.metrics.token_gap.observe(now - earlier, count)
         self.dispatch()
 
     def worker_ready(self) -> None:
@@ -167,7 +179,7 @@ class Router:
         for job in list(worker.jobs.values()):
             if job.worker is worker:  # else it has gone with a failed choice of its request
                 worker.abort(job)
-                self._metrics.failovers.inc()
+                self.metrics.failovers.inc()
                 if self._quarantine.judge(job, worker):
                     self._queue.add([job])
         worker.forget_engine()
@@ -193,7 +205,7 @@ def _is_still_waiting(job: Job, now: float) -> bool:
     awaited = job.awaited
     if awaited is None or now >= (job.patient_until or 0):
         return False
-    return awaited.serves and not awaited.has_room(job.priority)
+    return awaited.serves and not awaited.has_room(job.urgency)
 
 
 def _stop_waiting(job: Job) -> None:

@@ -133,7 +133,7 @@ class Worker:
             return False
         # Less urgent jobs will make way, so only the others count.
         jobs = sum(count for level, count in self._priorities.items() if level <= priority)
-        unstarted = sum(self.jobs[one].priority <= priority for one in self._unstarted)
+        unstarted = sum(self.jobs[one].urgency <= priority for one in self._unstarted)
         return jobs < self._most_running and unstarted < _STEPS_AHEAD
 
     def need(self, job: Job, length: int) -> Need:
@@ -174,7 +174,7 @@ class Worker:
         need = self._unstarted[job.id] = self.need(job, job.length)
         self._count_unstarted(need, 1)
         self._held_blocks.update(job.hashes)
-        self._priorities[job.priority] += 1
+        self._priorities[job.urgency] += 1
         self.jobs[job.id], job.worker = job, self
         job.instruction_set = self.instruction_set
         if job.vocabulary is not None and not self._has_vocabulary:
@@ -190,6 +190,10 @@ class Worker:
         if job.contents:
             self._send_contents(job)
         self.has_work.set()
+
+    def tokens_to_compute(self, job: Job) -> int:
+        """For one that it has just been given."""
+        return self._unstarted[job.id].tokens
 
     def _send_contents(self, job: Job) -> None:
         for content in job.contents:
@@ -228,7 +232,7 @@ class Worker:
         job.worker = None
         self.count_as_started(job.id)
         _subtract(self._held_blocks, job.hashes)
-        _subtract(self._priorities, [job.priority])
+        _subtract(self._priorities, [job.urgency])
         _subtract(self._promised_tails, self._promises.pop(job.id, []))
         self._excess_bytes -= self._job_bytes.pop(job.id)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from paddock.contract.errors import RequestError
+from paddock.controller.security.accounts import ANYONE, Account, Accounts
 from paddock.controller.settings import ListenSettings
 from paddock.host.network.keys import Keys
 
@@ -18,15 +19,16 @@ class Access:
         self.origins = [origin.rstrip("/").lower() for origin in settings.allowed_origins]
         # For the server's own user, who gets it from the admin socket.
         self.own_admin_key = secrets.token_hex(16)
-        self._keys = Keys(settings.api_key, settings.api_key_file, "--api-key")
+        self._accounts = accounts = Accounts()
+        self._keys = Keys(settings.api_key, settings.api_key_file, "--api-key", accounts.take_terms)
         self._admin_keys = Keys((self.own_admin_key, *settings.admin_key), None, "--admin-key")
         self._hosts = set(map(_name_in, (settings.host, *settings.allowed_hosts)))
         # Under TLS no other site's name passes the browser's own check.
         if settings.allow_anonymous or settings.ssl_certfile:
             self._hosts.add("*")
 
-    def identify(self, headers: Headers, certificate: bytes | None) -> bytes:
-        """Raises for a stranger. Returns what tells one key, or else certificate, from another."""
+    def identify(self, headers: Headers, certificate: bytes | None) -> tuple[bytes, Account]:
+        """Raises for a stranger. The first result tells one key, or certificate, from another."""
         identity = certificate
         if self._keys:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -34,7 +36,9 @@ class Access:
             if (identity := self._keys.find(offered)) is None:
                 cause = "the API key is wrong" if any(offered) else "this server needs an API key"
                 raise RequestError(cause, "UNAUTHENTICATED")
-        return sha256(identity).digest() if identity else b""
+        return (
+            (sha256(identity).digest(), self._accounts.of(identity)) if identity else (b"", ANYONE)
+        )
 
     def check_admin(self, headers: Headers) -> None:
         if self._admin_keys.find([offered := headers.get("x-admin-key", "")]):

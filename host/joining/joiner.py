@@ -6,12 +6,10 @@ import logging
 import secrets
 import signal
 import socket
-import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import grpc
 import uvloop
@@ -31,12 +29,12 @@ from paddock.host.joining.terms import meet
 from paddock.host.joining.trust import Invitation, printable
 from paddock.host.network.sockets import bind, listen_on
 from paddock.host.settings import JoinerSettings
+from paddock.limits.threads import in_thread
 from paddock.proto import join_pb2 as join
 from paddock.proto.join_pb2_grpc import HostServiceStub
 
 Stream = grpc.aio.StreamStreamCall[join.JoinRequest, join.JoinResponse]
 
-_Result = TypeVar("_Result")
 _log = logging.getLogger("paddock")
 
 _RETRY_SECONDS = 0.5
@@ -134,7 +132,7 @@ class _Joiner:
         if terms != self._terms:
             await self._stop_agent()
             try:
-                chosen = await _in_thread(
+                chosen = await in_thread(
                     lambda: meet(terms, self._settings, self._limits, self._claims)
                 )
             except (PaddockError, PlacementError) as error:
@@ -255,21 +253,6 @@ class _Joiner:
 async def _supervise(agent: Agent) -> None:
     await agent.started()
     await agent.follow_limits()
-
-
-async def _in_thread(work: Callable[[], _Result]) -> _Result:
-    """Unlike asyncio's threads, this one does not keep the process from ending in a download."""
-    future = Future[_Result]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 async def _speak(stream: Stream, news: asyncio.Queue[join.JoinRequest]) -> None:

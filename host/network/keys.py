@@ -4,7 +4,7 @@ import hmac
 import logging
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -25,10 +25,17 @@ class Pair(NamedTuple):
 
 
 class Keys:
-    def __init__(self, given: Iterable[str], file: Path | None, flag: str) -> None:
+    def __init__(
+        self,
+        given: Iterable[str],
+        file: Path | None,
+        flag: str,
+        take_terms: Callable[[dict[bytes, str]], None] = lambda _: None,
+    ) -> None:
+        """`take_terms` gets what follows each key of the file, and may refuse the file."""
         self._given = _digests(given, flag)
-        self._file = file
-        self._stored = _digests(read_keys(file), str(file)) if file else []
+        self._file, self._take_terms = file, take_terms
+        self._stored = self._read(file) if file else []
         self._read_at = time.monotonic()
         self._problem = ""
         if file and not self._stored:
@@ -49,11 +56,20 @@ class Keys:
         ]
         return matches[0] if matches else None
 
+    def _read(self, file: Path) -> list[bytes]:
+        lines = list(map(split_terms, read_keys(file)))
+        digests = _digests((key for key, _ in lines), str(file))
+        try:
+            self._take_terms(dict(zip(digests, (terms for _, terms in lines), strict=True)))
+        except ValueError as error:
+            raise PaddockError(f"{file}: {error}") from None
+        return digests
+
     def _reread(self, file: Path) -> None:
         """An emptied file revokes its keys. One that cannot be read is probably being replaced."""
         self._read_at = time.monotonic()
         try:
-            self._stored, self._problem = _digests(read_keys(file), str(file)), ""
+            self._stored, self._problem = self._read(file), ""
         except PaddockError as error:
             if str(error) != self._problem:
                 _log.warning("keeping the old keys: %s", error)
@@ -65,6 +81,12 @@ def read_keys(file: Path) -> list[str]:
         without_comment(line.lstrip("\ufeff")).strip() for line in read_text(file).splitlines()
     )
     return list(filter(None, lines))
+
+
+def split_terms(line: str) -> tuple[str, str]:
+    """A key may be followed by words such as name=alice."""
+    key, *terms = re.split(r"\s+(?=[a-z_-]+=)", line, maxsplit=1)
+    return key, "".join(terms)
 
 
 def without_comment(line: str) -> str:

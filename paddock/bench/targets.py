@@ -52,7 +52,8 @@ class GrpcTarget:
         self._extra = {"model": model} | extra
 
     async def connect(self) -> tuple[str, int]:
-        model = (await self._client.models(timeout=10))[0]
+        offered = await self._client.models(timeout=10)
+        model = next((one for one in offered if one.id == self._extra["model"]), offered[0])
         return model.id, model.vocab_size
 
     async def send(self, task: Task, timing: Timing) -> None:

@@ -11,6 +11,7 @@ from paddock.cli.batch import batch
 from paddock.cli.bench import bench
 from paddock.cli.chat import chat
 from paddock.cli.doctor import doctor
+from paddock.cli.loading import load, reload, unload
 from paddock.cli.maintenance import drain, restart
 from paddock.cli.plan import plan
 from paddock.cli.pull import pull
@@ -32,7 +33,23 @@ _LIBRARY_SETTINGS = {
 
 
 @click.group(
-    commands=[serve, worker, plan, pull, chat, status, drain, restart, batch, bench, tune, doctor],
+    commands=[
+        serve,
+        worker,
+        plan,
+        pull,
+        chat,
+        status,
+        load,
+        unload,
+        reload,
+        drain,
+        restart,
+        batch,
+        bench,
+        tune,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="paddock")

@@ -27,6 +27,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @click.command()
 @click.argument("prompt", nargs=-1)
+@click.option("--model", metavar="NAME", help="Which to ask, if the server has several that chat.")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option(
     "--image", "images", metavar="FILE", multiple=True, help="An image to ask about. Repeatable."
@@ -54,7 +55,9 @@ def chat(
             text = _read_standard_input() if prompt == ("-",) else " ".join(prompt)
             _answer(ask, [*history, _message("user", text, shown)])
         else:
-            _converse(ask, history, client.models(timeout=10)[0].id, shown, read)
+            names = [one.id for one in client.models(timeout=10)]
+            name = sampling["model"] or (names[0] if len(names) == 1 else "the server's chat model")
+            _converse(ask, history, name, shown, read)
 
 
 def _read_standard_input() -> str:

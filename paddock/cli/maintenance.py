@@ -5,7 +5,7 @@ import click
 from paddock.cli.options.connection import Connection, connects
 
 _WORKER = click.IntRange(0, 2**32 - 1)
-_admin_key = click.option(
+admin_key = click.option(
     "--admin-key", metavar="KEY", help="Not needed on the server's host, by its user or root."
 )
 
@@ -13,7 +13,7 @@ _admin_key = click.option(
 @click.command()
 @click.argument("worker", type=_WORKER)
 @click.option("--resume", is_flag=True, help="Let it serve again.")
-@_admin_key
+@admin_key
 @connects
 def drain(worker: int, resume: bool, connection: Connection) -> None:
     """Move WORKER's streams to the other workers, and send it no more."""
@@ -24,7 +24,7 @@ def drain(worker: int, resume: bool, connection: Connection) -> None:
 
 @click.command()
 @click.argument("workers", type=_WORKER, nargs=-1)
-@_admin_key
+@admin_key
 @connects
 def restart(workers: tuple[int, ...], connection: Connection) -> None:
     """Replace the processes of WORKERS, or of all, one at a time. No request fails."""

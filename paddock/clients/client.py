@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
@@ -133,15 +133,22 @@ class Client(_Connection):
             return self._stub.Rerank(request, **self._call(timeout))
 
     def tokenize(
-        self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]
+        self,
+        prompt: str | Messages,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **chat: Unpack[ChatOptions],
     ) -> list[int]:
         with self._translating_errors():
-            request = api.TokenizeRequest(**prompt_field(prompt, chat))
+            request = api.TokenizeRequest(model=model, **prompt_field(prompt, chat))
             return list(self._stub.Tokenize(request, **self._call(timeout)).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+    def detokenize(
+        self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
         with self._translating_errors():
-            request = api.DetokenizeRequest(token_ids=token_ids)
+            request = api.DetokenizeRequest(model=model, token_ids=token_ids)
             return self._stub.Detokenize(request, **self._call(timeout)).text
 
     def models(self, *, timeout: float | None = None) -> list[api.Model]:
@@ -164,6 +171,30 @@ class Client(_Connection):
         """Replaces these workers' processes, or all, one at a time."""
         with self._translating_errors():
             self._admin.Restart(api.RestartRequest(workers=workers), **self._admin_call(timeout))
+
+    def load(
+        self,
+        model: str,
+        *,
+        name: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+    ) -> api.LoadResponse:
+        """Adds a model, or rolls it out under a name in use. `settings` are as in a file."""
+        with self._translating_errors():
+            texts = {key: str(value) for key, value in (settings or {}).items()}
+            request = api.LoadRequest(model=model, name=name, settings=texts)
+            return self._admin.Load(request, **self._admin_call(timeout))
+
+    def unload(self, name: str, *, timeout: float | None = None) -> None:
+        with self._translating_errors():
+            self._admin.Unload(api.UnloadRequest(name=name), **self._admin_call(timeout))
+
+    def reload(self, *, timeout: float | None = None) -> list[str]:
+        """Has the server read its settings file again. Returns what has changed."""
+        with self._translating_errors():
+            reply = self._admin.Reload(api.ReloadRequest(), **self._admin_call(timeout))
+            return list(reply.changes)
 
     def close(self) -> None:
         self._channel.close()
@@ -226,15 +257,22 @@ class AsyncClient(_Connection):
             return await self._stub.Rerank(request, **self._call(timeout))
 
     async def tokenize(
-        self, prompt: str | Messages, *, timeout: float | None = None, **chat: Unpack[ChatOptions]
+        self,
+        prompt: str | Messages,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **chat: Unpack[ChatOptions],
     ) -> list[int]:
         with self._translating_errors():
-            request = api.TokenizeRequest(**prompt_field(prompt, chat))
+            request = api.TokenizeRequest(model=model, **prompt_field(prompt, chat))
             return list((await self._stub.Tokenize(request, **self._call(timeout))).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+    async def detokenize(
+        self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
         with self._translating_errors():
-            request = api.DetokenizeRequest(token_ids=token_ids)
+            request = api.DetokenizeRequest(model=model, token_ids=token_ids)
             return (await self._stub.Detokenize(request, **self._call(timeout))).text
 
     async def models(self, *, timeout: float | None = None) -> list[api.Model]:
@@ -257,6 +295,28 @@ class AsyncClient(_Connection):
         with self._translating_errors():
             options = await asyncio.to_thread(self._admin_call, timeout)
             await self._admin.Restart(api.RestartRequest(workers=workers), **options)
+
+    async def load(
+        self,
+        model: str,
+        *,
+        name: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+    ) -> api.LoadResponse:
+        with self._translating_errors():
+            texts = {key: str(value) for key, value in (settings or {}).items()}
+            request = api.LoadRequest(model=model, name=name, settings=texts)
+            return await self._admin.Load(request, **self._admin_call(timeout))
+
+    async def unload(self, name: str, *, timeout: float | None = None) -> None:
+        with self._translating_errors():
+            await self._admin.Unload(api.UnloadRequest(name=name), **self._admin_call(timeout))
+
+    async def reload(self, *, timeout: float | None = None) -> list[str]:
+        with self._translating_errors():
+            reply = await self._admin.Reload(api.ReloadRequest(), **self._admin_call(timeout))
+            return list(reply.changes)
 
     async def close(self) -> None:
         await self._channel.close()

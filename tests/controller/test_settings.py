@@ -43,10 +43,10 @@ MEANT = group_up(
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "a.yaml").write_text(FILE, encoding, newline=newline)
-    given = from_file(path)
+    given = from_file(path).shared
     assert to_settings(given) == MEANT
     path.write_text(to_file({name: one.text for name, one in given.items()}))
-    assert to_settings(from_file(path)) == MEANT
+    assert to_settings(from_file(path).shared) == MEANT
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_file_however_it_was_saved(tmp_path, encoding, newline):
 )
 def test_prompt_lookup_is_on_where_it_changes_no_token(tmp_path, text, looks_up):
     (path := tmp_path / "a.yaml").write_text(text)
-    assert to_settings(from_file(path)).engine.prompt_lookup is looks_up
+    assert to_settings(from_file(path).shared).engine.prompt_lookup is looks_up
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_prompt_lookup_is_on_where_it_changes_no_token(tmp_path, text, looks_up)
 def test_a_bad_file_names_the_cause(tmp_path, content, cause):
     (path := tmp_path / "a.yaml").write_bytes(content)
     with pytest.raises(PaddockError) as raised:
-        to_settings(from_file(path))
+        to_settings(from_file(path).shared)
     assert cause in str(raised.value)
     assert "secret" not in str(raised.value)
 
@@ -124,7 +124,7 @@ def test_a_missing_model_and_a_failure_in_json():
 def test_a_guard_that_is_left_empty_is_an_error(tmp_path, key, value):
     (path := tmp_path / "a.yaml").write_text(f"{key}: {value}")
     with pytest.raises(PaddockError, match=f"line 1: {key}.* is empty"):
-        to_settings(from_file(path))
+        to_settings(from_file(path).shared)
     variable = f"PADDOCK_{key.upper().replace('-', '_')}"
     with pytest.raises(PaddockError, match=f"{variable}: it is empty"):
         to_settings(from_environment({variable: ""}, print))

@@ -24,6 +24,7 @@ from paddock.controller.settings import RequestSettings, ServiceSettings
 from paddock.host import agent as agent_module
 from paddock.host.agent import Agent
 from paddock.host.fitting import Reserve
+from paddock.host.neighbours import Neighbours
 from paddock.host.planning import HostPlan, Machine, plan_host
 from paddock.host.rearranging import compare, stand_ins
 from paddock.host.supervisor import Supervisor
@@ -79,7 +80,7 @@ def placed(*teams, cache=100):
 
 
 def running(placement):
-    return [Supervisor(0, placement, EngineConfig(), [], print)]
+    return [Supervisor(0, placement, EngineConfig(), [], print, Neighbours())]
 
 
 def cpus_by_team(placements):

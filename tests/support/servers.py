@@ -138,7 +138,13 @@ class Server:
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
     def metric(self, series):
-        [line] = [one for one in self.request("/metrics")[1].splitlines() if one.startswith(series)]
+        """The one line that has this name, and these labels among others."""
+        name, _, labels = series.strip().rstrip("}").partition("{")
+        [line] = [
+            one
+            for one in self.request("/metrics")[1].splitlines()
+            if one.startswith(name) and all(label in one for label in labels.split(","))
+        ]
         return float(line.split()[-1])
 
     @contextlib.contextmanager

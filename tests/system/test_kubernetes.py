@@ -93,7 +93,9 @@ def test_each_example_gives_guaranteed_and_restricted_pods(cluster, example, tmp
         assert container["resources"]["limits"]["cpu"].isdecimal()
         assert not pod["spec"]["enableServiceLinks"]
         env, mounts = lay_out(pod, cluster.get(name, "configmaps,secrets"), tmp_path)
-        assert to_settings(from_file(mounts["/etc/paddock/settings"] / "paddock.yaml")).models.model
+        assert to_settings(
+            from_file(mounts["/etc/paddock/settings"] / "paddock.yaml").shared
+        ).models.model
         if container["args"][0] == "serve":
             assert len((mounts["/etc/paddock/api-key"] / "keys").read_text()) == 40
         else:

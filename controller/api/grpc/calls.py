@@ -55,7 +55,8 @@ class Gate(grpc.aio.ServerInterceptor):
                     if route.startswith(_ADMIN):
                         self._access.check_admin(headers)
                     elif not is_open:
-                        call.client = self._access.identify(headers, _certificate(context))
+                        shown = _certificate(context)
+                        call.client, call.account = self._access.identify(headers, shown)
                     await self._answer(handler, call, context)
                 return
             except RequestError as error:

@@ -5,11 +5,12 @@ from typing import Any
 
 from paddock.controller.requests.request import PoolingRequest
 from paddock.controller.requests.service import RequestService
+from paddock.controller.served_model import ServedModel
 from paddock.proto import inference_pb2 as api
 
 
 async def embed(service: RequestService, given: api.EmbedRequest) -> api.EmbedResponse:
-    pooler = service.models.get(given.model).pooler
+    pooler = (model := await service.models.take(given.model, "embed")).pooler
     dimensions = given.dimensions if given.HasField("dimensions") else None
     request = pooler.to_embed(
         given.inputs[:],
@@ -20,7 +21,7 @@ async def embed(service: RequestService, given: api.EmbedRequest) -> api.EmbedRe
         cache_salt=given.cache_salt,
         priority=given.priority,
     )
-    vectors, facts = await _run(service, request)
+    vectors, facts = await _run(service, model, request)
 
     def reply() -> api.EmbedResponse:
         response = api.EmbedResponse(**facts)
@@ -32,7 +33,7 @@ async def embed(service: RequestService, given: api.EmbedRequest) -> api.EmbedRe
 
 
 async def rerank(service: RequestService, given: api.RerankRequest) -> api.RerankResponse:
-    pooler = service.models.get(given.model).pooler
+    pooler = (model := await service.models.take(given.model, "rerank")).pooler
     request = pooler.to_rerank(
         given.query,
         given.documents[:],
@@ -42,7 +43,7 @@ async def rerank(service: RequestService, given: api.RerankRequest) -> api.Reran
         cache_salt=given.cache_salt,
         priority=given.priority,
     )
-    vectors, facts = await _run(service, request)
+    vectors, facts = await _run(service, model, request)
     results = [
         api.RerankResult(index=place, relevance_score=score)
         for place, score, _ in pooler.ranking(vectors, given.top_n)
@@ -51,8 +52,8 @@ async def rerank(service: RequestService, given: api.RerankRequest) -> api.Reran
 
 
 async def _run(
-    service: RequestService, request: PoolingRequest
+    service: RequestService, model: ServedModel, request: PoolingRequest
 ) -> tuple[list[Sequence[float]], dict[str, Any]]:
-    pooling, vectors = await service.pool(request, "message")
+    pooling, vectors = await service.pool(model, request, "message")
     usage = api.Usage(**pooling.usage._asdict())
     return vectors, {"id": pooling.id, "model": pooling.model.name, "usage": usage}

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from paddock.controller.api.grpc.calls import Gate
 from paddock.controller.api.grpc.service import Admin, Inference
-from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.fleet.manager import ModelManager
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.request import MAX_REQUEST_BYTES
 from paddock.controller.requests.service import RequestService
@@ -38,12 +38,16 @@ _OPTIONS = [
 
 @contextlib.asynccontextmanager
 async def serving_grpc(
-    ports: Ports, access: Access, service: RequestService, reporter: StatusReporter, fleet: Fleet
+    ports: Ports,
+    access: Access,
+    service: RequestService,
+    reporter: StatusReporter,
+    manager: ModelManager,
 ) -> AsyncIterator[None]:
     server = grpc.aio.server(interceptors=[Gate(access, service)], options=_OPTIONS)
     names = list(_SERVICES)
     api_grpc.add_InferenceServiceServicer_to_server(Inference(service, reporter), server)
-    api_grpc.add_AdminServiceServicer_to_server(Admin(fleet), server)
+    api_grpc.add_AdminServiceServicer_to_server(Admin(manager), server)
     if find_spec("smg_grpc_proto"):  # the `gateway` extra
         from paddock.controller.api.grpc import vllm_engine
 

@@ -5,7 +5,7 @@ from functools import partial
 from paddock.controller.api.grpc import pooling
 from paddock.controller.api.grpc.calls import Context, made, translate, write
 from paddock.controller.api.grpc.messages import to_prompt, to_request, to_response
-from paddock.controller.fleet.fleet import Fleet
+from paddock.controller.fleet.manager import ModelManager
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.service import RequestService
 from paddock.limits.budget import keep
@@ -87,7 +87,7 @@ class Inference(api_grpc.InferenceServiceServicer):
                     vocab_size=one.vocab_size,
                     digest=one.digest,
                 )
-                for one in self._service.models
+                for one in self._service.models.offered
             ]
         )
 
@@ -96,13 +96,28 @@ class Inference(api_grpc.InferenceServiceServicer):
 
 
 class Admin(api_grpc.AdminServiceServicer):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, manager: ModelManager) -> None:
+        self._manager = manager
 
     async def Drain(self, request: api.DrainRequest, context: Context) -> api.DrainResponse:
-        self._fleet.drain(request.worker, request.resume)
+        self._manager.fleet_with(request.worker).drain(request.worker, request.resume)
         return api.DrainResponse()
 
     async def Restart(self, request: api.RestartRequest, context: Context) -> api.RestartResponse:
-        await self._fleet.restart(request.workers)
+        manager = self._manager
+        named = [(manager.fleet_with(one), [one]) for one in request.workers]
+        for fleet, workers in named or [(one, []) for one in manager.fleets]:
+            await fleet.restart(workers)
         return api.RestartResponse()
+
+    async def Load(self, request: api.LoadRequest, context: Context) -> api.LoadResponse:
+        texts = {**request.settings, "model": request.model}
+        model = await self._manager.load(texts | ({"name": request.name} if request.name else {}))
+        return api.LoadResponse(name=model.name, digest=model.digest)
+
+    async def Unload(self, request: api.UnloadRequest, context: Context) -> api.UnloadResponse:
+        await self._manager.unload(request.name)
+        return api.UnloadResponse()
+
+    async def Reload(self, request: api.ReloadRequest, context: Context) -> api.ReloadResponse:
+        return api.ReloadResponse(changes=await self._manager.reload())

@@ -58,7 +58,7 @@ def make_app(service: RequestService, reporter: StatusReporter) -> Router:
         return Route(path, generate, methods=["POST"])
 
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": list(map(card, service.models))})
+        return JSONResponse({"object": "list", "data": list(map(card, service.models.offered))})
 
     async def model(request: Request) -> Response:
         return JSONResponse(card(service.models.get(request.path_params["name"])))

@@ -39,7 +39,10 @@ def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: Callable[[],
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal has_begun
             if "status" in message:
-                values, has_begun = (call.id, call.id, model_digest()), True
+                values, has_begun = (
+                    (call.id, call.id, call.model.digest if call.model else model_digest()),
+                    True,
+                )
                 ours = [(n.encode(), v.encode()) for n, v in zip(_OUR_HEADERS, values, strict=True)]
                 message["headers"] = [*message.get("headers", ()), *ours]
             return send(message)
@@ -52,7 +55,7 @@ def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: Callable[[],
                 if path not in _PROBES:
                     access.check_site(headers)
                 if path not in _OPEN_PATHS:
-                    call.client = access.identify(headers, connection.certificate)
+                    call.client, call.account = access.identify(headers, connection.certificate)
                     call.charge.add(sum(_HEADER_BYTES + 3 * len(v) for _, v in scope["headers"]))
                 try:
                     await app(scope, receive, send_with_id)

@@ -45,7 +45,7 @@ async def serving_http(
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     config = uvicorn.Config(
         gated(
-            make_app(service, reporter), access, service.calls, lambda: service.models.get().digest
+            make_app(service, reporter), access, service.calls, lambda: service.models.sole_digest
         ),
         http=functools.partial(Connection, service.calls),  # type: ignore[arg-type]
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,

@@ -17,6 +17,7 @@ from paddock.controller.api.http.json_writer import Items, Text
 from paddock.controller.api.http.responses import Json, JsonResponse
 from paddock.controller.requests import request as wanted
 from paddock.controller.requests.service import RequestService
+from paddock.controller.served_model import ServedModel
 
 
 def _as_batch(given: Any) -> Any:
@@ -92,17 +93,19 @@ def _parse_rerank(given: dict[str, Any]) -> _RerankBody | _TeiRerankBody:
 
 
 def pooling_routes(service: RequestService) -> list[Route]:
-    async def run(request: wanted.PoolingRequest) -> tuple[list[Sequence[float]], Json]:
-        pooling, vectors = await service.pool(request, "whole")
+    async def run(
+        model: ServedModel, request: wanted.PoolingRequest
+    ) -> tuple[list[Sequence[float]], Json]:
+        pooling, vectors = await service.pool(model, request, "whole")
         tokens = pooling.usage.prompt_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return vectors, {"id": pooling.id, "model": pooling.model.name, "usage": usage}
 
     async def embeddings(request: Request) -> Response:
         body = await read_body(request, service.lanes, _EmbeddingsBody.parse)
-        pooler = service.models.get(body.model).pooler
+        pooler = (model := await service.models.take(body.model, "embed")).pooler
         options = body.dimensions, body.prompt_name, body.truncate_prompt_tokens
-        vectors, facts = await run(pooler.to_embed(body.input, *options, **body.shared))
+        vectors, facts = await run(model, pooler.to_embed(body.input, *options, **body.shared))
         write = _base64 if body.encoding_format == "base64" else _floats
         written = (write(pooler.embedding(vector, body.dimensions)) for vector in vectors)
         data = (
@@ -112,16 +115,18 @@ def pooling_routes(service: RequestService) -> list[Route]:
 
     async def embed(request: Request) -> Response:
         body = await read_body(request, service.lanes, _TeiEmbedBody.parse)
-        pooler = service.models.get(body.model).pooler
+        pooler = (model := await service.models.take(body.model, "embed")).pooler
         options = body.dimensions, body.prompt_name, body.limit
-        vectors, _ = await run(pooler.to_embed(body.inputs, *options, **body.shared))
+        vectors, _ = await run(model, pooler.to_embed(body.inputs, *options, **body.shared))
         scaled = (pooler.embedding(vector, body.dimensions, body.normalize) for vector in vectors)
         return JsonResponse(Items(map(_floats, scaled)))
 
     async def rerank_texts(body: _TeiRerankBody) -> Response:
-        pooler = service.models.get(body.model).pooler
+        pooler = (model := await service.models.take(body.model, "rerank")).pooler
         options = None, None, body.limit
-        vectors, _ = await run(pooler.to_rerank(body.query, body.texts, *options, **body.shared))
+        vectors, _ = await run(
+            model, pooler.to_rerank(body.query, body.texts, *options, **body.shared)
+        )
         results = (
             {"index": place, "score": odds if body.raw_scores else score}
             | ({"text": Text(body.texts[place])} if body.return_text else {})
@@ -133,10 +138,10 @@ def pooling_routes(service: RequestService) -> list[Route]:
         body = await read_body(request, service.lanes, _parse_rerank)
         if isinstance(body, _TeiRerankBody):
             return await rerank_texts(body)
-        pooler = service.models.get(body.model).pooler
+        pooler = (model := await service.models.take(body.model, "rerank")).pooler
         options = body.instruction, body.max_tokens_per_doc, body.truncate_prompt_tokens
         vectors, facts = await run(
-            pooler.to_rerank(body.query, body.documents, *options, **body.shared)
+            model, pooler.to_rerank(body.query, body.documents, *options, **body.shared)
         )
         results = [
             {"index": place, "relevance_score": score}

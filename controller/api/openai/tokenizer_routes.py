@@ -68,7 +68,7 @@ def tokenizer_routes(service: RequestService) -> list[Route]:
         return JsonResponse({"prompt": Text(await service.detokenize(model, body.tokens))})
 
     async def tokenizer_info(request: Request) -> Response:
-        tokenizer = (model := service.models.get()).tokenizer
+        tokenizer = (model := service.models.get(request.query_params.get("model"))).tokenizer
         facts = {
             "chat_template": tokenizer.chat_template,
             "model_max_length": model.config.max_model_len,

@@ -27,7 +27,7 @@ class RunningRequest(ABC):
         on_change: Callable[["RunningRequest"], None],
     ) -> None:
         self._call = current_call.get()
-        self.id, self.model = self._call.id, model
+        self.id, self.account, self.model = self._call.id, self._call.account, model
         self.started = time.monotonic()
         self.first_output_at: float | None = None
         self.outcome: str | None = None
@@ -54,13 +54,14 @@ class RunningRequest(ABC):
 
     def __enter__(self) -> Self:
         router = self.model.router
-        router.make_room(self._priority, len(self._jobs))
+        router.make_room(self._priority, len(self._jobs), self.account)
+        self.account.spend(sum(map(len, self.prompts)))
         self._call.charge.is_under_way = True
         if self._timeout:
             left = self._call.arrived + self._timeout - time.monotonic()
             self._deadline = self._loop.call_later(left, self.fail, timed_out(self._timeout))
         for job in self._jobs:
-            job.fail = self.fail
+            job.fail, job.account = self.fail, self.account
         self._start()
         self._on_change(self)
         router.submit(self._jobs)

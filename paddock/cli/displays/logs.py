@@ -71,10 +71,11 @@ class JsonOnlooker:
         """Progress is for a person to watch, so it is not logged."""
 
     def ready(self, started: "Started") -> None:
-        model, _, settings, grpc, http = started
-        workers = model.router.workers
+        (model, *_), settings, grpc, http = started
+        workers = [worker for one in started.models for worker in one.router.workers]
         details = {
             "model": model.name,
+            "models": [one.name for one in started.models],
             "grpc": grpc,
             "http": f"{settings.http_scheme}://{http}",
             "max_model_len": model.config.max_model_len,

@@ -1,5 +1,6 @@
 """A machine and its plan, for people and as JSON."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -27,7 +28,13 @@ class PlanView(NamedTuple):
     instruction_set: str | None  # PyTorch has none of ours
 
 
-def plan_json(view: PlanView) -> dict[str, Any]:
+def plans_json(views: Mapping[str, PlanView]) -> dict[str, Any]:
+    """The first model's plan. With several, `models` has each one's, by its name."""
+    each = {name: _plan_json(view) for name, view in views.items()}
+    return next(iter(each.values())) | ({"models": each} if len(each) > 1 else {})
+
+
+def _plan_json(view: PlanView) -> dict[str, Any]:
     plan, model = view.plan, view.model
     return {
         "format_version": 1,
@@ -98,9 +105,18 @@ def describe_placement(holder: Placement | Team) -> str:
     )
 
 
-def draw(view: PlanView, limits: Limits) -> None:
-    plan, console = view.plan, Console(markup=False, highlight=False, emoji=False)
-    console.print(_machine(view.topology, limits, view.gpus), "", _workers(plan), "", sep="\n")
+def draw(views: Mapping[str, PlanView], limits: Limits) -> None:
+    first, console = next(iter(views.values())), Console(markup=False, highlight=False, emoji=False)
+    console.print(_machine(first.topology, limits, first.gpus))
+    for name, view in views.items():
+        if len(views) > 1:
+            console.print(f"\n{name}", style="bold")
+        _draw_one(view, console)
+
+
+def _draw_one(view: PlanView, console: Console) -> None:
+    plan = view.plan
+    console.print("", _workers(plan), "", sep="\n")
     if view.instruction_set:
         console.print(f"Instruction set: {view.instruction_set}")
     if model := view.model:

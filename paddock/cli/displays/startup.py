@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,7 @@ from paddock.affinity.notation import format_size
 from paddock.cli.displays.logs import TextFormat, start_logging
 from paddock.cli.displays.plan import describe_placement
 from paddock.controller.routing.worker import Worker
+from paddock.controller.served_model import ServedModel
 from paddock.controller.server import Started
 from paddock.controller.settings import ListenSettings
 
@@ -63,33 +65,42 @@ class StartupDisplay:
             self.say(f"Loading: {fraction:.0%}")
 
     def ready(self, started: Started) -> None:
-        model, reasons, settings, grpc, http = started
-        workers = model.router.workers
-        self._is_ready = True
-        usual = "chat" if model.tokenizer.has_chat_template else "complete"
-        purpose = model.pooler.purpose or usual
-        url = f"{settings.http_scheme}://{http}"
+        models, settings, grpc, http = started
+        workers = [worker for model in models for worker in model.router.workers]
+        self._is_ready, url = True, f"{settings.http_scheme}://{http}"
         self._hide_bar()
-        self.say(
-            f"Loaded {model.name}: {model.config.weights} weights, "
-            f"{model.config.kv_format} KV cache, "
-            f"a context of {model.config.max_model_len} tokens"
-        )
-        self.say("Plan" if workers else "It has no workers of its own, and waits for hosts to join")
-        for worker in workers:
-            self.say(f"  {_describe(worker)}")
-        for reason in reasons:
-            self._console.print(f"  - {reason}", style="dim")
+        for model, reasons in models.items():
+            self._describe_model(model, reasons)
         if kernels := sorted({worker.instruction_set for worker in workers}):
             self.say(f"Instruction set: {', '.join(kernels)}")
         self._console.print(
             f"Ready in {time.monotonic() - self._started:.1f} s: gRPC on {grpc}, HTTP on {url}",
             style="bold green",
         )
+        first, *others = models
+        usual = "chat" if first.tokenizer.has_chat_template else "complete"
+        purpose, name = first.pooler.purpose or usual, first.name if others else ""
         line = (
-            _chat_line(grpc, settings) if purpose == "chat" else _curl_line(url, purpose, settings)
+            _chat_line(grpc, settings, name)
+            if purpose == "chat"
+            else _curl_line(url, purpose, settings, name)
         )
         self.say(f"Try it:\n  {line}")
+
+    def _describe_model(self, model: ServedModel, reasons: Sequence[str]) -> None:
+        config, workers = model.config, model.router.workers
+        verb = "Will load on demand" if model.is_idle else "Loaded"
+        self.say(
+            f"{verb} {model.name}: {config.weights} weights, "
+            f"{config.kv_format} KV cache, a context of {config.max_model_len} tokens"
+        )
+        if model.is_idle:
+            return
+        self.say("Plan" if workers else "It has no workers of its own, and waits for hosts to join")
+        for worker in workers:
+            self.say(f"  {_describe(worker)}")
+        for reason in reasons:
+            self._console.print(f"  - {reason}", style="dim")
 
     def _hide_bar(self) -> None:
         if self._bar.live.is_started:
@@ -105,7 +116,7 @@ def _describe(worker: Worker) -> str:
     )
 
 
-def _chat_line(address: str, settings: ListenSettings) -> str:
+def _chat_line(address: str, settings: ListenSettings, model: str) -> str:
     """Works as it stands, also where the virtual environment is not activated."""
     script = Path(sys.executable).with_name("paddock")
     on_path = shutil.which("paddock") == str(script) or not script.exists()
@@ -115,12 +126,21 @@ def _chat_line(address: str, settings: ListenSettings) -> str:
         words += ["--host", host]
     if int(port) != ListenSettings.grpc_port:
         words += ["--grpc-port", port]
+    words += ["--model", model] if model else []
     words += ["--tls"] if settings.ssl_certfile else []
     words += ["--api-key", "KEY"] if settings.api_key or settings.api_key_file else []
     return shlex.join([*words, _QUESTION])
 
 
-def _curl_line(url: str, purpose: str, settings: ListenSettings) -> str:
+def _curl_line(url: str, purpose: str, settings: ListenSettings, model: str) -> str:
     route, body = _EXAMPLES[purpose]
     key = ["-H", "Authorization: Bearer KEY"] if settings.api_key or settings.api_key_file else []
-    return shlex.join(["curl", f"{url}/v1/{route}", *key, "-d", json.dumps(body)])
+    return shlex.join(
+        [
+            "curl",
+            f"{url}/v1/{route}",
+            *key,
+            "-d",
+            json.dumps(body | ({"model": model} if model else {})),
+        ]
+    )

@@ -33,8 +33,8 @@ def snapshot(state: api.StatusResponse) -> RenderableType:
         strays = bool(set(worker.actual_cpus).difference(worker.cpus))
         cpus = format_list(worker.actual_cpus) + (" (outside the plan)" if strays else "")
         kernels.add_row(str(worker.id), cpus, ", ".join(shares), style="red" if strays else None)
-    digest = Text(f"digest {state.model_digest}")
-    parts: list[RenderableType] = [_headline(state), digest, table, "", kernels]
+    about = _models(state) if len(state.models) > 1 else Text(f"digest {state.model_digest}")
+    parts: list[RenderableType] = [_headline(state), about, table, "", kernels]
     if state.cpu_throttled_seconds:
         parts.append(f"\nThe CPU quota has withheld {state.cpu_throttled_seconds:.1f} s so far.")
     return Group(*parts)
@@ -65,11 +65,23 @@ def live_view(
     return Group(_headline(state), table)
 
 
+def _models(state: api.StatusResponse) -> Table:
+    headings = "model", "state", "weights", "context", "queued", "workers", "digest"
+    table = Table(*headings, box=None, pad_edge=False)
+    for model in state.models:
+        workers = format_list(one.id for one in state.workers if one.model == model.name)
+        cells = model.name, model.state, model.weights, model.max_model_len, model.queued
+        table.add_row(*map(str, cells), workers, model.digest[:12])
+    return table
+
+
 def _headline(state: api.StatusResponse) -> Text:
     isa = "/".join(sorted({worker.instruction_set for worker in state.workers} - {""}))
     condition = "shutting down" if state.draining else "ready" if state.ready else "not ready"
     queue = f", {state.queued} queued" if state.queued else ""
     kernels = isa or state.backend
+    if len(state.models) != 1:
+        return Text(f"{len({one.name for one in state.models})} models: {condition}{queue}")
     return Text(f"{state.model}: {condition}, {state.weights} weights, {kernels} kernels{queue}")
 
 

@@ -13,7 +13,7 @@ from paddock.cli.options.command import Decorator
 from paddock.cli.options.settings import checked_settings
 from paddock.controller.setting_sources import Given, from_environment
 from paddock.controller.settings import ListenSettings
-from paddock.host.network.keys import read_keys
+from paddock.host.network.keys import read_keys, split_terms
 
 if TYPE_CHECKING:
     from paddock.clients.client import Client, Security
@@ -80,7 +80,7 @@ def key_of(settings: ListenSettings) -> str | None:
 
 
 def _first_key(file: Path | None) -> str | None:
-    return next(iter(read_keys(file)), None) if file else None
+    return next((split_terms(line)[0] for line in read_keys(file)), None) if file else None
 
 
 def address_of(host: str, port: int) -> str:

@@ -1,7 +1,7 @@
 """The server's settings as a command's options."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,51 @@ import click
 from paddock.affinity.notation import format_size
 from paddock.cli.options.command import warn
 from paddock.controller import setting_sources as sources
+from paddock.controller.configuration import Configuration, Listed
 from paddock.controller.setting_definitions import DEFINITIONS
 from paddock.controller.setting_sources import Given
 from paddock.controller.settings import JOINING_ONLY, Settings
 
 
 def takes_settings(command: click.Command, names: Iterable[str] | None = None) -> click.Command:
-    """The command hands their values to `gather`."""
+    """The command hands their values to `configure` or `gather`."""
     meaning = "Settings in YAML. PADDOCK_* variables override it, and flags override those."
     command.params.append(click.Option(["--config"], type=Path, metavar="FILE", help=meaning))
-    command.params += map(_option, names or (one for one in DEFINITIONS if one not in JOINING_ONLY))
+    command.params += map(
+        option_for, names or (one for one in DEFINITIONS if one not in JOINING_ONLY)
+    )
     return command
 
 
-def gather(flags: Mapping[str, Any], model: str | None = None) -> dict[str, Given]:
-    config = flags["config"] or os.environ.get("PADDOCK_CONFIG")
-    given = sources.from_file(Path(config)) if config else {}
-    given |= sources.from_environment(os.environ, warn)
-    for name in DEFINITIONS:
-        if (value := flags.get(name)) not in (None, ()):
-            text = ",".join(value) if isinstance(value, tuple) else str(value)
-            given[name] = Given(text, f"--{name.replace('_', '-')}")
-    if model and flags["model"] not in (None, model):
+def configure(flags: Mapping[str, Any], models: Sequence[str]) -> Configuration:
+    if models and flags.get("model") is not None and [flags["model"]] != list(models):
         raise click.UsageError("MODEL and --model name two different models")
-    return given | {"model": Given(model, "MODEL")} if model else given
+    config = flags["config"] or os.environ.get("PADDOCK_CONFIG")
+    given = sources.from_environment(os.environ, warn) | flagged(flags)
+    return Configuration.of(Path(config) if config else None, given, models)
+
+
+def flagged(flags: Mapping[str, Any]) -> dict[str, Given]:
+    return {
+        name: Given(
+            ",".join(value) if isinstance(value, tuple) else str(value),
+            f"--{name.replace('_', '-')}",
+        )
+        for name in DEFINITIONS
+        if (value := flags.get(name)) not in (None, ())
+    }
+
+
+def gather(flags: Mapping[str, Any], model: str | None = None) -> dict[str, Given]:
+    """For a command that takes one model."""
+    return configure(flags, [model] if model else []).shared()
+
+
+def checked_models(configuration: Configuration) -> tuple[Settings, list[Listed]]:
+    try:
+        return configuration.read()
+    except sources.BadSetting as error:
+        raise click.UsageError(str(error)) from None
 
 
 def checked_settings(given: Mapping[str, Given]) -> Settings:
@@ -43,7 +64,7 @@ def checked_settings(given: Mapping[str, Given]) -> Settings:
         raise click.UsageError(str(error)) from None
 
 
-def _option(name: str) -> click.Option:
+def option_for(name: str) -> click.Option:
     _, _, default, meaning, metavar, alias = DEFINITIONS[name]
     flag = name.replace("_", "-")
     if isinstance(default, bool):
