@@ -53,7 +53,8 @@ def with_onnx(model: Any, weights: str) -> Embed:
         session = runtime.InferenceSession(file, options)
 
     def embed(texts: list[str]) -> Any:
-        order, vectors = sorted(range(len(texts)), key=lambda n: len(texts[n])), {}
+        order = sorted(range(len(texts)), key=lambda n: len(texts[n]))
+        vectors: dict[int, Any] = {}
         for start in range(0, len(texts), BATCH):
             own = order[start : start + BATCH]
             read = model.tokenizer([texts[n] for n in own], padding=True, truncation=True)

@@ -53,7 +53,7 @@ def _write_sample(shape: Shape, file: Path) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         _write_model(config, Path(scratch))
         _write_tokenizer(Path(scratch))
-        flags = ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+        flags = ["--no-mtp"] if str(config["model_type"]).startswith("qwen3_5") else []
         convert(Path(scratch), file, "--outtype", "f16", *flags, is_random=True)
 
 

@@ -131,7 +131,7 @@ class Residence:
 
     def _is_over(self, now: Limits) -> bool:
         _, limits, wishes, _ = followed(self.machine, now)
-        room = wishes.memory or (limits.free_memory and limits.free_memory.value)
+        room = wishes.memory or (limits.free_memory.value if limits.free_memory else None)
         held = sum(one.peak_bytes for agent in self.residents for one in agent.placements)
         held += max(agent.plan.size.controller for agent in self.residents)
         return room is not None and held > room

@@ -29,6 +29,8 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("paddock")
 
 _IDLE_POLL_SECONDS = 0.25
+# How long a load waits for the memory of versions that are finishing their requests.
+_LEAVING_SECONDS = 60
 _REFUSALS = PaddockError, PlacementError
 
 
@@ -178,7 +180,8 @@ class ModelManager:
                 residence.residents[agent] = applicant.share
                 await residence.move(others, arrangement)
         except _REFUSALS:
-            await self._close(new)
+            if new.model in self.models.unlisted:
+                await self._close(new)
             raise
         return new
 
@@ -187,6 +190,7 @@ class ModelManager:
     ) -> tuple[Arrangement, bool]:
         """And whether the replaced one can stay meanwhile. The mildest way comes first."""
         arrange = partial(self._residence.arrange, [applicant], replaced)
+        deadline = time.monotonic() + _LEAVING_SECONDS
         while True:
             found = []
             for stays in (True, False) if replaced else (True,):
@@ -200,7 +204,7 @@ class ModelManager:
                 if _can_rest(one) and one.agent is not replaced
             ]:
                 await self._rest(min(resting, key=lambda one: one.model.last_used))
-            elif self._residence.leaving:
+            elif self._residence.leaving and time.monotonic() < deadline:
                 await asyncio.sleep(_IDLE_POLL_SECONDS)
             else:
                 return await in_thread(partial(arrange, True, True)), True
@@ -274,9 +278,7 @@ class ModelManager:
         self._open.remove(one)
         del self.models.unlisted[one.model]
         one.model.gate = None
-        # What the server started with is frozen, and its cycles would hold its files for good.
-        gc.unfreeze()
-        asyncio.get_running_loop().call_later(_IDLE_POLL_SECONDS, gc.collect)
+        asyncio.get_running_loop().call_later(_IDLE_POLL_SECONDS, _collect_garbage)
 
     async def _unload(self, name: str) -> None:
         async with self._residence.changing():
@@ -338,6 +340,13 @@ class ModelManager:
                 await one.stop_workers()
                 raise
             one.model.is_idle, one.model.gate, one.model.last_used = False, None, time.monotonic()
+
+
+def _collect_garbage() -> None:
+    """A model is frozen, so that collections are short. Its cycles would keep its files open."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _is_on_demand(one: Deployment) -> bool:

@@ -105,6 +105,8 @@ class Router:
                 job.fail(self._refusal)
         if quarantine.suspects or quarantine.trials:
             quarantine.advance(self.workers, self._requeue)
+        if not queue:
+            return
         serving = [one for one in self.workers if one.serves]
         usable = [one for one in serving if one not in quarantine.trials]
         for job in queue.in_order(now := time.monotonic()):

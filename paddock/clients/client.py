@@ -141,14 +141,14 @@ class Client(_Connection):
         **chat: Unpack[ChatOptions],
     ) -> list[int]:
         with self._translating_errors():
-            request = api.TokenizeRequest(model=model, **prompt_field(prompt, chat))
+            request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
             return list(self._stub.Tokenize(request, **self._call(timeout)).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> str:
         with self._translating_errors():
-            request = api.DetokenizeRequest(model=model, token_ids=token_ids)
+            request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
             return self._stub.Detokenize(request, **self._call(timeout)).text
 
     def models(self, *, timeout: float | None = None) -> list[api.Model]:
@@ -183,7 +183,7 @@ class Client(_Connection):
         """Adds a model, or rolls it out under a name in use. `settings` are as in a file."""
         with self._translating_errors():
             texts = {key: str(value) for key, value in (settings or {}).items()}
-            request = api.LoadRequest(model=model, name=name, settings=texts)
+            request = api.LoadRequest(model=model, name=name or "", settings=texts)
             return self._admin.Load(request, **self._admin_call(timeout))
 
     def unload(self, name: str, *, timeout: float | None = None) -> None:
@@ -265,14 +265,14 @@ class AsyncClient(_Connection):
         **chat: Unpack[ChatOptions],
     ) -> list[int]:
         with self._translating_errors():
-            request = api.TokenizeRequest(model=model, **prompt_field(prompt, chat))
+            request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
             return list((await self._stub.Tokenize(request, **self._call(timeout))).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> str:
         with self._translating_errors():
-            request = api.DetokenizeRequest(model=model, token_ids=token_ids)
+            request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
             return (await self._stub.Detokenize(request, **self._call(timeout))).text
 
     async def models(self, *, timeout: float | None = None) -> list[api.Model]:
@@ -306,7 +306,7 @@ class AsyncClient(_Connection):
     ) -> api.LoadResponse:
         with self._translating_errors():
             texts = {key: str(value) for key, value in (settings or {}).items()}
-            request = api.LoadRequest(model=model, name=name, settings=texts)
+            request = api.LoadRequest(model=model, name=name or "", settings=texts)
             return await self._admin.Load(request, **self._admin_call(timeout))
 
     async def unload(self, name: str, *, timeout: float | None = None) -> None:

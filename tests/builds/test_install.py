@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.timeout(1200)
 
 
 def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):

@@ -10,6 +10,8 @@ from paddock.contract.errors import RequestError
 from paddock.contract.outputs import RequestOutput, StepOutput
 from paddock.contract.requests import Content, Insert
 
+PREFIX = [7] * 640
+
 
 @pytest.mark.parametrize(
     ("routing", "shares"), [("cost", [4, 12]), ("least-loaded", [4, 12]), ("round-robin", [8, 8])]

@@ -24,7 +24,7 @@ def test_keys_that_both_flood_get_tokens_by_their_shares_whatever_their_priority
     served = dict.fromkeys(accounts, 0)
     for _ in range(800):
         for job in worker.jobs.values():
-            served[job.account] += 1
+            served[job.account] += 1 + (not job.output)  # with the prompt
         step(router, worker, [j for j in worker.jobs.values() if len(j.output) + 1 == j.max_tokens])
     large, small = served.values()
     assert large / small == pytest.approx(3, rel=0.15)

@@ -153,7 +153,10 @@ def test_a_worker_is_replaced_in_mid_stream(plan, both_fit, changed):
             assert (new.id, new.state) == (1, "ready")
             assert 0 < old.generated_tokens - before == 400 - new.generated_tokens < 400
             assert max(map(len, processes)) == 1 + both_fit
-            assert server.metrics.registry.get_sample_value("paddock_failovers_total") == 0
+            assert (
+                server.metrics.registry.get_sample_value("paddock_failovers_total", {"model": ""})
+                == 0
+            )
 
     asyncio.run(move())
 

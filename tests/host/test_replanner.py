@@ -26,7 +26,7 @@ def follow(tmp_path, monkeypatch):
     """Polls once for each change. Returns the plans that they bring, and the caller's CPUs."""
     topology = read_topology(write_machine(tmp_path))
     monkeypatch.setenv("PADDOCK_CLAIMS_FILE", str(tmp_path / "claims"))
-    monkeypatch.setattr(replanner, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(replanner, "POLL_SECONDS", 0)
     monkeypatch.setattr(replanner, "read_topology", lambda: topology)
 
     def follow(wishes, *changes, size=SIZE, start=None):

@@ -46,7 +46,7 @@ def test_an_older_config_names_its_rope_differently(tiny_model, tmp_path):
     ("changes", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
-        ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+        ({"architectures": None, "model_type": "t5"}, "'t5' is not supported"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),

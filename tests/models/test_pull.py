@@ -178,7 +178,9 @@ def test_a_download_goes_on_where_it_was_killed(hub, tiny_model, is_damaged):
     hub.allowance, cache = 25 << 20, Path(hub.env["HF_HUB_CACHE"])
     with Program(sys.executable, "-m", "paddock", "pull", "owner/large", env=hub.env) as pulling:
         wait_until(
-            lambda: any(one.stat().st_size >= 20 << 20 for one in cache.rglob("*.incomplete"))
+            lambda: any(
+                one.stat().st_size >= 20 << 20 for one in cache.glob("*/blobs/*.incomplete")
+            )
         )
         pulling.process.kill()
     [partial] = cache.rglob("*.incomplete")

@@ -14,7 +14,6 @@ from paddock.controller.routing.router import Router
 from paddock.controller.routing.worker import Worker
 
 numbers = itertools.count(1)
-PREFIX = [7] * 640
 
 
 def hashes_of(tokens):

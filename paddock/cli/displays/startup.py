@@ -22,7 +22,7 @@ from paddock.controller.settings import ListenSettings
 
 _LOG_EVERY_SECONDS = 2
 _QUESTION = "Why is the sky blue?"
-_EXAMPLES = {
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "complete": ("completions", {"prompt": "The sky is blue because"}),
     "embed": ("embeddings", {"input": _QUESTION}),
     "rerank": ("rerank", {"query": _QUESTION, "documents": ["Bees hum.", "Air scatters light."]}),

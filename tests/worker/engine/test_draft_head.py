@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from paddock.models.checkpoint import Checkpoint
+from paddock.worker.engine.speculation import speculator
 from paddock.worker.engine.speculation.estimates import StepTime
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=70).tolist()
@@ -31,6 +33,7 @@ def saved(tmp_path_factory):
 def rows_are_free(monkeypatch):
     monkeypatch.setattr(StepTime, "__call__", lambda _, rows: 1 + rows * 1e-4)
     monkeypatch.setattr(StepTime, "observe", lambda *_: None)
+    monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 
 def watched(engine, request):
