@@ -10,14 +10,11 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
 
       - alert: PaddockHasNoWorker
-        # A controller that no host has joined has no paddock_worker_ready at all.
-        expr: |
-          count by (job, instance) (paddock_queued_sequences)
-            unless on (job, instance) (paddock_worker_ready == 1)
+        expr: paddock_model_ready == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no worker that is ready."
+          summary: "{{ $labels.instance }} has no worker that is ready for {{ $labels.model }}."
 
       - alert: PaddockRequestsFail
         expr: |

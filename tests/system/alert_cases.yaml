@@ -16,20 +16,15 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'paddock_queued_sequences{instance="a"}', values: 0x10}
-      - {series: 'paddock_queued_sequences{instance="a2"}', values: 0x10}
-      - {series: 'paddock_worker_ready{instance="a2", worker="0"}', values: 0x10}
-      - {series: 'paddock_queued_sequences{instance="b"}', values: 0x10}
-      - {series: 'paddock_worker_ready{instance="b", worker="0"}', values: 0x10}
-      - {series: 'paddock_worker_ready{instance="b", worker="1"}', values: 1x10}
+      - {series: 'paddock_model_ready{instance="a", model="m"}', values: 0x10}
+      - {series: 'paddock_model_ready{instance="a", model="n"}', values: 1x10}
+      - {series: 'paddock_model_ready{instance="b", model="m"}', values: 0 0 0 1x7}
     alert_rule_test:
       - alertname: PaddockHasNoWorker
         eval_time: 6m
         exp_alerts:
-          - exp_labels: {instance: a, severity: critical}
-            exp_annotations: {summary: a has no worker that is ready.}
-          - exp_labels: {instance: a2, severity: critical}
-            exp_annotations: {summary: a2 has no worker that is ready.}
+          - exp_labels: {instance: a, model: m, severity: critical}
+            exp_annotations: {summary: a has no worker that is ready for m.}
 
   - interval: 1m
     input_series:
