@@ -41,14 +41,17 @@ struct RowChecks : Checker {
     constexpr int kWidth = 37;
     const Table a = exact_table(1, kWidth, 1.0f / 16), b = exact_table(1, kWidth, 1.0f / 16);
     const Buffer output(runtime_, 1, kWidth);
-    for (int kind = 0; kind <= static_cast<int>(Pointwise::soft_cap); ++kind) {
+    for (int kind = 0; kind <= static_cast<int>(Pointwise::at_least); ++kind) {
       Program program(runtime_, 1);
       program.pointwise(static_cast<Pointwise>(kind), buffer_of(a), buffer_of(b), 3, output);
       program.run({{0}, {}});
       for (int i = 0; i < kWidth; ++i) {
         const double x = a[0][i], y = b[0][i];
-        const double wanted[] = {(x + y) * 3,        x * y, x * sigmoid(y),
-                                 x * y * sigmoid(y), x * 3, std::tanh(x / 3) * 3};
+        const double gelu = y * sigmoid(2 * std::sqrt(2 / M_PI) * (y + 0.044715 * y * y * y));
+        const double wanted[] = {(x + y) * 3,          x * y,          x * sigmoid(y),
+                                 x * y * sigmoid(y),   x * gelu,       x * 3,
+                                 std::tanh(x / 3) * 3, sigmoid(x) * 3, std::min(x, 3.0),
+                                 std::max(x, 3.0)};
         expect_near(output.data[i], wanted[kind], 2e-5, "a pointwise operation");
       }
     }
