@@ -2,14 +2,15 @@
 cmake_minimum_required(VERSION 3.21)
 project(check_kernels LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
-if(BUILT_KERNELS)
+if(BUILT_KERNELS AND NOT PADDOCK_BUILT_SETS)
   add_library(kernels STATIC IMPORTED)
   set_target_properties(kernels PROPERTIES IMPORTED_LOCATION ${BUILT_KERNELS})
   target_include_directories(kernels INTERFACE ../../worker/kernels)
 else()
   add_subdirectory(../../worker/kernels kernels)
 endif()
-link_libraries(kernels)
+# The linker takes from the second only what the first lacks.
+link_libraries(kernels ${BUILT_KERNELS})
 add_executable(check_kernels check_kernels/main.cpp check_kernels/linear.cpp
                check_kernels/attention.cpp check_kernels/latent.cpp
                check_kernels/row_operations.cpp check_kernels/teams.cpp)

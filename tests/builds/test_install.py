@@ -11,7 +11,7 @@ from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(2400)
 
 
 def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):

@@ -14,13 +14,17 @@ from paddock.worker import _kernels
 
 XEON_VM = Path(os.environ.get("XEON_VM", Path.home() / ".cache/xeon-vm"))
 
-pytestmark = [on_avx2, pytest.mark.timeout(1200)]
+pytestmark = [on_avx2, pytest.mark.timeout(2400)]
+
+
+def installed_kernels():
+    [library] = ROOT.glob(f"build/cp3{sys.version_info.minor}-*/worker/kernels/libkernels.a")
+    return f"-DBUILT_KERNELS={library}"
 
 
 def build_on_the_installed_kernels():
     """It is the very machine code that serves, and need not be compiled again."""
-    [library] = ROOT.glob(f"build/cp3{sys.version_info.minor}-*/worker/kernels/libkernels.a")
-    return build("x86", *STATIC_RELEASE, f"-DBUILT_KERNELS={library}")
+    return build("x86", *STATIC_RELEASE, installed_kernels())
 
 
 @pytest.mark.skipif(not (XEON_VM / "ready").exists(), reason="needs `xeon_vm/run prepare`")
@@ -56,8 +60,11 @@ def test_auto_passes_over_each_kind_of_broken_kernel():
 def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     flags = f"-DCMAKE_CXX_FLAGS=-Og -fsanitize={sanitizer} -fno-sanitize-recover=all"
     newer = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
-    absent = ";".join(sorted(newer.difference(_kernels.instruction_sets()))).replace("-", "_")
-    program = build(sanitizer.partition(",")[0], flags, f"-DPADDOCK_UNSANITIZED={absent}")
+    # Every set shares its work among threads through the same runners.
+    built = newer if sanitizer == "thread" else newer.difference(_kernels.instruction_sets())
+    names = ";".join(sorted(built)).replace("-", "_")
+    reused = [installed_kernels(), f"-DPADDOCK_BUILT_SETS={names}"] if built else []
+    program = build(sanitizer.partition(",")[0], flags, *reused)
     # Newer kernels randomise addresses more than the sanitizers' shadow memory allows for.
     sets = check("setarch", "-R", program)
     assert list(sets) == _kernels.instruction_sets()

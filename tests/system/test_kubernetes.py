@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -334,7 +335,7 @@ def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp
         pods[1].container.init.children()[0].kill()
         assert finish(streams) == expected
         with networks[0].open(f"{url}/metrics") as metrics:
-            assert b"paddock_failovers_total 2.0" in metrics.read()
+            assert re.search(rb"paddock_failovers_total\{.*} 2.0", metrics.read())
 
         pods[0].stop()
         wait_until(lambda: not pods[2].passes("readiness"))

@@ -71,7 +71,7 @@ def test_a_node_dies_and_comes_back_and_nothing_is_left(cluster, slow_model):
         node.kill()
         assert finish(streams) == expected
         with paddock.network.open(f"{paddock.url}/metrics") as metrics:
-            assert b"paddock_failovers_total 2.0" in metrics.read()
+            assert re.search(rb"paddock_failovers_total\{.*} 2.0", metrics.read())
 
         with cluster.start(1, CORES[1], "--num-cpus=1") as node:
             paddock.wait_until(lambda: other in paddock.workers())

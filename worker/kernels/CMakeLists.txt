@@ -1,6 +1,6 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(PADDOCK_UNSANITIZED "" CACHE STRING "For tests: sets that will not run, and so compile faster")
+set(PADDOCK_BUILT_SETS "" CACHE STRING "For tests: sets that are linked from another build")
 find_package(Threads REQUIRED)
 
 # Left to itself, the compiler would fuse multiplies and adds differently in each tile shape.
@@ -18,11 +18,11 @@ target_compile_options(kernels PRIVATE ${common_options})
 
 # Compiles isa/SOURCE.cpp with flags that no other file gets.
 function(add_instruction_set name source)
+  if(name IN_LIST PADDOCK_BUILT_SETS)
+    return()
+  endif()
   add_library(${name} OBJECT isa/${source}.cpp)
   target_compile_options(${name} PRIVATE ${common_options} ${ARGN})
-  if(name IN_LIST PADDOCK_UNSANITIZED)
-    target_compile_options(${name} PRIVATE -fno-sanitize=all)
-  endif()
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
