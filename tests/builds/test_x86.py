@@ -83,6 +83,8 @@ def test_one_build_runs_on_older_cpus(tiny_model, cpu, isa):
     result = subprocess.run(
         ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script, tiny_model],
         cwd=ROOT / "tests/support",
+        # It would make NumPy use the host's instructions.
+        env={name: text for name, text in os.environ.items() if name != "OPENBLAS_CORETYPE"},
         capture_output=True,
         text=True,
     )
