@@ -43,7 +43,10 @@ def with_onnx(model: Any, weights: str) -> Embed:
         given = sample["input_ids"], sample["attention_mask"]
         torch.onnx.export(outer.eval(), given, file, dynamo=False, **names)
         optimizer = import_module("onnxruntime.transformers.optimizer")
-        optimizer.optimize_model(file, "bert").save_model_to_file(file)
+        sizes = inner.config.num_attention_heads, inner.config.hidden_size
+        fused = optimizer.optimize_model(file, "bert", *sizes)
+        fused.save_model_to_file(file)
+        print("ONNX Runtime has fused", fused.get_fused_operator_statistics(), file=sys.stderr)
         if weights == "int8":
             floats = {"DefaultTensorType": import_module("onnx").TensorProto.FLOAT}
             quantize = import_module("onnxruntime.quantization").quantize_dynamic
