@@ -1,7 +1,7 @@
 """A server's status, as tables."""
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from paddock.affinity.notation import format_list, format_size
@@ -66,8 +66,9 @@ def live_view(
 
 
 def _models(state: api.StatusResponse) -> Table:
-    headings = "model", "state", "weights", "context", "queued", "workers", "digest"
-    table = Table(*headings, box=None, pad_edge=False)
+    headings = "state", "weights", "context", "queued", "workers", "digest"
+    # A name is never cut, since it is what requests and `unload` need.
+    table = Table(Column("model", overflow="fold"), *headings, box=None, pad_edge=False)
     for model in state.models:
         workers = format_list(one.id for one in state.workers if one.model == model.name)
         cells = model.name, model.state, model.weights, model.max_model_len, model.queued
