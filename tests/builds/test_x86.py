@@ -59,6 +59,8 @@ def test_auto_passes_over_each_kind_of_broken_kernel():
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     flags = f"-DCMAKE_CXX_FLAGS=-Og -fsanitize={sanitizer} -fno-sanitize-recover=all"
+    # The same checks as calls, which compile in two thirds of the time.
+    flags += " --param asan-instrumentation-with-call-threshold=0"
     newer = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
     # Every set shares its work among threads through the same runners.
     built = newer if sanitizer == "thread" else newer.difference(_kernels.instruction_sets())
