@@ -182,8 +182,7 @@ class Client(_Connection):
     ) -> api.LoadResponse:
         """Adds a model, or rolls it out under a name in use. `settings` are as in a file."""
         with self._translating_errors():
-            texts = {key: str(value) for key, value in (settings or {}).items()}
-            request = api.LoadRequest(model=model, name=name or "", settings=texts)
+            request = _load_request(model, name, settings)
             return self._admin.Load(request, **self._admin_call(timeout))
 
     def unload(self, name: str, *, timeout: float | None = None) -> None:
@@ -305,8 +304,7 @@ class AsyncClient(_Connection):
         timeout: float | None = None,
     ) -> api.LoadResponse:
         with self._translating_errors():
-            texts = {key: str(value) for key, value in (settings or {}).items()}
-            request = api.LoadRequest(model=model, name=name or "", settings=texts)
+            request = _load_request(model, name, settings)
             return await self._admin.Load(request, **self._admin_call(timeout))
 
     async def unload(self, name: str, *, timeout: float | None = None) -> None:
@@ -349,3 +347,10 @@ def _why_not(message: str) -> str:
     if any(sign in cause.lower() for sign in ("socket closed", "reset by peer", "end of")):
         return "it hung up; does it want TLS, or a client certificate?"
     return "nothing answers there; is `paddock serve` running?"
+
+
+def _load_request(
+    model: str, name: str | None, settings: Mapping[str, object] | None
+) -> api.LoadRequest:
+    texts = {key: str(value) for key, value in (settings or {}).items()}
+    return api.LoadRequest(model=model, name=name or "", settings=texts)
