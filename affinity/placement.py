@@ -29,6 +29,9 @@ class Wishes:
     teams: int | None = None  # in each worker
     optimize: Goal = "balanced"
     rates: Rates = field(default_factory=Rates)
+    # Slower memory behind each KV cache. By default, some of the DDR behind one that is in HBM.
+    spill_nodes: frozenset[int] | None = None
+    spill_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class Placement:
     gpu: str | None = None  # its UUID
     gpu_cache: int = 0  # with a GPU, the KV cache is there and has this many bytes
     overhead: int = 0  # the most that it holds besides weights and cache
+    spill: Extent | None = None  # slower memory, for blocks that leave the cache
 
     @classmethod
     def of_threads(cls, *teams: Sequence[Sequence[int]]) -> Self:
@@ -154,9 +158,13 @@ class Placement:
         return self.gpu_cache + sum(extent.size for extent in self.cache)
 
     @property
+    def extents(self) -> tuple[Extent, ...]:
+        return *self.weights, *self.cache, *filter(None, [self.spill])
+
+    @property
     def peak_bytes(self) -> int:
         """Of the host's memory."""
-        return self.overhead + sum(extent.size for extent in self.weights + self.cache)
+        return self.overhead + sum(extent.size for extent in self.extents)
 
     @property
     def leaves_home(self) -> bool:

@@ -81,10 +81,15 @@ async def measure(arguments: argparse.Namespace) -> None:
     reporter, host = StatusReporter(service.models, metrics), SimulatedHost(fleet)
 
     def counts() -> tuple[float, float, float]:
-        for catch_up in metrics.before_scrape:
-            catch_up()
-        tokens = metrics.registry.get_sample_value("paddock_generated_tokens_total")
-        return tokens or 0, time.process_time(), time.perf_counter()
+        tokens = sum(worker.generated_tokens for worker in fleet.workers)
+        return tokens, time.process_time(), time.perf_counter()
+
+    async def efficiency(controllers: int) -> float:
+        print(controllers, file=SimulatedHost.world.stdin, flush=True)
+        await asyncio.sleep(2 * arguments.step_seconds)
+        before = counts()
+        await asyncio.sleep(1)
+        return (counts()[0] - before[0]) / (counts()[1] - before[1])
 
     async with serving_http(ports, Access(listen), service, reporter), fleet.listening():
         for slot in range(arguments.workers):
@@ -96,7 +101,11 @@ async def measure(arguments: argparse.Namespace) -> None:
             before = counts()
             await asyncio.sleep(arguments.seconds)
             tokens, cpu, wall = (b - a for a, b in zip(before, counts(), strict=True))
+        pairs = [await efficiency(2) / await efficiency(1) for _ in range(arguments.pairs)]
         SimulatedHost.world.kill()
+        if pairs:
+            low, middle, high = statistics.quantiles(pairs)
+            print(f"beside a second controller: {middle:.2f} (quartiles {low:.2f}, {high:.2f})")
         streams = sum(len(worker.jobs) for worker in fleet.workers)
         print(f"{len(fleet.workers)} workers and {streams} streams: {tokens / wall:.0f} tokens/s")
         print(f"{tokens / cpu:.0f} tokens a CPU-second, with the controller {cpu / wall:.0%} busy")
@@ -110,6 +119,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--step-seconds", type=float, default=0.1)
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--pairs", type=int, default=0, help="without and with a second controller")
     parser.add_argument("--plain-asgi", action="store_true", help="wake a task for each token")
     arguments = parser.parse_args()
     if arguments.plain_asgi:

@@ -1,6 +1,7 @@
 """The workers and the clients around the controller that controller_cost.py measures.
 
 It reads one line of JSON with the ports, and then a worker's secret on each further line.
+Any lines after those say how many controllers the workers serve from then on.
 """
 
 import asyncio
@@ -23,8 +24,11 @@ WORDS = ["the", "river", "harbour", "bread", "rises", "because", "of", "yeast", 
 SYSTEM_PROMPTS = [" ".join(random.choices(WORDS, k=100)) for _ in range(200)]
 
 
-async def work(address: str, token: str, step_seconds: float) -> None:
-    """Gives every sequence one random token a step."""
+async def work(address: str, token: str, orders: dict[str, Any]) -> None:
+    """Gives every sequence one random token a step.
+
+    Of other controllers, one hears only through a worker: of their blocks and their load.
+    """
     channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
     stream: Any = WorkerServiceStub(channel).Connect()
     await stream.write(pb.ConnectRequest(hello=pb.Hello(version=wire.VERSION, token=token)))
@@ -36,16 +40,17 @@ async def work(address: str, token: str, step_seconds: float) -> None:
             arrived.extend(wire.decode_work(message.work).requests)
 
     listening, progress = asyncio.create_task(listen()), 0
-    await asyncio.sleep(random.random() * step_seconds)
+    await asyncio.sleep(random.random() * orders["step_seconds"])
     while not listening.done():
-        progress += 1
+        progress, controllers = progress + 1, orders.get("controllers", 1)
         step = StepOutput(admitted=[request.id for request in arrived])
         gained: list[bytes] = []
         while arrived:
             request, hashes = arrived.pop(), list[bytes]()
             assert isinstance(request.task, Generate)
-            extend_hashes(hashes, request.prompt, 16)
+            extend_hashes(hashes, request.prompt, 16, request.namespace)
             gained += hashes
+            gained += (random.randbytes(len(one)) for one in hashes * (controllers - 1))
             running[request.id] = range(
                 len(request.prompt), len(request.prompt) + request.task.max_tokens
             )
@@ -59,8 +64,9 @@ async def work(address: str, token: str, step_seconds: float) -> None:
         step.stats = EngineStats(
             count, used_blocks=count, progress=progress, least_seconds=0.02, token_seconds=0.002
         )
+        step.stats = step.stats._replace(controllers=controllers, foreign=count * (controllers - 1))
         await stream.write(pb.ConnectRequest(step=wire.encode_step(step)))
-        await asyncio.sleep(step_seconds)
+        await asyncio.sleep(orders["step_seconds"])
 
 
 class Chatter(asyncio.Protocol):
@@ -87,11 +93,13 @@ class Chatter(asyncio.Protocol):
 async def main() -> None:
     orders, loop = json.loads(sys.stdin.readline()), asyncio.get_running_loop()
     secrets = [json.loads(sys.stdin.readline()) for _ in range(orders["workers"])]
-    workers = asyncio.gather(*(work(at, token, orders["step_seconds"]) for at, token in secrets))
+    workers = asyncio.gather(*(work(at, token, orders) for at, token in secrets))
     await asyncio.sleep(2)
     for _ in range(orders["streams"]):
         await loop.create_connection(Chatter, "127.0.0.1", orders["http_port"])
-    await workers
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        orders["controllers"] = int(line)
+    workers.cancel()
 
 
 if __name__ == "__main__":

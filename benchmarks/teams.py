@@ -31,7 +31,7 @@ def main() -> None:
                     times = [sum([time_step(e) for _ in range(3)][1:]) for e in pair[::order]]
                     decode[sequences].append(times[::order][0] / times[::order][1])
                 for engine in pair:
-                    engine.start_over()
+                    engine.forget(0)
         medians = map(statistics.median, [prefill, *decode.values()])
         print(f"| {weights} |", *(f"{ratio:.0%} |" for ratio in medians), flush=True)
 

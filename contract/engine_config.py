@@ -1,17 +1,29 @@
 """How an engine is built."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from paddock.contract.setting_types import Count, Duration, Metavar, also_spelt, one_of, setting
+from paddock.contract.setting_types import (
+    Count,
+    Duration,
+    Metavar,
+    Size,
+    also_spelt,
+    one_of,
+    setting,
+)
 
 _DTYPES = also_spelt(bfloat16="bf16", float16="f16", half="f16", float32="f32", float="f32")
 WEIGHT_FORMATS = "bf16", "f16", "f32", "int8", "int6", "int5", "int4"
 _WEIGHTS = "auto", *WEIGHT_FORMATS
 BlockSize = Annotated[int, Field(ge=16, le=4096, multiple_of=16)]
 _Weights = Annotated[str, one_of(_WEIGHTS), _DTYPES, Metavar("|".join(_WEIGHTS))]
+_Folder = Annotated[
+    str, AfterValidator(lambda text: text and str(Path(text).expanduser().absolute()))
+]
 _KvFormat = Annotated[Literal["auto", "f16", "bf16", "f32", "int8", "int4"], _DTYPES]
 
 
@@ -54,11 +66,29 @@ class EngineConfig:
     max_image_megapixels: Annotated[int, Field(ge=0, le=64)] = setting(
         64, "Refuse larger images. Each takes 16 MB of a worker's plan. 0 serves text alone."
     )
+    enable_lora: bool = setting(
+        False, "Keep room for LoRA adapters, so that loading the first restarts no worker."
+    )
+    max_loras: Annotated[Count, Field(le=1024)] = setting(
+        8, "The adapters that a worker holds at once. Any more take turns."
+    )
+    max_lora_rank: Annotated[Count, Field(le=1024)] = setting(
+        0, "Keep room for adapters of this rank. [default: the listed ones'; or 16]"
+    )
+    cache_dir: _Folder = setting(
+        "", "Keep KV blocks there too, across restarts. They reveal what users wrote.", "DIR"
+    )
+    cache_dir_size: Size = setting(16 << 30, "The most that all models keep there.")
+    adapter_size: int = 0  # the weights of the largest adapter that a worker has room for
     blocks: int = 0  # in the KV cache
 
     @property
     def kv_format(self) -> str:
         return "f16" if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+    @property
+    def adapter_format(self) -> str:
+        return "f32" if self.weights == "f32" or self.uses_torch else "f16"
 
     @property
     def sees(self) -> bool:
@@ -67,6 +97,11 @@ class EngineConfig:
     @property
     def uses_torch(self) -> bool:
         return self.backend == "torch" or self.device != "cpu"
+
+    @property
+    def can_copy_blocks(self) -> bool:
+        """Out of the KV cache and into it, by their names."""
+        return self.enable_prefix_caching and not self.uses_torch
 
     def draft_weights(self, stored_format: str) -> str:
         """Guesses change no token, so a draft model is rounded even where the served one is not."""

@@ -76,6 +76,9 @@ class EngineStats(NamedTuple):
     progress: int = 0  # grows whenever the kernels finish a piece of work
     least_seconds: float = 0  # of a step with few tokens, which waits for memory
     token_seconds: float = 0  # for each token in a step with many
+    controllers: int = 1  # that it serves
+    foreign: int = 0  # of its sequences, those of the other controllers
+    restored_tokens: int = 0  # from the cache's tiers and from donors, so far
 
 
 class CacheEvents(NamedTuple):
@@ -89,10 +92,12 @@ class CacheEvents(NamedTuple):
 class StepOutput:
     outputs: list[RequestOutput] = field(default_factory=list)
     stats: EngineStats = field(default_factory=EngineStats)
-    admitted: list[int] = field(default_factory=list)  # ids that joined the batch the first time
+    admitted: list[int] = field(default_factory=list)  # ids that joined the batch, or rejoined it
     blocks: CacheEvents = field(default_factory=CacheEvents)  # of layers that keep all positions
     # Of what a prefix needs only at its end: a window's blocks, or a state after its last block.
     tails: CacheEvents = field(default_factory=CacheEvents)
-    preemptions: int = 0
+    preempted: list[int] = field(default_factory=list)  # ids that left it unfinished
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    seconds: float = 0
+    preemptions: int = 0  # of any controller's sequences

@@ -34,6 +34,26 @@ class Vocabulary(NamedTuple):
     end: Sequence[int]  # may follow a complete text
 
 
+class LoraPair(NamedTuple):
+    """An adapter adds scale * up * down to one of the model's matrices."""
+
+    module: str  # as transformers calls it
+    is_table: bool  # it changes embeddings, and its inputs are tokens
+    scale: float
+    rank: int
+    down_format: str
+    down: bytes  # by rank and input
+    up_format: str
+    up: bytes  # by output and rank
+
+
+class AdapterPart(NamedTuple):
+    """An adapter comes in parts, so that streams flow meanwhile, and then its requests."""
+
+    digest: bytes
+    pairs: Sequence[LoraPair]
+
+
 class ThinkingBudget(NamedTuple):
     """Ends the thought with which the output starts."""
 
@@ -84,6 +104,13 @@ class EngineRequest:
     cache_salt: bytes = b""  # only requests with the same salt share blocks
     priority: int = 0  # lower runs sooner, and takes the room of higher
     inserts: Sequence[Insert] = ()  # in order, and without overlap
+    adapter: bytes = b""  # its digest
+    donor: str = ""  # the address of a worker on the same host, whose cache has its blocks
+
+    @property
+    def namespace(self) -> bytes:
+        """What its cached blocks and images are filed under. No salt can pass for an adapter."""
+        return bytes([len(self.adapter)]) + self.adapter + self.cache_salt
 
 
 @dataclass
@@ -94,3 +121,5 @@ class Work:
     aborts: list[int] = field(default_factory=list)  # an unknown id may just have finished
     contents: dict[bytes, Content] = field(default_factory=dict)  # all that the requests name
     vocabulary: Vocabulary | None = None  # comes with the first request that needs it
+    dropped_adapters: list[bytes] = field(default_factory=list)  # before any part is added
+    adapter_parts: list[AdapterPart] = field(default_factory=list)

@@ -14,6 +14,8 @@ from paddock.affinity.notation import parse_list, parse_size
 # As in vLLM, a small letter is a power of 1,000 and a capital one of 1,024.
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "min": 60}
+# A path may hold any character, so a list of these is kept as JSON.
+NAMED_PATH = "NAME=PATH"
 
 
 class Metavar(str):

@@ -8,6 +8,8 @@ from paddock.affinity.placement import ThreadCpus
 
 # A worker that gets nothing done for this long is replaced.
 STUCK_SECONDS = 8
+# A worker that is to go stays for at most this long, while others read its streams' blocks.
+HANDOVER_SECONDS = 60
 
 
 class ModelAddress(NamedTuple):
@@ -16,13 +18,20 @@ class ModelAddress(NamedTuple):
 
 
 class Dial(NamedTuple):
-    """To a worker: call the controller here. The last two are for a joined host."""
+    """To a worker: call a controller here. `tls` and `countersign` are for a joined host."""
 
     address: str
     token: str
     options: Sequence[tuple[str, int | str]] = ()
     tls: Sequence[str] = ()  # in PEM: the authorities to trust, our key and our certificate
     countersign: str = ""  # that the controller must know
+    caller: int = 0  # the agent's number for that controller; any earlier call to it ends
+
+
+class HangUp(NamedTuple):
+    """To a worker: this controller has gone, and its requests with it."""
+
+    caller: int
 
 
 class Repin(NamedTuple):
@@ -39,11 +48,12 @@ class TakeTurns(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """From a worker. Once it has loaded, `text` is the token of its last Dial."""
+    """From a worker. When a call has been answered, or has ended, `text` is its Dial's token."""
 
-    state: Literal["loading", "loaded", "serving", "failed"]
+    state: Literal["loading", "loaded", "serving", "failed", "warning"]
     text: str = ""
     fraction: float = 1.0
+    pid: int = 0  # once it has loaded
 
 
 class WorkerReport(NamedTuple):
@@ -61,14 +71,21 @@ class WorkerReport(NamedTuple):
     restarts: int = 0
     failed_starts: int = 0  # in a row
     cause: str = ""  # of its exit
+    is_drained: bool = False  # by any controller
+    is_restarting: bool = False  # likewise
+
+
+CommandKind = Literal["call", "kill", "restart", "vacated", "drain", "resume", "release"]
 
 
 class Command(NamedTuple):
-    """To an agent, about one process. `text` is the token to call with, or the reason to kill;
-    without one, it is a restart that the operator has asked for.
+    """To an agent, about one process. `text` is the token to call with, or the reason to kill.
+
+    One that is restarting or retired is ended once each controller has "vacated" it. One that is
+    released may make room for its model's next version.
     """
 
     slot: int
     pid: int
-    kind: Literal["call", "kill", "drain", "resume"]
+    kind: CommandKind
     text: str = ""

@@ -11,10 +11,12 @@ from google.protobuf.message import Message
 
 from paddock.contract.outputs import CacheEvents, EngineStats, Logprobs, RequestOutput, StepOutput
 from paddock.contract.requests import (
+    AdapterPart,
     Content,
     EngineRequest,
     Generate,
     Insert,
+    LoraPair,
     Pool,
     ThinkingBudget,
     Vocabulary,
@@ -43,6 +45,11 @@ def encode_work(work: Work) -> pb.Work:
         aborts=work.aborts,
         contents=[pb.Content(**one._asdict()) for one in work.contents.values()],
         vocabulary=work.vocabulary and pb.Vocabulary(**work.vocabulary._asdict()),
+        dropped_adapters=work.dropped_adapters,
+        adapter_parts=[
+            pb.AdapterPart(digest=digest, pairs=[pb.LoraPair(**one._asdict()) for one in pairs])
+            for digest, pairs in work.adapter_parts
+        ],
     )
 
 
@@ -52,6 +59,11 @@ def decode_work(work: pb.Work) -> Work:
         work.aborts[:],
         {one.digest: Content(**fields_of(one)) for one in work.contents},
         Vocabulary(**fields_of(work.vocabulary)) if work.HasField("vocabulary") else None,
+        work.dropped_adapters[:],
+        [
+            AdapterPart(part.digest, [LoraPair(**fields_of(one)) for one in part.pairs])
+            for part in work.adapter_parts
+        ],
     )
 
 
@@ -95,6 +107,8 @@ def encode_step(step: StepOutput) -> pb.StepOutput:
         admitted=step.admitted,
         blocks=pb.CacheEvents(**step.blocks._asdict()) if any(step.blocks) else None,
         tails=pb.CacheEvents(**step.tails._asdict()) if any(step.tails) else None,
+        preempted=step.preempted,
+        seconds=step.seconds,
         preemptions=step.preemptions,
         drafted_tokens=step.drafted_tokens,
         accepted_tokens=step.accepted_tokens,
@@ -127,9 +141,11 @@ def decode_step(step: pb.StepOutput) -> StepOutput:
         step.admitted[:],
         CacheEvents(step.blocks.lost[:], step.blocks.gained[:]),
         CacheEvents(step.tails.lost[:], step.tails.gained[:]),
-        step.preemptions,
+        step.preempted[:],
         step.drafted_tokens,
         step.accepted_tokens,
+        step.seconds,
+        step.preemptions,
     )
 
 

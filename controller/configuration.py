@@ -10,20 +10,35 @@ from paddock.contract.engine_config import EngineConfig
 from paddock.controller import setting_sources as sources
 from paddock.controller.setting_sources import BadSetting, Given, to_settings
 from paddock.controller.settings import Settings
+from paddock.models.adapters.adapter import Adapter
+from paddock.models.adapters.targets import Targets
+from paddock.models.model import Model
 
 # These name or describe one model, so no other takes them over.
-_OF_ONE_MODEL = "model", "served_model_name", "revision", "draft_model", "share"
+_OF_ONE_MODEL = (
+    *("model", "served_model_name", "revision", "draft_model", "share"),
+    *("lora_modules", "base_model"),
+)
+_USUAL_RANK = 16
 
 
 class Listed(NamedTuple):
     settings: Settings
-    has_own_length: bool = True  # or else --max-model-len is the server's, and only a ceiling
+    own: frozenset[str]  # the settings that it does not just share with the server
+    # Once they are opened. One that has the model's own name is on it for every request.
+    adapters: Mapping[str, Adapter] = {}
 
-    def engine_for(self, context: int) -> EngineConfig:
-        """`context` is the model's."""
+    def engine_for(self, model: Model) -> EngineConfig:
+        """It refuses an adapter that does not fit. The server's --max-model-len is a ceiling."""
         engine = self.settings.engine
-        is_too_long = not self.has_own_length and engine.max_model_len > context
-        return replace(engine, max_model_len=context) if is_too_long else engine
+        if "max_model_len" not in self.own:
+            engine = replace(engine, max_model_len=min(engine.max_model_len, model.context_length))
+        rank = engine.max_lora_rank or _USUAL_RANK * (engine.enable_lora and not self.adapters)
+        if not (rank or self.adapters):
+            return engine
+        targets = Targets(model, model.graph)
+        sizes = map(targets.size_of, self.adapters.values())
+        return replace(engine, adapter_size=max([1, targets.size_at(rank), *sizes]))
 
 
 @dataclass(frozen=True)
@@ -62,13 +77,14 @@ class Configuration:
         shared, entries = self._read()
         whole = to_settings(shared)
         if not entries:
-            return whole, [Listed(whole)] if whole.models.model else []
+            sole = Listed(whole, frozenset(["max_model_len"]))
+            return whole, [sole] if whole.models.model else []
         for name in shared.keys() & _OF_ONE_MODEL if len(entries) > 1 else ():
             raise BadSetting(
                 f"{shared[name].source} is for one model, and there are several; give it to one of "
                 "them, under `models:` in a settings file"
             )
-        listed = [Listed(to_settings(shared | one), "max_model_len" in one) for one in entries]
+        listed = [Listed(to_settings(shared | one), frozenset(one)) for one in entries]
         [(name, count)] = Counter(one.settings.name for one in listed).most_common(1)
         if count > 1:
             raise BadSetting(f"two models are called {name!r}; give each a `name` of its own")
@@ -83,7 +99,7 @@ class Configuration:
             for key, text in texts.items()
         }
         inherited = {name: one for name, one in self.shared().items() if name not in _OF_ONE_MODEL}
-        return Listed(to_settings(inherited | own), "max_model_len" in own)
+        return Listed(to_settings(inherited | own), frozenset(own))
 
     def _read(self) -> sources.FileSettings:
         shared, entries = self.stored

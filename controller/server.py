@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from paddock.affinity import ModelSize, Wishes, plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
@@ -19,10 +19,13 @@ from paddock.affinity.pinning import confine
 from paddock.contract.errors import PaddockError
 from paddock.controller import event_loop
 from paddock.controller.configuration import Configuration, Listed
-from paddock.controller.fleet.deployment import fetch, preview
-from paddock.controller.fleet.manager import ModelManager
-from paddock.controller.fleet.opening import Opening, opening_to_hosts
+from paddock.controller.deploying.adapters import open_together
+from paddock.controller.deploying.admin import ModelAdmin
+from paddock.controller.deploying.changes import Changes
+from paddock.controller.deploying.deployment import fetch, plan_for_others, preview
+from paddock.controller.deploying.manager import ModelManager
 from paddock.controller.heap import tune_allocator
+from paddock.controller.joining.opening import Opening, opening_to_hosts
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.service import RequestService
@@ -31,11 +34,12 @@ from paddock.controller.security.access import Access
 from paddock.controller.security.ports import Ports, claim_ports
 from paddock.controller.served_model import ServedModel
 from paddock.controller.settings import ListenSettings, Settings
+from paddock.host.joining.messages import encode_nodes
 from paddock.host.network.sockets import address_of
-from paddock.host.planning import HostPlan, Machine, plan_host
+from paddock.host.planning import HostPlan, Machine
 from paddock.host.residence import Residence
 from paddock.host.sharing import Applicant, arrange
-from paddock.models.checkpoint import Checkpoint
+from paddock.proto import inference_pb2 as api
 
 _log = logging.getLogger("paddock")
 _First = list[tuple[Listed, Applicant, HostPlan]]
@@ -46,6 +50,12 @@ class Started(NamedTuple):
     listen: ListenSettings
     grpc: str
     http: str
+
+
+class _Doors(NamedTuple):
+    ports: Ports
+    access: Access
+    opening: Opening | None
 
 
 class Onlooker(Protocol):
@@ -78,44 +88,42 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ports.grpc, ports.http, opening_to_hosts(settings) as opening:
-        is_plain = len(listed) == 1 and not listed[0].settings.models.load_on_demand
-        if opening and not is_plain:
-            raise PaddockError("a server that other hosts can join has one model, always loaded")
         if not opening and not all(one.settings.has_own_workers for one in listed):
             raise PaddockError("a model needs at least one worker")
+        listed = open_together(listed, onlooker.say)
         machine = Machine(read_topology(), read_limits(), wishes, Claims())
         residence, first = _plan(listed, machine, onlooker)
         with contextlib.suppress(asyncio.CancelledError):
             metrics = Metrics()
-            manager = ModelManager(configuration, residence, metrics)
-            manager.has_other_hosts = opening is not None
-            event_loop.run(
-                _run(settings, manager, metrics, first, ports, access, opening, onlooker)
-            )
+            changes = Changes(opening.port.signing_keys if opening else ())
+            manager = ModelManager(residence, metrics, changes)
+            doors = _Doors(ports, access, opening)
+            event_loop.run(_run(configuration, settings, manager, metrics, first, doors, onlooker))
 
 
 def _plan(listed: list[Listed], machine: Machine, onlooker: Onlooker) -> tuple[Residence, _First]:
     applicants = [preview(one, onlooker.say) for one in listed]
-    resident = [n for n, one in enumerate(listed) if not one.settings.models.load_on_demand]
-    if has_workers := listed[0].settings.has_own_workers:
-        if len(resident) > 1:  # what cannot fit together is refused before any of it is fetched
-            arrange(machine.topology, machine.limits, [applicants[n] for n in resident])
-        pairs = zip(listed, applicants, strict=True)
-        applicants = [fetch(*pair, machine, onlooker.say) for pair in pairs]
+    resident = [
+        n
+        for n, one in enumerate(listed)
+        if one.settings.has_own_workers and not one.settings.models.load_on_demand
+    ]
+    if len(resident) > 1:  # what cannot fit together is refused before any of it is fetched
+        arrange(machine.topology, machine.limits, [applicants[n] for n in resident])
+    pairs = zip(listed, applicants, strict=True)
+    applicants = [fetch(*pair, machine, onlooker.say) for pair in pairs]
     onlooker.say(f"Loading {', '.join(one.name for one in applicants)}")
     # Read again, since a download takes long enough for the free memory to change.
     residence = Residence(machine := machine._replace(limits=read_limits()))
-    if has_workers:
-        arrangement = residence.arrange([applicants[n] for n in resident])
-        plans = [
-            residence.settle(one, arrangement, resident.index(n))
-            if n in resident
-            else residence.plan_alone(one)
-            for n, one in enumerate(applicants)
-        ]
-    else:
-        [(_, models, config, _, _, reserve)] = applicants
-        plans = [plan_host(cast(list[Checkpoint], models), config, machine, reserve)]
+    room = residence.arrange([applicants[n] for n in resident]) if resident else None
+
+    def plan_one(index: int, one: Applicant) -> HostPlan:
+        if room and index in resident:
+            return residence.settle(one, room, resident.index(index))
+        is_here = listed[index].settings.has_own_workers
+        return residence.plan_alone(one) if is_here else plan_for_others(one, machine)
+
+    plans = [plan_one(*pair) for pair in enumerate(applicants)]
     for index in resident[:1]:
         confine(plans[index].plan.controller_cpus)
     return residence, list(zip(listed, applicants, plans, strict=True))
@@ -144,21 +152,23 @@ def _stop_on_signals(is_serving: asyncio.Event, drain: asyncio.Event) -> None:
 
 
 async def _run(
+    configuration: Configuration,
     settings: Settings,
     manager: ModelManager,
     metrics: Metrics,
     first: _First,
-    ports: Ports,
-    access: Access,
-    opening: Opening | None,
+    doors: _Doors,
     onlooker: Onlooker,
 ) -> None:
+    ports, access, opening = doors
     addresses = address_of(ports.grpc, for_client=True), address_of(ports.http, for_client=True)
     is_serving, drain = asyncio.Event(), asyncio.Event()
     _stop_on_signals(is_serving, drain)
     reporter = StatusReporter(manager.models, metrics)
+    own = api.HostStatus(nodes=encode_nodes(manager.residence.machine.topology))
+    reporter.hosts = lambda: [*[own] * settings.has_own_workers, *(h.status for h in manager.hosts)]
 
-    def notice_change() -> None:
+    def notice_change(_: Worker | None) -> None:
         onlooker.loading([worker for fleet in manager.fleets for worker in fleet.workers])
         reporter.notify()
 
@@ -166,7 +176,7 @@ async def _run(
         for fleet in manager.fleets:
             fleet.stop()
 
-    manager.on_change = notice_change
+    manager.observers.append(notice_change)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(manager.stop)
         await manager.boot(first)
@@ -176,8 +186,13 @@ async def _run(
         from paddock.controller.api.http.server import serving_http
 
         manager.enlist_all()
+        admin = ModelAdmin(configuration, manager, opening is not None)
         service = RequestService(manager.models, settings.service, metrics)
-        await stack.enter_async_context(serving_grpc(ports, access, service, reporter, manager))
+        if endpoint := settings.service.otlp_traces_endpoint:
+            from paddock.controller.metrics.tracing import tracing
+
+            stack.enter_context(tracing(endpoint, service.request_log))
+        await stack.enter_async_context(serving_grpc(ports, access, service, reporter, admin))
         await stack.enter_async_context(serving_http(ports, access, service, reporter))
         # First on the way out, so that open requests get their error while the ports still answer.
         stack.callback(stop_fleets)
@@ -185,11 +200,7 @@ async def _run(
 
         await manager.started()
         if opening:
-            [sole] = manager.deployments.values()
-            names = sole.listed.settings.models
-            await stack.enter_async_context(
-                opening.receiving(names, sole.plan, sole.fleet, onlooker.say)
-            )
+            await stack.enter_async_context(opening.receiving(manager, admin, onlooker.say))
         settle_interpreter()
         is_serving.set()
         _announce(manager, onlooker, settings.listen, addresses)

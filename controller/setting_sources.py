@@ -12,6 +12,7 @@ import yaml
 
 from paddock.affinity import PlacementError
 from paddock.contract.errors import PaddockError, one_line
+from paddock.contract.setting_types import NAMED_PATH
 from paddock.controller.setting_definitions import DEFINITIONS, group_up, parse
 from paddock.controller.settings import GUARDS, Settings
 from paddock.models.files.small_files import read_text
@@ -26,7 +27,7 @@ _NAMES = {
     for spelling in (name, definition.alias or name)
 }
 _MODEL_GROUPS = "models", "placement", "engine", "requests"
-_FOR_THE_HOST = "cpuset", "cores", "memory", "doctor_report", "device"
+_FOR_THE_HOST = "cpuset", "cores", "memory", "doctor_report", "device", "cache_dir_size"
 
 
 class Given(NamedTuple):
@@ -172,7 +173,10 @@ def _text_of(name: str, node: yaml.Node, value: Any) -> str:
     """Scalars stay as they were typed: to YAML, a revision 012 is ten and a name `no` is false."""
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
-    if isinstance(node, yaml.SequenceNode) and DEFINITIONS[name].metavar != "JSON":
+    if isinstance(node, yaml.SequenceNode) and DEFINITIONS[name].metavar not in (
+        "JSON",
+        NAMED_PATH,
+    ):
         return ",".join(_text_of(name, item, None) for item in node.value)
     return json.dumps(value, default=str, skipkeys=True)
 

@@ -5,6 +5,7 @@ Each part of the server is given its own group of settings, and no others.
 
 import re
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -61,6 +62,15 @@ def _template_kwargs(text: str) -> dict[str, Any]:
     return kwargs
 
 
+def _endpoint(text: str) -> str:
+    url = re.sub(r"^grpc://|^(?!\w+://)", "http://", text.strip())
+    if not re.match(r"https?://[^/\s]+", url):
+        raise ValueError(f"{text!r} is not a URL such as http://127.0.0.1:4318/v1/traces")
+    if find_spec("opentelemetry") is None or find_spec("opentelemetry.exporter") is None:
+        raise ValueError("OpenTelemetry is not installed; install the `otel` extra")
+    return url
+
+
 def _at_least_64_mib(size: int) -> int:
     if size < 64 << 20:
         raise ValueError("it must be at least 64MiB")
@@ -68,6 +78,7 @@ def _at_least_64_mib(size: int) -> int:
 
 
 _Hosts = Annotated[tuple[str, ...], BeforeValidator(_hosts), kinds.Metavar("HOST")]
+_Endpoint = Annotated[str | None, BeforeValidator(_endpoint), kinds.Metavar("URL")]
 _Templates = Annotated[dict[str, str] | None, BeforeValidator(_templates), kinds.Metavar("FILE")]
 _Variables = Annotated[
     dict[str, Any] | None, BeforeValidator(_template_kwargs), kinds.Metavar("JSON")
@@ -152,6 +163,9 @@ class ServiceSettings:
     )
     log_format: Literal["text", "json"] = setting("text", "json writes one object a line.")
     enable_log_requests: bool = setting(False, "Log each request's id, sizes and outcome.")
+    otlp_traces_endpoint: _Endpoint = setting(
+        None, "Send OpenTelemetry traces here: over HTTP if it has a path, or else over gRPC."
+    )
     log_prompts: bool = setting(False, "Log each request, and its prompt too.")
 
 
@@ -213,9 +227,12 @@ class Settings:
         if self.ray.ray and self.placement.doctor_report:
             raise PaddockError("--doctor-report is of one machine, so it cannot be used with --ray")
         own = self.engine.device, self.engine.instruction_set, self.listen.host
+        disk = (
+            (self.engine.cache_dir, self.engine.cache_dir_size) if self.engine.cache_dir else None
+        )
         joining = replace(self.joining, join_secret=None)
         return JoinerSettings(
-            self.models, self.placement, joining, *own, self.service.shutdown_timeout
+            self.models, self.placement, joining, *own, self.service.shutdown_timeout, disk
         )
 
 
@@ -231,5 +248,6 @@ JOINING_SHARED = (
     *("model", "revision", "workers", "cores_per_worker", "cores", "cpuset", "memory_nodes"),
     *("device", "instruction_set", "kv_cache_size", "shutdown_timeout", "host", "log_format"),
     *("tensor_parallel_size", "optimize", "doctor_report"),
+    *("cache_dir", "cache_dir_size", "cache_spill_nodes", "cache_spill_size"),
     *("memory", "join_secret", "join_secret_file", "join_ca_file"),
 )

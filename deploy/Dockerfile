@@ -15,7 +15,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 # A wheel for CPython 3.11 in the build context. Without one, the kernels are compiled here.
 ARG WHEEL=
 # Separated by commas, such as gateway,ray.
-ARG EXTRAS=gateway
+ARG EXTRAS=gateway,otel
 RUN apt-get update -qq \
     && apt-get install -y -qq --no-install-recommends python3-venv \
         $([ -n "${WHEEL}" ] || echo g++ make python3-dev)

@@ -4,19 +4,19 @@ Every worker starts here: under `paddock serve`, under `paddock worker` and on R
 """
 
 import asyncio
-import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from paddock.affinity import Placement
 from paddock.affinity.observing import Whereabouts, observe
-from paddock.contract.supervision import Command, Dial, WorkerReport
+from paddock.contract.errors import PaddockError
+from paddock.contract.supervision import HANDOVER_SECONDS, Command, Dial, WorkerReport
 from paddock.host.neighbours import Neighbours
 from paddock.host.planning import HostPlan
 from paddock.host.rearranging import compare, stand_ins
-from paddock.host.replanner import FitsBeside, Replanner
+from paddock.host.replanner import FitsBeside
 from paddock.host.supervisor import Supervisor
 from paddock.models.files.handover import Handover
 
@@ -25,88 +25,117 @@ _log = logging.getLogger("paddock")
 # The first and the longest wait before a plan whose workers could not start is tried again.
 _RETRY_SECONDS = 30.0, 1800.0
 # For the controller to take a retired worker's requests away, so that none counts as lost.
-_EVACUATION_SECONDS = 2.0
+_EVACUATION_SECONDS = HANDOVER_SECONDS + 2
+_POLL_SECONDS = 0.02
+_STOPPED = "the model was stopped as it started"
+_CALLERS = itertools.count()
 
 
-class Agent:
-    name = ""  # to the controller in the same process
+class Attachment:
+    """One controller's hold on an agent. `dial` says how a worker with some token reaches it."""
+
+    name = ""  # to a controller in the same process
 
     def __init__(
         self,
-        plan: HostPlan,
+        agent: "Agent",
         dial: Callable[[str], Dial],
-        neighbours: Neighbours | None = None,
-        starts_all: bool = True,
+        listener: Callable[["Attachment", WorkerReport], None],
     ) -> None:
-        """`dial` says how a worker with some token reaches the controller."""
-        self.plan, self._dial, self._neighbours = plan, dial, neighbours or Neighbours()
+        self.agent, self.listener, self.number = agent, listener, next(_CALLERS)
+        self._dial = dial
+        agent.attach(self)
+
+    def command(self, command: Command) -> None:
+        slot, pid, kind, text = command
+        if (supervisor := self.agent.at(slot)) is None:
+            return
+        if kind in ("drain", "resume"):
+            if supervisor.report.is_drained != (kind == "drain"):
+                supervisor.update(is_drained=kind == "drain")
+        elif supervisor.report.pid != pid:
+            pass  # it was meant for an earlier process
+        elif kind == "call":
+            supervisor.dial(self._dial(text)._replace(caller=self.number))
+        elif kind == "kill":
+            supervisor.kill(text)
+        elif kind == "restart":
+            supervisor.restart(self.agent.callers)
+        elif kind == "vacated":
+            supervisor.note_vacated(self.number)
+
+    async def observe(self) -> dict[int, Whereabouts]:
+        return await observe_all([self.agent])
+
+
+async def observe_all(agents: Iterable["Agent"]) -> dict[int, Whereabouts]:
+    pids = [one.report.pid for agent in agents for one in agent.supervisors if one.report.pid]
+    return await asyncio.to_thread(lambda: {pid: observe(pid) for pid in pids})
+
+
+class Agent:
+    def __init__(self, plan: HostPlan, neighbours: Neighbours | None = None) -> None:
+        self.plan, self._neighbours = plan, neighbours or Neighbours()
         self._models = list(map(Handover, plan.models))
         self._slots = itertools.count()
         self._tasks: dict[Supervisor, asyncio.Task[None]] = {}
-        self._listener: Callable[[WorkerReport], None] | None = None
+        self._attached: list[Attachment] = []
         self._changed = asyncio.Event()
         self._moving = asyncio.Lock()
         self._retry: asyncio.Task[None] | None = None
-        self._first = [self.add(one, must_start=True) for one in plan.plan.workers if starts_all]
-
-    @property
-    def model_digest(self) -> str:
-        return self._models[0].digest
+        self._has_stopped = False
 
     @property
     def supervisors(self) -> list[Supervisor]:
         return [one for one in self._tasks if one.report.state != "retired"]
 
-    def attach(self, listener: Callable[[WorkerReport], None] | None) -> None:
-        """A new controller hears of every worker. None is for one that has gone."""
-        self._listener = listener
-        for supervisor in self.supervisors:
-            supervisor.forget_controller()
-            self._report(supervisor.report)
-
-    def command(self, command: Command) -> None:
-        slot, pid, kind, text = command
-        for supervisor in (one for one in self._tasks if one.report.slot == slot):
-            if kind in ("drain", "resume"):
-                supervisor.is_drained = kind == "drain"
-            elif supervisor.report.pid != pid:
-                pass  # it was meant for an earlier process
-            elif kind == "call":
-                supervisor.dial(self._dial(text))
-            else:
-                supervisor.kill(text)
-
-    async def observe(self) -> dict[int, Whereabouts]:
-        pids = [one.report.pid for one in self.supervisors if one.report.pid]
-        return await asyncio.to_thread(lambda: {pid: observe(pid) for pid in pids})
-
     @property
     def placements(self) -> list[Placement]:
         return [one.placement for one in self.supervisors]
 
-    async def started(self, later: Sequence[Supervisor] = ()) -> None:
-        """Waits until each of these workers, or of the plan's, has served. Raises if one cannot."""
-        awaited = later or self._first
-        while not all(supervisor.has_served for supervisor in awaited):
-            for supervisor in awaited:
-                if self._tasks[supervisor].done():
-                    self._tasks[supervisor].result()
+    @property
+    def callers(self) -> list[int]:
+        return [one.number for one in self._attached]
+
+    def at(self, slot: int) -> Supervisor | None:
+        return next((one for one in self._tasks if one.report.slot == slot), None)
+
+    def attach(self, attachment: Attachment) -> None:
+        self._attached.append(attachment)
+        for supervisor in self.supervisors:
+            self._report(supervisor, attachment.number)
+
+    def detach(self, attachment: Attachment) -> None:
+        """What was drained stays so for as long as any controller does."""
+        if attachment in self._attached:
+            self._attached.remove(attachment)
+        for supervisor in list(self._tasks):
+            supervisor.hang_up(attachment.number)
+            supervisor.note_vacated(attachment.number)
+            if not self._attached:
+                supervisor.update(is_drained=False)
+
+    def start(self, placements: Sequence[Placement]) -> Awaitable[None]:
+        """It can be awaited until each of these workers has served, and raises if one cannot."""
+
+        async def started() -> None:
+            while not all(supervisor.has_served for supervisor in tasks):
+                for task in tasks.values():
+                    if task.done():
+                        raise (not task.cancelled() and task.exception()) or PaddockError(_STOPPED)
+                await self._next_change()
+
+        tasks = {one: self._tasks[one] for one in [self.add(n, True) for n in placements]}
+        return started()
+
+    async def add_and_wait(self, placement: Placement) -> None:
+        """Until it is up, or has failed once. It is then started again, like any other."""
+        added = self.add(placement, must_start=False)
+        while not (self._is_up(added) or added.report.state in ("exited", "retired")):
             await self._next_change()
 
-    async def follow_limits(self, turn: asyncio.Lock | None = None) -> NoReturn:
-        """It holds `turn` while it moves workers."""
-
-        async def rearrange(
-            placements: Sequence[Placement], fits: FitsBeside, resize: bool
-        ) -> None:
-            async with turn or contextlib.nullcontext():
-                await self.rearrange(placements, fits, resize)
-
-        plan = self.plan
-        await Replanner(plan.machine, plan.size, lambda: self.placements, rearrange).run()
-
     async def stop(self) -> None:
-        self._listener = None
+        self._attached, self._has_stopped = [], True
         self._stop_retrying()
         await self.retire(list(self._tasks))
 
@@ -137,6 +166,8 @@ class Agent:
         self, placements: Sequence[Placement], fits_beside: FitsBeside, resize: bool
     ) -> bool:
         """Returns whether there is nothing left to try."""
+        if self._has_stopped:
+            return True
         change = compare(self.supervisors, placements, resize)
         for supervisor, placement in change.kept.items():
             supervisor.repin(placement)
@@ -145,6 +176,8 @@ class Agent:
         added = [self.add(placement, must_start=True) for placement in change.added]
         if (cause := await self._first_failure(added)) is None:
             await self.retire(change.leaving)
+            return True
+        if self._has_stopped:
             return True
         _log.warning("the old workers stay for now, since under the new plan, %s", cause)
         if not change.leaving:
@@ -162,6 +195,8 @@ class Agent:
         """Waits until all these new workers are up at once, or one is lost."""
         while not all(map(self._is_up, added)):
             for supervisor in added:
+                if supervisor.report.state == "retired":
+                    return _STOPPED
                 if self._tasks[supervisor].done():
                     return str(self._tasks[supervisor].exception())
                 if supervisor.report.state == "exited" or supervisor.report.restarts:
@@ -170,7 +205,7 @@ class Agent:
         return None
 
     def _is_up(self, supervisor: Supervisor) -> bool:
-        return supervisor.report.state == ("serving" if self._listener else "loaded")
+        return supervisor.report.state == ("serving" if self._attached else "loaded")
 
     def add(self, placement: Placement, must_start: bool) -> Supervisor:
         config = self.plan.config_for(placement)
@@ -178,24 +213,30 @@ class Agent:
             next(self._slots), placement, config, self._models, self._report, self._neighbours
         )
         task = self._tasks[supervisor] = asyncio.create_task(supervisor.run(must_start))
+        if self._has_stopped:  # while a move was waiting
+            supervisor.update(state="retired")
+            task.cancel()
         task.add_done_callback(lambda _: self._changed.set())
         return supervisor
 
     async def retire(self, supervisors: list[Supervisor]) -> None:
-        tasks = [self._tasks[one] for one in supervisors if one in self._tasks]
+        running = [one for one in supervisors if one in self._tasks]
+        tasks = [self._tasks[one] for one in running]
         for supervisor in supervisors:
-            supervisor.update(state="retired")
-        if tasks and self._listener:
-            await asyncio.wait(tasks, timeout=_EVACUATION_SECONDS)
+            supervisor.retire(self.callers)
+        deadline = time.monotonic() + _EVACUATION_SECONDS
+        while any(one.needed_by for one in running) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._tasks = {one: task for one, task in self._tasks.items() if task not in tasks}
 
-    def _report(self, report: WorkerReport) -> None:
+    def _report(self, supervisor: Supervisor, caller: int | None) -> None:
         self._changed.set()
-        if self._listener:
-            self._listener(report)
+        for one in list(self._attached):
+            if caller in (None, one.number):
+                one.listener(one, supervisor.report_for(one.number))
 
     async def _next_change(self) -> None:
         self._changed.clear()

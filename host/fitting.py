@@ -69,10 +69,8 @@ def fit(
         return fitted
     notes = models[0].head_notes()
     if models[0].drafting_graph:
-        footprint = Footprint(models, config)
         with contextlib.suppress(PlacementError, PaddockError):
-            size = reserve.added_to(footprint.size())
-            drafting = _with_context(footprint, plan(topology, limits, wishes, size))
+            drafting = _plan_once(models, config, topology, limits, wishes, reserve)
             has_all = len(drafting.plan.workers) >= len(fitted.plan.workers)
             if has_all and drafting.context >= fitted.context:
                 return drafting
@@ -93,9 +91,7 @@ def _fit(
         for change in changes:
             own_config = replace(own_config, **change.config)
             own_wishes = replace(own_wishes, **change.wishes)
-        footprint = Footprint(models, own_config)
-        size = reserve.added_to(footprint.size())
-        return _with_context(footprint, plan(topology, limits, own_wishes, size))
+        return _plan_once(models, own_config, topology, limits, own_wishes, reserve)
 
     def fits(*changes: _Change) -> bool:
         with contextlib.suppress(PlacementError, PaddockError):
@@ -120,8 +116,17 @@ def _fit(
         raise
 
 
-def _with_context(footprint: Footprint, chosen: Plan) -> Fitted:
+def _plan_once(
+    models: Sequence[Model],
+    config: EngineConfig,
+    topology: Topology,
+    limits: Limits,
+    wishes: Wishes,
+    reserve: Reserve,
+) -> Fitted:
     """Any worker must be able to take over any request, so the smallest cache decides."""
+    footprint = Footprint(models, config)
+    chosen = plan(topology, limits, wishes, reserve.added_to(footprint.size()))
     config, smallest = footprint.config, min(chosen.workers, key=footprint.capacity)
     if (capacity := footprint.capacity(smallest)) == footprint.context:
         return Fitted(footprint, chosen, capacity)
@@ -149,6 +154,8 @@ def _ways_to_shrink(footprint: Footprint, wishes: Wishes) -> Iterator[list[_Chan
     powers = (1 << power for power in reversed(range((footprint.context - 1).bit_length())))
     if lengths := [length for length in powers if length >= _SHORTEST_CONTEXT]:
         yield [_Change(f"--max-model-len {n}", {"max_model_len": n}, {}) for n in lengths]
+    if config.adapter_size and (fewer := [n for n in (4, 2, 1) if n < config.max_loras]):
+        yield [_Change(f"--max-loras {n}", {"max_loras": n}, {}) for n in fewer]
     if wishes.kv_bytes:
         yield [_Change("no --kv-cache-size", {}, {"kv_bytes": None})]
     if wishes.memory_nodes is not None:

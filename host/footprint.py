@@ -49,6 +49,8 @@ _SCORE_BYTES, _ALTERNATIVE_BYTES, _MOST_ALTERNATIVES = 256, 40, 20
 _CONTENT_BYTES = 32 * _MIB
 # While a message arrives, it is in gRPC's buffers, whole, parsed, and in the engine.
 _COPIES = 4
+# A worker is sent this much of an adapter for each step. Each team has its own huge pages of one.
+ADAPTER_PART_BYTES, _ADAPTER_SLACK = 16 * _MIB, 8 * _MIB
 
 
 def token_budget(config: EngineConfig, threads: int) -> int:
@@ -128,6 +130,8 @@ class Footprint:
             kv_plenty=self.kv_bytes(served.context_length) * _PLENTY_OF_CONTEXTS,
             overhead=(_TORCH_PROCESS_BYTES if config.uses_torch else PROCESS_BYTES)
             + sum(sizes.working(least, likely) for sizes in self.sizes)
+            + self._adapters()
+            + self._entries_in_transit()
             + sum(4 * LEAST_STATES * spec.state_floats for spec in self.specs),
             per_thread=_THREAD_BYTES + _SAMPLER_BYTES * served.config.vocab_size,
             step_per_thread=_BUDGET_PER_THREAD * per_token,
@@ -161,6 +165,17 @@ class Footprint:
         contents = 2 * _CONTENT_BYTES if self._served.graph.encoder else embeddings
         scores = context * (_SCORE_BYTES + _ALTERNATIVE_BYTES * _MOST_ALTERNATIVES)
         return URGENT_REQUEST_BYTES + TOKEN_BYTES * context + max(_COPIES * contents, scores)
+
+    def _adapters(self) -> int:
+        config = self.config
+        each = config.adapter_size * (4 if config.adapter_format == "f32" else 2) + _ADAPTER_SLACK
+        return config.adapter_size and config.max_loras * each + _COPIES * ADAPTER_PART_BYTES
+
+    def _entries_in_transit(self) -> int:
+        """Those that are being read in; and one that is being saved, or handed on."""
+        spec = self.specs[0]
+        held = (spec.most_readers + 1) * spec.page_bytes + 2 * 4 * spec.state_floats
+        return held if self.config.can_copy_blocks else 0
 
     def _grammars(self) -> int:
         tries = _TRIE_BYTES * self._served.config.vocab_size

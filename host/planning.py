@@ -1,6 +1,7 @@
 """Fits models to this machine: the workers' places, and the context that all of them can hold."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from paddock.affinity import Limits, ModelSize, Placement, Plan, Topology, Wishes
 from paddock.affinity.claims import Claims
+from paddock.contract.cache_dir import open_private_folder
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.host.fitting import Fitted, Reserve, fit
@@ -87,6 +89,13 @@ def plan_host(
 
 
 def require_backend(config: EngineConfig) -> None:
+    """What a worker would find missing is said before any starts."""
+    if config.cache_dir:
+        if config.uses_torch:
+            raise PaddockError(
+                "--cache-dir needs the native backend, whose blocks are always alike"
+            )
+        os.close(open_private_folder(config.cache_dir))
     if config.uses_torch and find_spec("torch") is None:
         flag = "--device cuda" if config.device == "cuda" else "--backend torch"
         raise PaddockError(f"{flag} needs PyTorch, which is not installed")

@@ -27,14 +27,15 @@ def compare(workers: Sequence[Supervisor], placements: Sequence[Placement], resi
 
     def has_right_cache(old: Placement, new: Placement) -> bool:
         if resize:
-            return old.kv_bytes <= new.kv_bytes < old.kv_bytes * WORTHWHILE_GROWTH
+            had, has = (one.spill.size if one.spill else 0 for one in (old, new))
+            return had <= has and old.kv_bytes <= new.kv_bytes < old.kv_bytes * WORTHWHILE_GROWTH
         # More workers on the same memory may each get less, and a cache cannot shrink.
         return len(placements) <= len(workers) or old.kv_bytes <= new.kv_bytes
 
     for placement in placements:
         alike = {
             worker: (
-                worker.report.state == "serving" and not worker.is_drained,
+                worker.report.state == "serving" and not worker.report.is_drained,
                 len(set(worker.placement.cpus) & set(placement.cpus)),
             )
             for worker in change.leaving

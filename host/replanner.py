@@ -21,8 +21,8 @@ from paddock.affinity import (
     read_topology,
 )
 from paddock.affinity.notation import counted, format_list, format_size
-from paddock.affinity.pinning import confine
 from paddock.affinity.planning.following import follow_limits, relax_wishes, stated_memory
+from paddock.contract.errors import PaddockError
 from paddock.host.planning import Machine
 from paddock.host.rearranging import WORTHWHILE_GROWTH
 
@@ -32,7 +32,7 @@ FitsBeside = Callable[[list[Placement]], bool]
 _log = logging.getLogger("paddock")
 
 # cgroup files send no notice of a change that comes from an ancestor, so they are polled.
-POLL_SECONDS = 2
+_POLL_SECONDS = 2
 # More memory is used only once the limits have stood for a minute, since that takes a reload.
 _SETTLING_POLLS = 30
 
@@ -42,17 +42,19 @@ class Replanner:
     """Takes what the first plan was made from."""
 
     machine: Machine
-    size: ModelSize
+    reserve: int  # bytes, beside the workers
     running: Callable[[], Sequence[Placement]]
-    rearrange: Callable[[Sequence[Placement], FitsBeside, bool], Awaitable[None]]
+    # One for each model. It is told whether their caches may change in size.
+    plan: Callable[[Machine, bool], Sequence[Plan]]
+    move: Callable[[Sequence[Plan], FitsBeside, bool], Awaitable[None]]
 
     async def run(self) -> NoReturn:
         last = self.machine.limits
         until_growth = -1
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             now = read_limits()
-            cpus_changed = cpu_limits(now) != cpu_limits(last)
+            cpus_changed = _cpu_limits(now) != _cpu_limits(last)
             memory_changed = now.memory_limits != last.memory_limits
             last, until_growth = now, _SETTLING_POLLS if memory_changed else until_growth - 1
             try:
@@ -60,49 +62,46 @@ class Replanner:
                     await self._replan(now, is_growing=False)
                 elif until_growth == 0 and self._is_worth_growing(now):
                     await self._replan(now, is_growing=True)
-            except PlacementError as error:
+            except (PaddockError, PlacementError) as error:
                 _log.warning("the limits have changed, but the old plan stays: %s", error)
 
     def _is_over(self, now: Limits) -> bool:
         """Whether the running workers could outgrow the memory limit. Below it, they can stay."""
         _, limits, wishes, _ = followed(self.machine, now)
         room = wishes.memory or (limits.free_memory.value if limits.free_memory else math.inf)
-        held = self.size.controller + sum(one.peak_bytes for one in self.running())
+        held = self.reserve + sum(one.peak_bytes for one in self.running())
         return held > room
 
     def _is_worth_growing(self, now: Limits) -> bool:
         machine = followed(self.machine, now)
         with machine.turn() as limits:
-            new, old = (
-                plan_leniently(machine.topology, limits, machine.wishes, self.size).workers,
-                self.running(),
-            )
+            plans = self.plan(machine._replace(limits=limits), True)
+        new, old = [worker for one in plans for worker in one.workers], self.running()
         has_more = sum(w.kv_bytes for w in new) >= WORTHWHILE_GROWTH * sum(w.kv_bytes for w in old)
         return has_more or len(new) > len(old)
 
     async def _replan(self, now: Limits, is_growing: bool) -> None:
         machine, is_over = followed(self.machine, now), self._is_over(now)
         with machine.turn() as limits:
-            machine.claim(
-                chosen := plan_leniently(machine.topology, limits, machine.wishes, self.size)
-            )
+            plans = self.plan(machine._replace(limits=limits), is_over or is_growing)
+            machine.claim(*plans)
         _log.info(
             "the limits have changed; the new plan has %s",
             "; ".join(
                 f"{counted(one.threads, 'thread')} on CPUs {format_list(one.cpus)} "
                 f"with {format_size(one.kv_bytes)} of KV cache"
+                for chosen in plans
                 for one in chosen.workers
             ),
         )
-        for warning in chosen.warnings:
+        for warning in dict.fromkeys(text for chosen in plans for text in chosen.warnings):
             _log.warning("%s", warning)
 
         def fits_beside_the_old(added: list[Placement]) -> bool:
             """It may be asked again much later."""
             return not is_over and has_room_for(machine, added)
 
-        await self.rearrange(chosen.workers, fits_beside_the_old, is_over or is_growing)
-        confine(chosen.controller_cpus)
+        await self.move(plans, fits_beside_the_old, is_over or is_growing)
 
 
 def followed(start: Machine, now: Limits) -> Machine:
@@ -117,6 +116,7 @@ def followed(start: Machine, now: Limits) -> Machine:
 def plan_leniently(topology: Topology, limits: Limits, wishes: Wishes, size: ModelSize) -> Plan:
     """If the machine's shape, the neighbours or memory rule wishes out, serving comes first."""
     plain = replace(wishes, workers=None, cores_per_worker=None, cores=None, teams=None)
+    plain = replace(plain, spill_nodes=None, spill_bytes=None)
     for own in (wishes, plain):
         for kv_bytes in dict.fromkeys((own.kv_bytes, None)):
             with contextlib.suppress(PlacementError):
@@ -141,5 +141,5 @@ def has_room_for(machine: Machine, added: list[Placement]) -> bool:
     return sum(one.peak_bytes for one in added) <= free
 
 
-def cpu_limits(limits: Limits) -> tuple[object, ...]:
+def _cpu_limits(limits: Limits) -> tuple[object, ...]:
     return limits.cpuset, limits.memory_nodes, limits.cpu_quota

@@ -1,5 +1,6 @@
 """What the operator can ask of a host."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,10 @@ def _address(text: str) -> str:
     return match[0]
 
 
+def _addresses(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_address, re.findall(r"[^\s,]+", text) or [text])))
+
+
 def _ray_address(text: str) -> str:
     if "://" in text:
         raise ValueError("run it on a node of the cluster, with the head's HOST:PORT or auto")
@@ -43,12 +48,33 @@ def _memory_nodes(text: str) -> str | frozenset[int]:
     raise ValueError(f"{text!r} is not hbm, ddr, or a list such as 0-3,8")
 
 
+def _adapters(text: str) -> tuple[tuple[str, str], ...]:
+    """Words, or JSON: a list of entries, one entry, or paths by name."""
+    given = json.loads(text) if text.lstrip().startswith(("[", "{")) else kinds.words(text)
+    pairs: list[tuple[object, object]] = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(entry, str) and entry.lstrip().startswith("{"):
+            entry = json.loads(entry)
+        if not isinstance(entry, dict):
+            pairs.append(str(entry).partition("=")[::2])
+        else:  # vLLM's form, or else a mapping
+            pairs += [(entry.get("name"), entry["path"])] if "path" in entry else entry.items()
+    if not all(name and path and isinstance(path, str) for name, path in pairs):
+        raise ValueError("each adapter should be given as NAME=PATH")
+    if len(named := {str(name): str(path) for name, path in pairs}) < len(pairs):
+        raise ValueError("two adapters have one name")
+    return tuple(named.items())
+
+
+_Adapters = Annotated[
+    tuple[tuple[str, str], ...], BeforeValidator(_adapters), kinds.Metavar(kinds.NAMED_PATH)
+]
 _MemoryNodes = Annotated[
     Literal["hbm", "ddr"] | frozenset[int] | None,
     BeforeValidator(_memory_nodes),
     kinds.Metavar("hbm|ddr|LIST"),
 ]
-_Address = Annotated[str | None, BeforeValidator(_address), kinds.Metavar("HOST:PORT")]
+_Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses), kinds.Metavar("HOST:PORT")]
 _RayAddress = Annotated[str | None, BeforeValidator(_ray_address), kinds.Metavar("ADDRESS")]
 
 
@@ -58,6 +84,12 @@ class ModelSettings:
     revision: str | None = setting(None, "A branch, tag or commit on the hub.", "REV")
     draft_model: str | None = setting(
         None, "Guess tokens ahead with a smaller model that has the same ones.", "MODEL"
+    )
+    lora_modules: _Adapters = setting(
+        (), "Serve this LoRA adapter under this name too. Repeatable."
+    )
+    base_model: str | None = setting(
+        None, "If MODEL is an adapter, what to put it on. [default: what it names]", "MODEL"
     )
     share: Annotated[float, Field(gt=0, le=1), kinds.Metavar("FRACTION")] | None = setting(
         None, "Its part of the cores, beside other models. [default: by its cost]"
@@ -98,6 +130,12 @@ class PlacementSettings:
         "Each worker's KV cache, such as 2GiB. [default: from free memory]",
         alias="kv-cache-memory-bytes",
     )
+    cache_spill_nodes: kinds.Numbers | None = setting(
+        None, "Slower memory for blocks that leave the KV cache. [default: the DDR behind HBM]"
+    )
+    cache_spill_size: kinds.SizeOrZero | None = setting(
+        None, "Each worker's part of it; 0 is off. [default: from free memory]"
+    )
 
     def wishes(self, device: str, root: Path = Path("/")) -> Wishes:
         """For the machine at `root`."""
@@ -120,6 +158,8 @@ class PlacementSettings:
             teams=self.tensor_parallel_size,
             optimize=self.optimize,
             rates=rates,
+            spill_nodes=self.cache_spill_nodes,
+            spill_bytes=self.cache_spill_size,
         )
 
 
@@ -136,7 +176,7 @@ class JoinSettings:
     join_ca_file: kinds.File | None = setting(
         None, "Hosts want a certificate from these authorities."
     )
-    join: _Address = setting(None, "The controller's join port.")
+    join: _Addresses = setting((), "A controller's join port, or a name for several. Repeatable.")
     join_timeout: kinds.Duration = setting(
         0, "Give up after this long without a controller; 0 is never."
     )
@@ -152,6 +192,9 @@ class RaySettings:
     ray_cpus: kinds.Count | None = setting(
         None, "Ray's CPUs to take on each node. [default: all free]"
     )
+    ray_group: str | None = setting(
+        None, "Controllers with the same group and join secret share their workers.", "NAME"
+    )
     ray_label: kinds.Words = setting(
         (), "Use only the Ray nodes with this label. Repeatable.", "KEY=VALUE"
     )
@@ -164,10 +207,12 @@ class RaySettings:
 class JoinerSettings:
     """All that a host decides for itself when it joins. Its controller sets the rest."""
 
-    models: ModelSettings
+    models: ModelSettings  # the host's own copy of one, if any
     placement: PlacementSettings
     joining: JoinSettings
     device: str
     instruction_set: str
     health_host: str
     shutdown_timeout: float
+    disk: tuple[str, int] | None = None  # its own --cache-dir, and that size
+    copies: tuple[str, ...] = ()  # of further models

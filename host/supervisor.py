@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from paddock.affinity import Placement
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
-from paddock.contract.supervision import STUCK_SECONDS, Dial, Notice, Repin, WorkerReport
+from paddock.contract.supervision import STUCK_SECONDS, Dial, HangUp, Notice, Repin, WorkerReport
 from paddock.host.neighbours import Neighbours
 from paddock.host.process import WorkerProcess
 from paddock.models.files.handover import Handover
+
+_log = logging.getLogger("paddock")
 
 # A worker that lived this long was not crashing in a loop, and comes back at once.
 _HEALTHY_SECONDS = 5.0
@@ -26,16 +29,19 @@ class Supervisor:
         placement: Placement,
         config: EngineConfig,
         models: Sequence[Handover],
-        changed: Callable[[WorkerReport], None],
+        changed: Callable[["Supervisor", int | None], None],
         neighbours: Neighbours,
     ) -> None:
+        """`changed` gets the caller that a change concerns, or None for all."""
         self._neighbours = neighbours
         budget = config.max_num_batched_tokens
         self.report = WorkerReport(slot, "loading", placement, config.blocks, budget)
-        self.has_served = self.is_drained = False
+        self.has_served = self._was_serving = False
         self._config, self._models, self._changed = config, models, changed
         self._process: WorkerProcess | None = None
-        self._token, self._was_serving = "", False
+        self._callers: dict[str, int] = {}  # by the token of the last call to each
+        self._served: set[int] = set()
+        self.needed_by: set[int] = set()  # once it is to go, the callers that have yet to vacate it
         self._cause: str | None = None  # of its end, if we know better than its exit status
 
     @property
@@ -45,10 +51,25 @@ class Supervisor:
     def update(self, **changes: Any) -> None:
         if self.report.state != "retired":
             self.report = self.report._replace(**changes)
-            self._changed(self.report)
+            self._changed(self, None)
+
+    def report_for(self, caller: int) -> WorkerReport:
+        is_for_others = self.report.state == "serving" and caller not in self._served
+        return self.report._replace(state="loaded") if is_for_others else self.report
 
     async def run(self, must_start: bool) -> None:
         """With `must_start`, raises if the first start fails. Cancelling it stops the worker."""
+        try:
+            await self._keep_filled(must_start)
+        finally:
+            await self._let_weights_go()
+
+    async def _let_weights_go(self) -> None:
+        if process := self._process:
+            await process.close()
+            self._process = None
+
+    async def _keep_filled(self, must_start: bool) -> None:
         backoff = 0.0
         while True:
             started = time.monotonic()
@@ -60,7 +81,12 @@ class Supervisor:
                 name = f"worker {self.report.slot}"
                 raise PaddockError(own if own != cause else f"{name} {cause} while it loaded")
             failed_starts = 0 if self._was_serving else self.report.failed_starts + 1
-            self.update(state="exited", pid=0, cause=cause, failed_starts=failed_starts)
+            self.needed_by = set()
+            self.update(
+                state="exited", pid=0, cause=cause, failed_starts=failed_starts, is_restarting=False
+            )
+            if not self._was_serving:  # the keeper itself may be at fault
+                await self._let_weights_go()
             if not cause or (self._was_serving and time.monotonic() - started > _HEALTHY_SECONDS):
                 backoff = 0.0
             await asyncio.sleep(backoff)
@@ -70,7 +96,8 @@ class Supervisor:
 
     def dial(self, dial: Dial) -> None:
         if self._process:
-            self._token = dial.token
+            self._forget_call(dial.caller)
+            self._callers[dial.token] = dial.caller
             self._process.send(dial)
 
     def kill(self, reason: str) -> None:
@@ -79,25 +106,51 @@ class Supervisor:
             self._cause = reason and f"failed: {reason}"
             self._process.kill()
 
+    def restart(self, callers: Iterable[int]) -> None:
+        if not self.report.is_restarting and self.report.state != "retired":
+            self.needed_by = set(callers)
+            self.update(is_restarting=True)
+
+    def retire(self, callers: Iterable[int]) -> None:
+        if self.report.state != "retired":
+            # They may not even know of one that has no process.
+            self.needed_by = set(callers if self.report.pid else ())
+            self.update(state="retired")
+
+    def note_vacated(self, caller: int) -> None:
+        if self.needed_by == {caller}:
+            self.kill("")
+        self.needed_by.discard(caller)
+
     def repin(self, placement: Placement) -> None:
         """Takes the CPUs of another with as many teams. Its memory and its cache's size stay."""
         teams = tuple(team.thread_cpus for team in placement.teams)
-        if self._process:
+        if self._process and not self._process.exited.is_set():
             self._process.send(Repin(teams))
             self._neighbours.note(self._process, self.placement.repinned(teams).cpus)
         self.update(placement=self.placement.repinned(teams))
 
-    def forget_controller(self) -> None:
-        """Whatever it says of an earlier call no longer counts."""
-        self._token, self.is_drained = "", False
-        if self.report.state == "serving":
+    def hang_up(self, caller: int) -> None:
+        self._forget_call(caller)
+        if self._process:
+            self._process.send(HangUp(caller))
+
+    def _forget_call(self, caller: int) -> None:
+        """Whatever it says of that call no longer counts."""
+        self._callers = {token: one for token, one in self._callers.items() if one != caller}
+        self._served.discard(caller)
+        if self.report.state == "serving" and not self._served:
             self.report = self.report._replace(state="loaded")
 
     async def _run_process(self) -> str:
         """Returns how it ended."""
-        self._token, self._cause, self._was_serving = "", None, False
+        self._callers, self._served, self._cause, self._was_serving = {}, set(), None, False
+        if self._process and not self._process.has_weights:
+            await self._let_weights_go()
         try:
-            process = WorkerProcess(
+            if self._process:
+                self._process.revive(self.placement)
+            process = self._process or WorkerProcess(
                 self.placement,
                 self._config,
                 self._models,
@@ -112,10 +165,7 @@ class Supervisor:
         try:
             await self._wait_for(process)
         finally:
-            self._process = None
             self._neighbours.note(process, ())
-            process.kill()
-            await process.exited.wait()
         return process.describe_exit() if self._cause is None else self._cause
 
     async def _wait_for(self, process: WorkerProcess) -> None:
@@ -134,7 +184,16 @@ class Supervisor:
     def _take_notice(self, notice: Notice) -> None:
         if notice.state == "failed":
             self._cause = f"failed: {notice.text}"
-        elif notice.text == self._token:
-            if notice.state == "serving":
+        elif notice.state == "warning":
+            _log.warning("%s", notice.text)
+        elif not notice.text:
+            pid = notice.pid or self.report.pid
+            self.update(state=notice.state, fraction=notice.fraction, pid=pid)
+        elif (caller := self._callers.get(notice.text)) is not None and self.report.pid:
+            if notice.state != "serving":
+                self._forget_call(caller)
+            elif self.report.state != "retired":
                 self.has_served = self._was_serving = True
-            self.update(state=notice.state, fraction=notice.fraction)
+                self._served.add(caller)
+                self.report = self.report._replace(state="serving")
+            self._changed(self, caller)

@@ -14,6 +14,8 @@ from paddock.clients.requests import Options, Prompt, generate_request
 from paddock.contract.errors import PaddockError, RequestError
 from paddock.contract.supervision import ModelAddress
 from paddock.controller.api.grpc.messages import to_request, to_response
+from paddock.controller.configuration import Listed
+from paddock.controller.deploying.adapters import open_adapters
 from paddock.controller.footprint import reserve_for
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.requests.request import Request, request_id
@@ -40,7 +42,9 @@ _SETTINGS = (
     *("prompt_lookup", "draft_head", "draft_model", "max_draft_tokens"),
     *("chat_template", "chat_template_kwargs"),
     *("tool_call_parser", "reasoning_parser", "memory", "tensor_parallel_size"),
+    *("lora_modules", "base_model", "max_loras", "cache_dir", "cache_dir_size"),
 )
+_OWN = frozenset(_SETTINGS)
 
 
 # The caller is the only client, so nothing is refused for being too much.
@@ -64,16 +68,17 @@ class Engine:
     """
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
-        chosen = _to_settings(model, settings)
-        names, self._claims = chosen.models, Claims()
+        listed = open_adapters(Listed(_to_settings(model, settings), _OWN), lambda _: None)
+        chosen, names, self._claims = listed.settings, listed.settings.models, Claims()
         models = preview_models(names.model, names.revision, names.draft_model, chosen.engine.sees)
+        engine = listed.engine_for(models[0])
         try:
             wishes = chosen.placement.wishes(chosen.engine.device)
             wishes = replace(wishes, workers=1, gpus=wishes.gpus[:1])
             machine = Machine(read_topology(), read_limits(), wishes, self._claims)
             reserve = reserve_for(chosen.service, models[0].config.vocab_size)
-            models = fetch_weights(names.listed, models, chosen.engine, machine, reserve)
-            plan = plan_host(models, chosen.engine, machine._replace(limits=read_limits()), reserve)
+            models = fetch_weights(names.listed, models, engine, machine, reserve)
+            plan = plan_host(models, engine, machine._replace(limits=read_limits()), reserve)
         except PlacementError as error:
             raise PaddockError(str(error)) from None
         [placement], self.max_model_len = plan.plan.workers, plan.context
@@ -81,7 +86,9 @@ class Engine:
         self._router = Router(metrics, max_queued=_UNLIMITED)
         self._router.workers.append(worker := Worker(0, placement, config, plan.footprint.specs[0]))
         worker.state = "ready"
-        served = ServedModel(names.model, models[0], config, chosen.requests, self._router)
+        own = listed.adapters.get(chosen.name)
+        served = ServedModel(names.model, models[0], config, chosen.requests, self._router, own)
+        served.offer(served.with_adapters(listed.adapters))
 
         self._open: dict[str, _Open] = {}
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "paddock")
@@ -154,6 +161,7 @@ class Engine:
         """Frees the model's memory and its cores."""
         if self._thread:
             self._call(self._abort, list(self._open))
+            self._core.close()
             self._thread.shutdown()
             self._thread = None
             self._loop.close()
@@ -186,7 +194,7 @@ class Engine:
 
         async def handle() -> None:
             with (
-                self._service.calls.opening("Engine", name, is_probe=False),
+                self._service.calls.opening("Engine", {"x-request-id": name}, is_probe=False),
                 await self._service.generate(request, "message") as generation,
             ):
                 accepted.set_result(None)
@@ -229,7 +237,7 @@ def _to_settings(model: str | PathLike[str], values: Mapping[str, Any]) -> Setti
     def as_text(value: Any) -> str:
         if isinstance(value, list | tuple | set | frozenset | range):
             return ",".join(map(str, value))
-        return json.dumps(value) if isinstance(value, Mapping) else str(value)
+        return json.dumps(value, default=str) if isinstance(value, Mapping) else str(value)
 
     # Nobody is waiting on a stream, so prompts need not be cut short for one.
     values = {**values, "model": model, "target_token_gap": 0}

@@ -23,8 +23,7 @@ def generate(output: Path) -> None:
         if protoc.main(["protoc", f"-I{SOURCES}", *flags, *map(str, SOURCES.rglob("*.proto"))]):
             sys.exit("protoc failed")
         for stub in Path(scratch).rglob("*.py*"):
-            package = re.escape(".".join(stub.parent.relative_to(scratch).parts))
-            python_names = rf"{package}(?=( import |\.)\w+_pb2\b)"
+            python_names = r"paddock\.(worker\.)?v1(?=( import |\.)\w+_pb2\b)"
             (output / stub.name).write_text(re.sub(python_names, "paddock.proto", stub.read_text()))
 
 

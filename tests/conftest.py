@@ -47,6 +47,12 @@ def private_claims(tmp_path_factory):
     os.environ["PADDOCK_CLAIMS_FILE"] = str(tmp_path_factory.mktemp("claims") / "cpus")
 
 
+@pytest.fixture
+def free_cores(tmp_path_factory, monkeypatch):
+    """For --cores, which would find them all held by a server that other tests share."""
+    monkeypatch.setenv("PADDOCK_CLAIMS_FILE", str(tmp_path_factory.mktemp("claims") / "cpus"))
+
+
 # Fixtures import what needs torch, so that xdist's own process starts without it.
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
@@ -69,6 +75,21 @@ def slow_model(tmp_path_factory):
 
     sizes = {"hidden_size": 504, "intermediate_size": 8192, "initializer_range": 0.05}
     return save_tiny_model(tmp_path_factory.mktemp("slow"), **sizes)
+
+
+@pytest.fixture(scope="session")
+def versions(tmp_path_factory):
+    """Two models that answer differently."""
+    from tiny_families import save_family
+
+    return [save_family(tmp_path_factory.mktemp("model"), one) for one in ("llama3", "qwen3")]
+
+
+@pytest.fixture(scope="session")
+def answers(versions):
+    from changing import answer_of
+
+    return list(map(answer_of, versions))
 
 
 @pytest.fixture(scope="session")

@@ -83,6 +83,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self.chat_template is not None
 
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
     def encode(
         self, text: str, add_special_tokens: bool = True, most: int | None = None
     ) -> list[int]:

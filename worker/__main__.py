@@ -1,7 +1,10 @@
 """A worker process. Its host's agent starts it, and talks to it over standard input."""
 
+import contextlib
+import gc
 import os
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 
 from paddock.affinity import PlacementError, apply_placement
 from paddock.contract.supervision import Notice
@@ -12,6 +15,7 @@ def main() -> None:
     agent = Connection(0)
     parent, placement = agent.recv()
     die_with(parent)
+    line = Connection(recv_handle(agent))
     if placement.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpu
     try:
@@ -19,13 +23,18 @@ def main() -> None:
     except PlacementError as error:
         failure = str(error)
     else:
+        gc.disable()  # what is imported stays
         # Only now: this import starts threads and allocates memory.
-        from paddock.worker.serve import serve
+        from paddock.worker.keeper import keep
 
-        failure = serve(agent, placement, warnings)
-    agent.send(Notice("failed", failure))
+        gc.freeze()
+        gc.enable()
+        failure = keep(agent, line, placement, warnings)
+    line.send(Notice("failed", failure))
 
 
 if __name__ == "__main__":
-    main()
+    # A dying agent's sockets close a moment before the kernel kills this process.
+    with contextlib.suppress(EOFError, ConnectionError):
+        main()
     os._exit(1)  # no clean-up: gRPC's threads may be in a stream, and nothing here outlives us

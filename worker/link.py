@@ -1,9 +1,10 @@
-"""A worker's stream to its controller."""
+"""A worker's stream to one of its controllers."""
 
 import contextlib
 import hmac
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,9 @@ from paddock.contract.supervision import Dial
 from paddock.proto import worker_pb2 as pb
 from paddock.proto.worker_pb2_grpc import WorkerServiceStub
 
-_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS, _QUIET_SECONDS = 1.0, 0.2
+# So that a controller that cannot be reached is not called in a tight loop.
+_REDIAL_SECONDS = 0.5
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -36,12 +39,13 @@ class Link:
     def __init__(
         self,
         dial: Dial,
-        instruction_set: str,
-        warnings: list[str],
+        hello: pb.Hello,
         progress: Callable[[], int],
         deliver: Callable[[Mail], None],
     ) -> None:
-        self.token = dial.token
+        self.token, self.caller = dial.token, dial.caller
+        self.is_accepted = self.is_serving = False
+        self.sent_at = 0.0  # 0 while it is owed a step
         self._is_busy = False
         self._progress = progress
         self._outbox = queue.SimpleQueue[StepOutput | Literal["wake", "close"]]()
@@ -51,13 +55,8 @@ class Link:
             self._channel = grpc.secure_channel(dial.address, credentials, options)
         else:
             self._channel = grpc.insecure_channel(dial.address, options)
-        hello = pb.Hello(
-            version=wire.VERSION,
-            token=dial.token,
-            instruction_set=instruction_set,
-            warnings=warnings,
-        )
-        stream = WorkerServiceStub(self._channel).Connect(self._outgoing(hello))
+        (own := pb.Hello(version=wire.VERSION, token=dial.token)).MergeFrom(hello)
+        stream = WorkerServiceStub(self._channel).Connect(self._outgoing(own))
         arguments = stream, dial.countersign, deliver
         threading.Thread(target=self._read, args=arguments, daemon=True).start()
 
@@ -73,7 +72,12 @@ class Link:
             self._outbox.put("wake")
 
     def send(self, step: StepOutput) -> None:
-        self._outbox.put(step)
+        """A step without news for this controller only tells of the room, which can wait."""
+        has_news = step.outputs or step.admitted or any(step.blocks) or any(step.tails)
+        is_due = (now := time.monotonic()) - self.sent_at > _QUIET_SECONDS or not self._is_busy
+        if has_news or is_due or step.preemptions or step.drafted_tokens:
+            self.sent_at = now
+            self._outbox.put(step)
 
     def close(self) -> None:
         self._outbox.put("close")
@@ -100,4 +104,5 @@ class Link:
                 for message in stream:
                     deliver(Mail(self, wire.decode_work(message.work)))
                     del message  # it may be large, and the next one far off
+        time.sleep(0 if self.is_serving else _REDIAL_SECONDS)
         deliver(Mail(self, "closed"))

@@ -19,6 +19,7 @@ from paddock.models.graph.measure import parameters, products
 from paddock.worker.backends.interface import Backend, Segment
 from paddock.worker.backends.native import NativeBackend
 from paddock.worker.backends.weights import WeightReader
+from paddock.worker.cache.tiers.opening import open_tiers
 from paddock.worker.engine.engine import Engine
 from paddock.worker.engine.sampler import Sampler
 from paddock.worker.engine.speculation.draft_model import DraftModel
@@ -106,7 +107,11 @@ def _build(
             products(draft.graph.body, draft.graph.features)
             / products(served.graph.body, served.graph.features),
         )
-    return Engine(backend, sampler, config, served, draft_model)
+    tiers = []
+    if isinstance(backend, NativeBackend):
+        tiers = open_tiers(config, placement, backend, lambda: served.digest, warn)
+    readers = min(placement.threads, backend.store.spec.most_readers)
+    return Engine(backend, sampler, config, served, draft_model, tiers, readers)
 
 
 def _time_step(backend: Backend) -> float:

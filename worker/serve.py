@@ -1,74 +1,82 @@
-"""A worker's life: load, call the controller when told to, and step while there is work."""
+"""A worker's life: it calls controllers when told to, and steps while there is work."""
 
 import contextlib
-import gc
+import logging
 import os
 import queue
 import threading
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Literal, NoReturn
 
-from paddock.affinity import Placement, PlacementError
+from paddock.affinity import PlacementError
 from paddock.affinity.pinning import confine
-from paddock.contract.errors import PaddockError
-from paddock.contract.supervision import Dial, Notice, Repin, TakeTurns
+from paddock.contract.requests import Work
+from paddock.contract.supervision import Dial, HangUp, Notice, Repin, TakeTurns
+from paddock.proto import worker_pb2 as pb
 from paddock.worker.engine.engine import Engine
 from paddock.worker.link import Link, Mail
-from paddock.worker.loading import load_engine
+from paddock.worker.switchboard import Switchboard
 from paddock.worker.turns import Turns
 
-# So that a controller that cannot be reached is not called in a tight loop.
-_REDIAL_SECONDS = 0.5
+_Message = Mail | Dial | HangUp | Repin | TakeTurns
 
 
-def serve(agent: Connection, placement: Placement, warnings: list[str]) -> str:
-    """Returns only if it cannot go on, and then says why."""
-    config, models = agent.recv()
-    # Loading pins this thread to one core, which any that it starts would then share with it.
+def serve(
+    agent: Connection, engine: Engine, hello: pb.Hello, take_place: Callable[[], None]
+) -> NoReturn:
+    # `take_place` pins this thread to one core, which any that it starts would then share with it.
     elsewhere = ThreadPoolExecutor(1, "link")
     elsewhere.submit(int).result()
-    try:
-        engine = load_engine(
-            config,
-            models,
-            placement,
-            lambda share: agent.send(Notice("loading", fraction=share)),
-            warnings.append,
-        )
-        gc.freeze()
-        _Worker(agent, engine, warnings, elsewhere).run()
-    except PaddockError as error:
-        return str(error)
-    except MemoryError:
-        return "not enough memory for the weights and KV cache; lower --kv-cache-size"
+    take_place()
+    logging.getLogger("paddock").addHandler(_ToAgent(agent))
+    _Worker(agent, engine, hello, elsewhere).run()
+
+
+class _ToAgent(logging.Handler):
+    """Its log has the operator's format and level."""
+
+    def __init__(self, agent: Connection) -> None:
+        super().__init__()
+        self._agent = agent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # So short a message is one write, which another thread's cannot split.
+        self._agent.send(Notice("warning", record.getMessage()))
 
 
 class _Worker:
     def __init__(
-        self, agent: Connection, engine: Engine, warnings: list[str], elsewhere: ThreadPoolExecutor
+        self, agent: Connection, engine: Engine, hello: pb.Hello, elsewhere: ThreadPoolExecutor
     ) -> None:
-        self._agent, self._engine, self._warnings = agent, engine, warnings
+        self._agent, self._engine, self._hello = agent, engine, hello
         self._elsewhere = elsewhere
-        self._inbox = queue.SimpleQueue[Mail | Dial | Repin | TakeTurns]()
-        self._link: Link | None = None
+        self._switchboard = Switchboard(engine)
+        self._inbox = queue.SimpleQueue[_Message]()
+        self._links: dict[int, Link] = {}  # by caller
         self._turns: Turns | None = None
-        self._owes_step = self._is_serving = False
+        self._owes_step = False
 
     def run(self) -> NoReturn:
         self._elsewhere.submit(threading.Thread(target=self._listen_to_agent, daemon=True).start)
-        self._agent.send(Notice("loaded"))
+        self._agent.send(Notice("loaded", pid=os.getpid()))
         while True:
             if not self._owes_step or not self._inbox.empty():
                 self._take(self._inbox.get())
-            elif self._link:
-                self._link.is_busy = True
-                turns = None if self._engine.is_idle() else self._turns
-                with turns.taking_one() if turns else contextlib.nullcontext():
-                    step = self._engine.step()
-                self._link.is_busy = self._owes_step = not self._engine.is_idle()
-                self._link.send(step)
+            else:
+                self._step({n: link for n, link in self._links.items() if link.is_accepted})
+
+    def _step(self, links: dict[int, Link]) -> None:
+        for link in links.values():
+            link.is_busy = True
+        turns = None if self._engine.is_idle() else self._turns
+        with turns.taking_one() if turns else contextlib.nullcontext():
+            steps = self._switchboard.step(links)
+        self._owes_step = not self._engine.is_idle()
+        for caller, link in links.items():
+            link.is_busy = self._owes_step
+            link.send(steps[caller])
 
     def _listen_to_agent(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -76,7 +84,7 @@ class _Worker:
                 self._inbox.put(self._agent.recv())
         os._exit(1)  # without its agent, nobody can tell it where to call
 
-    def _take(self, message: Mail | Dial | Repin | TakeTurns) -> None:
+    def _take(self, message: _Message) -> None:
         engine = self._engine
         if isinstance(message, Repin):
             # If the cpuset has changed yet again, the agent will send another plan.
@@ -85,29 +93,34 @@ class _Worker:
                 engine.backend.set_threads(message.teams)
         elif isinstance(message, TakeTurns):
             self._turns = Turns(message) if message.locks else None
+        elif isinstance(message, HangUp):
+            self._hang_up(message.caller)
         elif isinstance(message, Dial):
-            self._hang_up()
-            hello = engine.backend.instruction_set, self._warnings
-            self._link = self._elsewhere.submit(
-                Link, message, *hello, engine.backend.progress, self._inbox.put
+            self._hang_up(message.caller)
+            self._links[message.caller] = self._elsewhere.submit(
+                Link, message, self._hello, engine.backend.progress, self._inbox.put
             ).result()
-        elif message.link is not self._link:
-            pass
-        elif message.work == "closed":
-            time.sleep(0 if self._is_serving else _REDIAL_SECONDS)
-            self._hang_up()
-            self._agent.send(Notice("loaded", message.link.token))
-        elif message.work == "accepted":
-            self._owes_step = True  # which tells the controller what the cache holds
-        else:
-            if not self._is_serving:
-                self._is_serving = True
-                self._agent.send(Notice("serving", message.link.token))
-            self._owes_step = message.link.is_busy = True
-            engine.take(message.work)
+        elif self._links.get(message.link.caller) is message.link:
+            self._take_mail(*message)
 
-    def _hang_up(self) -> None:
-        if self._link:
-            self._link.close()
-            self._engine.start_over()
-        self._link, self._owes_step, self._is_serving = None, False, False
+    def _take_mail(self, link: Link, work: Work | Literal["accepted", "closed"]) -> None:
+        if work == "closed":
+            self._hang_up(link.caller)
+            self._agent.send(Notice("loaded", link.token))
+            return
+        self._owes_step, link.sent_at = True, 0
+        if work == "accepted":
+            link.is_accepted = True
+            self._engine.report_whole_cache()
+            return
+        if not link.is_serving:
+            link.is_serving = True
+            self._agent.send(Notice("serving", link.token))
+        link.is_busy = True
+        self._switchboard.take(link.caller, work)
+
+    def _hang_up(self, caller: int) -> None:
+        if link := self._links.pop(caller, None):
+            link.close()
+            self._engine.forget(caller)
+            self._owes_step = True  # the others learn of the room

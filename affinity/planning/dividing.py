@@ -1,8 +1,7 @@
 """Divides a machine among several models. Each is then planned as if it were alone on its part."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from paddock.affinity.machine.limits import Limits
 from paddock.affinity.machine.topology import Topology
 from paddock.affinity.placement import ModelSize, Placement, Plan, Wishes
 from paddock.affinity.planning import splitting
+from paddock.affinity.planning.spilling import without
 from paddock.affinity.planning.usable_cores import usable_cores
 
 
@@ -46,7 +46,7 @@ def plan_together(
     threads = min(len(cores), max(1, math.floor(quota.value))) if quota else len(cores)
     counts = _count_threads(tenants, threads)
     groups = _deal_cores(cores, counts, topology) if counts else [cores] * len(tenants)
-    topology = _without(topology, beside)
+    topology = without(topology, beside)
     room = _room(topology, limits, whole, beside) - common_bytes
     budgets = _budget_memory(tenants, groups, room, common_bytes)
 
@@ -65,7 +65,7 @@ def plan_together(
         if len(tenants) > 1:
             reasons.insert(0, _explain(tenant, counts[index] if counts else 0, threads))
         plans[index] = replace(chosen, reasons=tuple(reasons))
-        topology = _without(topology, chosen.workers)
+        topology = without(topology, chosen.workers)
     used = {cpu for one in plans.values() for worker in one.workers for cpu in worker.cpus}
     allowed = {cpu for core in cores for cpu in core.cpus}
     idle = tuple(sorted((threads == len(cores) and allowed - used) or allowed))
@@ -135,19 +135,6 @@ def _budget_memory(
     # None can use more than all of it, however long its context.
     wants = [min(want, spare + 1) for want in wants]
     return [need + spare * want // sum(wants) for need, want in zip(needs, wants, strict=True)]
-
-
-def _without(topology: Topology, workers: Iterable[Placement]) -> Topology:
-    taken = Counter[int]()
-    for worker in workers:
-        parts = [(one.nodes, one.size) for one in worker.weights + worker.cache]
-        for nodes, size in [*parts, (worker.home_nodes or worker.memory_nodes, worker.overhead)]:
-            taken.update(dict.fromkeys(nodes, size // max(1, len(nodes))))
-    nodes_left = {
-        key: replace(node, free=max(0, node.free - taken[key]))
-        for key, node in topology.nodes.items()
-    }
-    return replace(topology, nodes=nodes_left)
 
 
 def _explain(tenant: Tenant, count: int, threads: int) -> str:

@@ -18,6 +18,7 @@ from paddock.affinity.planning.choosing import Layout, choose
 from paddock.affinity.planning.estimating import estimate
 from paddock.affinity.planning.hardware import Hardware
 from paddock.affinity.planning.memory_plan import DoesNotFit, MemoryPlanner, gpu_cache
+from paddock.affinity.planning.spilling import add_spills
 from paddock.affinity.planning.splitting import Group
 from paddock.affinity.planning.usable_cores import describe_holders, usable_cores
 from paddock.affinity.speed import Alternative, Estimate, StepWork
@@ -78,6 +79,12 @@ class _Planner:
                 for worker, gpu, cache in zip(workers, gpus, self._gpu_caches, strict=True)
             )
 
+        workers = add_spills(workers, self._topology, self._limits, self._wishes, self._model)
+        for spill in {worker.spill: None for worker in workers if worker.spill}:
+            self._reasons.append(
+                f"blocks that leave a KV cache go to {format_size(spill.size)} on "
+                f"node {format_list(spill.nodes)}"
+            )
         allowed, used = _cpus_of(self._cores), set(chain(*(worker.cpus for worker in workers)))
         idle = set(allowed) - used
         if idle and not self._thread_limit:

@@ -1,1 +1,1 @@
-"""The workers: starting them, talking to them, choosing among them, and replacing the dead."""
+"""A model's workers and their hosts, as the controller talks to them."""

@@ -5,14 +5,13 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import Literal
 
 import grpc
 
 from paddock.contract import wire
 from paddock.contract.errors import RequestError
 from paddock.contract.outputs import StepOutput
-from paddock.contract.supervision import STUCK_SECONDS, Command, WorkerReport
+from paddock.contract.supervision import STUCK_SECONDS, Command, CommandKind, WorkerReport
 from paddock.controller.fleet.host import Host
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.router import Router
@@ -25,6 +24,7 @@ Stream = grpc.aio.ServicerContext[pb.ConnectRequest, pb.ConnectResponse]
 _log = logging.getLogger("paddock")
 
 _PING_SECONDS = 3
+_HANDOVER_POLL_SECONDS = 0.02
 # A worker may first have to finish a long step for an earlier controller.
 _CALL_SECONDS = 120
 _MOST_CALLS = 5
@@ -53,7 +53,7 @@ class Connection:
         self._health_check: asyncio.Task[None] | None = None
         self._outcome: asyncio.Future[str] | None = None
 
-    def command(self, kind: Literal["call", "kill", "drain", "resume"], text: str = "") -> None:
+    def command(self, kind: CommandKind, text: str = "") -> None:
         self.host.command(Command(self._report.slot, self._report.pid, kind, text))
 
     def take_report(self, report: WorkerReport) -> None:
@@ -62,20 +62,43 @@ class Connection:
         worker.loaded_fraction = report.fraction
         worker.restarts += report.restarts - earlier.restarts
         self._restarts.inc(report.restarts - earlier.restarts)
-        if report is not earlier and report.placement != earlier.placement:
-            pass  # it has only moved
+        if report.is_drained != (report is not earlier and earlier.is_drained):
+            self.set_drained(report.is_drained)
+        if report.is_restarting and (report is earlier or not earlier.is_restarting):
+            worker.state = "restarting"
+            self._router.evacuate(worker)
+            self.let_go()
+        elif (report.placement, report.is_drained) != (earlier.placement, earlier.is_drained):
+            pass  # nothing else has changed
         elif report.state == "loaded":
             self._call()
         elif report.state == "exited":
             self._note_exit(report.cause, report.failed_starts)
         self._changed(worker)
 
+    @property
+    def slot(self) -> int:
+        return self._report.slot
+
+    def set_drained(self, is_drained: bool) -> None:
+        self.worker.is_drained = is_drained
+        if is_drained:
+            self._router.evacuate(self.worker)
+        else:
+            self._router.dispatch()
+        self._changed(self.worker)
+
+    def let_go(self) -> None:
+        """Tells its agent, once the jobs that have left it have taken their blocks along."""
+        if self.worker.is_donating:
+            asyncio.get_running_loop().call_later(_HANDOVER_POLL_SECONDS, self.let_go)
+        else:
+            self.command("vacated")
+
     async def restart(self) -> None:
-        """Moves a ready worker's jobs away, and has its process replaced. Raises if that fails."""
-        self.worker.state = "restarting"
-        self._router.evacuate(self.worker)
+        """Has a ready worker's process replaced, once its jobs have moved. Raises if that fails."""
         self._outcome = asyncio.get_running_loop().create_future()
-        self.command("kill")
+        self.command("restart")
         if cause := await self._outcome:
             raise RequestError(f"worker {self.worker.id} {cause}", "INTERNAL")
 
@@ -140,6 +163,7 @@ class Connection:
             self._outcome.set_result(cause)
 
     async def _listen(self, stream: Stream, hello: pb.Hello, countersign: str) -> None:
+        self.worker.learn_tiers(hello.tier_blocks, hello.shares_tiers, self._router.workers)
         await stream.send_initial_metadata([("countersign", countersign)])
         sender, progress, is_first = asyncio.create_task(self._send(stream)), 0, True
         try:
@@ -182,6 +206,7 @@ class Connection:
                 if warning not in self.warnings:
                     _log.warning("worker %d: %s", worker.id, printable(warning, 400))
         worker.state, worker.ready_at, worker.age_at_last_step = "ready", time.monotonic(), 0
+        worker.cache_address = hello.cache_address
         worker.instruction_set, self.warnings = hello.instruction_set, list(hello.warnings)
         worker.has_work.set()  # from which it learns that it serves
         self._settle("")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import grpc
@@ -77,7 +77,7 @@ class Fleet(WorkerServiceServicer):
         if report.state == "retired":
             if connection := self._connections.get(place):
                 self._remove([place], self.router.evacuate)
-                connection.command("kill")
+                connection.let_go()
         elif not self._has_stopped:
             if place not in self._connections:
                 config = replace(
@@ -111,13 +111,19 @@ class Fleet(WorkerServiceServicer):
             raise RequestError(
                 f"worker {worker_id} cannot be drained: no other is serving", "FAILED_PRECONDITION"
             )
-        worker.is_drained = not resume
         connection.command("resume" if resume else "drain")
-        if resume:
-            self.router.dispatch()
-        else:
-            self.router.evacuate(worker)
-        self.notify(worker)
+        connection.set_drained(not resume)
+
+    def at(self, host: Host, slot: int) -> Connection | None:
+        return self._connections.get((host, slot))
+
+    def expecting(self, token: str) -> Connection | None:
+        for connection in self._connections.values():
+            if connection.token and secrets.compare_digest(
+                connection.token.encode(), token.encode()
+            ):
+                return connection
+        return None
 
     async def restart(self, worker_ids: Sequence[int]) -> None:
         """Replaces these workers' processes, or all, one at a time. It stops at a failure."""
@@ -127,19 +133,7 @@ class Fleet(WorkerServiceServicer):
                     await connection.restart()
 
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
-        await self.connect(context, lambda _: "")
-
-    async def connect(self, context: Stream, countersign: Callable[[str], str]) -> None:
-        first = await context.read()
-        hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
-        if hello.version != wire.VERSION:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "wrong protocol version")
-        for connection in self._connections.values():
-            expected = connection.token.encode()
-            if expected and secrets.compare_digest(expected, hello.token.encode()):
-                await connection.converse(context, hello, countersign(hello.token))
-                return
-        await context.abort(grpc.StatusCode.PERMISSION_DENIED, "unknown worker")
+        await connect(context, lambda: [self], lambda _: "")
 
     def notify(self, worker: Worker) -> None:
         for observer in self.observers:
@@ -162,3 +156,18 @@ class Fleet(WorkerServiceServicer):
             move_jobs(worker)
             self._metrics.forget_worker(worker.id)
             self.notify(worker)
+
+
+async def connect(
+    context: Stream, fleets: Callable[[], Iterable[Fleet]], countersign: Callable[[str], str]
+) -> None:
+    """Takes a worker's call, for whichever of the fleets has asked for it."""
+    first = await context.read()
+    hello = first.hello if isinstance(first, pb.ConnectRequest) else pb.Hello()
+    if hello.version != wire.VERSION:
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "wrong protocol version")
+    for fleet in fleets():
+        if connection := fleet.expecting(hello.token):
+            await connection.converse(context, hello, countersign(hello.token))
+            return
+    await context.abort(grpc.StatusCode.PERMISSION_DENIED, "unknown worker")

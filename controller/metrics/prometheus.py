@@ -46,7 +46,7 @@ class ModelMetrics:
     """The series of one name, which its versions share."""
 
     def __init__(self, metrics: "Metrics", name: str) -> None:
-        outcomes = "completed", "cancelled", "failed"
+        self._metrics, outcomes = metrics, ("completed", "cancelled", "failed")
         self.requests = {one: metrics.requests.labels(name, one) for one in outcomes}
         self.prompt_tokens = metrics.prompt_tokens.labels(name)
         self.generated_tokens = metrics.generated_tokens.labels(name)
@@ -57,6 +57,9 @@ class ModelMetrics:
         self.time_to_first_token = metrics.time_to_first_token.of[name]
         self.token_gap, self.queue_time = metrics.token_gap.of[name], metrics.queue_time.of[name]
         self.duration = metrics.duration.of[name]
+
+    def named(self, name: str) -> "ModelMetrics":
+        return ModelMetrics(self._metrics, name)
 
 
 class Metrics:
@@ -124,6 +127,7 @@ class Metrics:
         self.worker_generated = counter("worker_generated_tokens", "Tokens generated.", *place)
         self.worker_prompt = counter("worker_prompt_tokens", "Tokens in its prompts.", *place)
         self.prefix_hits = counter("prefix_hit_tokens", "Of those, taken from the cache.", *place)
+        self.restored = counter("restored_tokens", "Read from a tier or another worker.", *place)
         self.kv_usage = gauge("kv_usage_ratio", "The share of KV blocks in use.", *place)
         self.kv_waste = gauge("kv_waste_ratio", "The share of used blocks that is empty.", *place)
         self.token_seconds = gauge("worker_token_seconds", "Its time for a prompt's token.", *place)
@@ -137,7 +141,14 @@ class Metrics:
                 ("kv_cache_usage_perc", "The share of all KV blocks in use, from 0 to 1."),
             ]
         )
+        self.gateway_adapters = Gauge(
+            "vllm:lora_requests_info",
+            "The time of the scrape. Its labels list the adapters that have requests.",
+            ["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=self.registry,
+        )
         self._labelled_gauges += self.gateway_waiting, self.gateway_running, self.gateway_kv_usage
+        self._labelled_gauges.append(self.gateway_adapters)
 
     def forget_worker(self, worker_id: int) -> None:
         """Hosts come and go, and their workers' ids are never used again."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ import paddock
 from paddock.affinity.machine.cgroups import Cgroups
 from paddock.controller.fleet.host import Host
 from paddock.controller.metrics.prometheus import Metrics
+from paddock.controller.routing.job import Job
 from paddock.controller.routing.worker import Worker
 from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.proto import inference_pb2 as api
@@ -24,6 +25,7 @@ _KERNELS_VIEW_SECONDS = 1.0
 class StatusReporter:
     def __init__(self, models: ModelRegistry, metrics: Metrics) -> None:
         self.is_draining = False
+        self.hosts: Callable[[], Iterable[api.HostStatus]] = list
         self.observers: list[Callable[[], None]] = []
         self._models, self._metrics = models, metrics
         self._observed, self._observed_at = api.StatusResponse(), 0.0
@@ -45,6 +47,7 @@ class StatusReporter:
             if worker.host:
                 by_host[worker.host].append(described)
         await asyncio.gather(*(_add_the_kernels_view(*pair) for pair in by_host.items()))
+        status.hosts.extend(self.hosts())
         status.cpu_throttled_seconds = await asyncio.to_thread(_throttled_seconds)
         return status
 
@@ -68,6 +71,8 @@ class StatusReporter:
 
         for model in self._models:
             self._export_model(model, [one for one in status.workers if one.model == model.name])
+            if model.adapted:
+                self._export_adapters(model)
         return metrics
 
     def own_view(self) -> api.StatusResponse:
@@ -91,7 +96,9 @@ class StatusReporter:
         return dict(sorted(found.items(), key=lambda pair: pair[0].id))
 
     def _describe_model(self, model: ServedModel) -> api.ModelStatus:
-        state = "ready" if model.router.can_serve else "idle" if model.is_idle else "not ready"
+        state = (
+            "ready" if model.router.can_serve else "idle" if model.traffic.is_idle else "not ready"
+        )
         return api.ModelStatus(
             name=model.name,
             state=self._models.unlisted.get(model, state),
@@ -101,6 +108,7 @@ class StatusReporter:
             kv_cache_dtype=model.config.kv_format,
             max_model_len=model.config.max_model_len,
             queued=model.router.queued,
+            adapters=model.adapted,
         )
 
     def _export_model(self, model: ServedModel, workers: list[api.WorkerStatus]) -> None:
@@ -113,7 +121,22 @@ class StatusReporter:
         metrics.model_ready.labels(name).set(model.is_ready)
         metrics.gateway_running.labels(name).set(running)
         metrics.gateway_waiting.labels(name).set(queued + max(0, sent - running))
-        metrics.gateway_kv_usage.labels(name).set(used / total if total else 1 - model.is_idle)
+        metrics.gateway_kv_usage.labels(name).set(
+            used / total if total else 1 - model.traffic.is_idle
+        )
+
+    def _export_adapters(self, model: ServedModel) -> None:
+        def names(jobs: Iterable[Job]) -> str:
+            busy = {job.adapter.digest for job in jobs if job.adapter}
+            adapters = ((name, one.inputs.adapter) for name, one in model.adapted.items())
+            return ",".join(name for name, one in adapters if one and one.digest in busy)
+
+        router = model.router
+        running = names(job for worker in router.workers for job in worker.jobs.values())
+        slots = model.config.max_loras * len(router.workers)
+        self._metrics.gateway_adapters.labels(slots, running, names(router.waiting)).set(
+            time.time()
+        )
 
     def _export(self, worker: api.WorkerStatus) -> None:
         metrics, cache = self._metrics, worker.kv_cache
@@ -138,6 +161,7 @@ class StatusReporter:
             (metrics.worker_generated, worker.generated_tokens),
             (metrics.worker_prompt, worker.prompt_tokens),
             (metrics.prefix_hits, worker.cached_tokens),
+            (metrics.restored, worker.restored_tokens),
         ]:
             counter = family.labels(*place)
             counter.inc(total - self._counted.get(counter, 0))
@@ -182,6 +206,7 @@ def _describe(worker: Worker, model: ServedModel) -> api.WorkerStatus:
         generated_tokens=worker.generated_tokens,
         prompt_tokens=worker.prompt_tokens,
         cached_tokens=worker.cached_tokens,
+        restored_tokens=worker.restored_tokens,
         token_seconds=worker.token_seconds,
         kv_cache=api.KvCacheStatus(
             block_size=config.block_size,

@@ -13,8 +13,10 @@ def status_json(status: api.StatusResponse) -> dict[str, Any]:
     )
     # Protobuf's JSON has 64-bit numbers as strings.
     for worker in fields["workers"]:
-        for name in ("generated_tokens", "prompt_tokens", "cached_tokens"):
+        for name in ("generated_tokens", "prompt_tokens", "cached_tokens", "restored_tokens"):
             worker[name] = int(worker[name])
         for share in worker["resident_memory"]:
             share["bytes"] = int(share["bytes"])
+    for node in (node for host in fields["hosts"] for node in host["nodes"]):
+        node["total_bytes"] = int(node["total_bytes"])
     return fields

@@ -26,6 +26,7 @@ class Call:
         self.model: ServedModel | None = None  # the version that it keeps, once it has one
         self.arrived = time.monotonic()
         self.body_bytes = 0
+        self.trace_headers: dict[str, str] = {}
         self.interruption: RequestError | None = None
         self._task = asyncio.current_task()
 

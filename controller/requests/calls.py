@@ -6,7 +6,7 @@ import logging
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from paddock.contract.errors import RequestError
 from paddock.controller import heap
@@ -34,6 +34,7 @@ _REASONS = {
     "UNAVAILABLE": "unavailable",
     "DEADLINE_EXCEEDED": "timeout",
 }
+_TRACE_HEADERS = "traceparent", "tracestate"
 
 
 class Calls:
@@ -56,11 +57,13 @@ class Calls:
         return sum(self._open.values())
 
     @contextlib.contextmanager
-    def opening(self, route: str, offered_id: str | None, is_probe: bool) -> Iterator[Call]:
+    def opening(self, route: str, headers: Mapping[str, str], is_probe: bool) -> Iterator[Call]:
         """An interruption comes out of it as its error. A shutdown does not wait for probes."""
         # It never shrinks, so that the loss of a host fails no request.
         self.budget.total = max(self.budget.total, request_memory(self._settings, self._workers()))
-        call = Call(request_id(offered_id), route, Charge(self.budget), self.is_closed)
+        name = request_id(headers.get("x-request-id"))
+        call = Call(name, route, Charge(self.budget), self.is_closed)
+        call.trace_headers = {one: headers[one][:512] for one in _TRACE_HEADERS if one in headers}
         current_call.set(call)
         current_charge.set(call.charge)
         self._open[call] = not (is_probe or call.is_late)
@@ -80,7 +83,7 @@ class Calls:
         finally:
             del self._open[call]
             if call.model:
-                call.model.release()
+                call.model.traffic.release()
             call.model = None
             if call.charge.kept + call.body_bytes > _WORTH_TRIMMING:
                 self.trim_soon()

@@ -78,6 +78,13 @@ class PoolingRequest(BaseRequest):
     task: Pool
 
 
+class Resume(NamedTuple):
+    """What a client has of a stream that broke."""
+
+    token_ids: Sequence[Sequence[int]]  # for each choice
+    digest: str = ""  # of the model that began it
+
+
 @dataclass(frozen=True)
 class Request(BaseRequest):
     """To generate. None leaves a value to the model's defaults."""
@@ -107,6 +114,7 @@ class Request(BaseRequest):
     add_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    resume: Resume | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,6 +135,10 @@ class Request(BaseRequest):
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters",
                 field="stop",
             )
+        if self.resume and self.seed in (None, -1):
+            raise RequestError("resume needs the seed of the stream that broke", field="seed")
+        if self.resume and len(self.resume.token_ids) != self.choices:
+            raise RequestError("resume needs a list of tokens for each choice", field="resume")
         if self.prompt_logprobs is not None and isinstance(self.prompts[0], PromptEmbeddings):
             raise RequestError("embeddings have no tokens to score", field="prompt_logprobs")
 

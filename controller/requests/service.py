@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
+from paddock.contract.errors import RequestError
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.metrics.request_log import RequestLog
 from paddock.controller.requests.call import current_call, shutting_down
@@ -83,6 +84,10 @@ class RequestService:
     async def generate(self, request: Request, holds: Holds) -> Generation:
         """The caller must enter the generation at once."""
         model = await self.models.take(request.model, "generate")
+        resumed = sum(map(len, request.resume.token_ids)) if request.resume else 0
+        if request.resume and request.resume.digest not in ("", model.digest) and model.digest:
+            cause = f"{model.name!r} is not the version that began this answer; ask anew"
+            raise RequestError(cause, "FAILED_PRECONDITION", "resume")
         inputs, seed, tenant, grammar = model.inputs, choose_seed(request), self._tenant(), ""
         async with self._admitting(model, request, request.choices):
             read = await inputs.images.read(request.images, tenant)
@@ -96,7 +101,7 @@ class RequestService:
                 compiled = self._compiler.submit(run, inputs.grammar, request, prompts[0])
                 grammar = await asyncio.wrap_future(compiled)
             choices = await self.lanes.run(
-                _JOB_WORK * request.choices,
+                _JOB_WORK * request.choices + 4 * resumed,
                 lambda: inputs.choices(request, prompts, grammar),
                 request.priority,
             )
@@ -125,7 +130,9 @@ class RequestService:
                 raise model.inputs.too_long(cause) from None
             if (task := request.task).kind == "logits":
                 task = replace(task, second_text=model.tokenizer.second_text(prompt.tokens))
-            return PoolingJob(*model.inputs.engine_request(request, prompt, task, tenant))
+            made = PoolingJob(*model.inputs.engine_request(request, prompt, task, tenant))
+            made.adapter = model.inputs.adapter
+            return made
 
         async with self._admitting(model, request, count):
             jobs = await self.lanes.run(
@@ -143,12 +150,13 @@ class RequestService:
         """While a request is prepared, it counts against the queue and its timeout runs."""
         if (call := current_call.get()).is_late:
             raise shutting_down()
-        on_their_way = model.requests_preparing if jobs == 1 else model.jobs_preparing
+        traffic = model.traffic
+        on_their_way = traffic.requests_preparing if jobs == 1 else traffic.jobs_preparing
         model.router.check_room(request.priority, jobs, on_their_way, call.account)
         call.account.admit()
         keep(_REQUEST_BYTES)
-        model.requests_preparing += 1
-        model.jobs_preparing += jobs
+        traffic.requests_preparing += 1
+        traffic.jobs_preparing += jobs
         left = request.timeout and call.arrived + request.timeout - time.monotonic()
         try:
             async with asyncio.timeout(left):
@@ -156,8 +164,8 @@ class RequestService:
         except TimeoutError:
             raise timed_out(request.timeout or 0) from None
         finally:
-            model.requests_preparing -= 1
-            model.jobs_preparing -= jobs
+            traffic.requests_preparing -= 1
+            traffic.jobs_preparing -= jobs
 
     def _tenant(self) -> bytes:
         return b"" if self.settings.share_prefix_cache else current_call.get().client

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from paddock.contract.errors import RequestError
 from paddock.contract.outputs import RequestOutput
 from paddock.contract.requests import Content, EngineRequest, Generate, Vocabulary
+from paddock.controller.routing.timeline import Timeline
 from paddock.controller.security.accounts import ANYONE
+from paddock.models.adapters.adapter import Adapter
 
 if TYPE_CHECKING:
     from paddock.controller.routing.worker import Worker
@@ -25,6 +27,7 @@ class Group:
 class Job(ABC):
     """`request` stays as it was made, and shares its prompt with the other jobs of its request."""
 
+    is_finished = False
     fail: Callable[[RequestError], None]  # its owner sets this
 
     def __init__(self, request: EngineRequest, hashes: list[bytes]) -> None:
@@ -34,8 +37,9 @@ class Job(ABC):
         self.cached_tokens: int | None = None
         self.hashes = hashes  # of the prompt's full blocks
         self.vocabulary: Vocabulary | None = None  # if it has a grammar, or a budget for thinking
+        self.adapter: Adapter | None = None
         self.contents: Sequence[Content] = ()  # that its inserts name
-        # By each image's digest and salt: encoding it takes as long as so many tokens.
+        # By each image's digest and namespace: encoding it takes as long as so many tokens.
         self.encoder_costs: Mapping[bytes, int] = {}
         self.account = ANYONE
         # Among its own key's jobs; and as its worker is told, which the router decides.
@@ -44,10 +48,12 @@ class Job(ABC):
         self.group: Group | None = None
         self.rank = request.priority, 0, 0
         self.arrived = time.monotonic()
+        self.timeline = Timeline(self.arrived)
         self.has_started = False
         self.last_token_at = 0.0
         self.worker: Worker | None = None
         self.instruction_set = ""  # of its last worker
+        self.donor: Worker | None = None  # that it has left, and whose cache still has its blocks
         # The full worker that it is waiting for, and when its patience ends.
         self.awaited: Worker | None = None
         self.patient_until: float | None = None
@@ -68,6 +74,11 @@ class Job(ABC):
         alike = [one for one in serving if one.instruction_set == self.instruction_set]
         return alike if self.output and alike else serving
 
+    def leave_donor(self) -> None:
+        if self.donor:
+            self.donor.donees.remove(self)
+            self.donor = None
+
     def engine_request(self) -> EngineRequest:
         """What a worker is sent, to start it or to go on with it."""
         task = self.request.task
@@ -83,6 +94,7 @@ class Job(ABC):
             attempt=self.attempt,
             output=self.output[:],
             priority=self.urgency,
+            donor=self.donor.cache_address if self.donor else "",
         )
 
     @abstractmethod

@@ -40,7 +40,7 @@ class LeastLoaded(Policy):
     def choose(
         self, job: Job, with_room: Sequence[Worker], full: Sequence[Worker], now: float
     ) -> Worker:
-        return min(with_room, key=lambda one: (len(one.jobs) + 1) / one.placement.threads)
+        return min(with_room, key=lambda one: (one.company + 1) / one.placement.threads)
 
 
 class Cheapest(Policy):
@@ -63,15 +63,15 @@ class Cheapest(Policy):
                 fastest = fastest or _fastest_for_one_thread([*with_room, *full])
                 least, per_token = _presumed_pace(worker, fastest)
             tokens, blocks, _ = need = worker.need(job, length)
-            company, backlog = len(worker.jobs), worker.backlog + worker.image_backlog
+            company, backlog = worker.company, worker.backlog + worker.image_backlog
             if awaiting := worker.awaiting:
                 company, backlog = company + len(awaiting), backlog + sum(awaiting.values())
             step, wait = least + per_token * (company + 1), backlog * per_token
-            if worker.jobs and (
+            if worker.company and (
                 awaiting or blocks > worker.spare_blocks or worker.spare_places < 1
             ):
                 wait += (
-                    _must_leave_first(worker, need) * self.typical_output * step / len(worker.jobs)
+                    _must_leave_first(worker, need) * self.typical_output * step / worker.company
                 )
             own = wait + tokens * per_token + output * step
             return own + company * (tokens + output) * per_token, wait, need, per_token
@@ -102,7 +102,7 @@ POLICIES: dict[str, type[Policy]] = {
 
 def _must_leave_first(worker: Worker, need: Need) -> float:
     """How many of its sequences must finish before there is a place and blocks for one more."""
-    blocks_each = max(1, worker.config.blocks - worker.spare_blocks) / len(worker.jobs)
+    blocks_each = max(1, worker.config.blocks - worker.spare_blocks) / worker.company
     for_blocks = (need.blocks - worker.spare_blocks) / blocks_each
     return max(0, len(worker.awaiting) + max(for_blocks, 1 - worker.spare_places))
 

@@ -1,6 +1,7 @@
 """Finds the request that kills workers, by running each suspect on a worker of its own."""
 
 import logging
+import random
 import time
 from collections.abc import Callable, Sequence
 
@@ -21,7 +22,7 @@ _PATIENCE_SECONDS = 30.0
 
 class Quarantine:
     def __init__(self) -> None:
-        self.suspects: dict[Job, None] = {}
+        self.suspects: dict[Job, float] = {}  # with how long its next worker must have lived
         self.trials: dict[Worker, Job] = {}
         self._waiting_since = 0.0
 
@@ -39,7 +40,9 @@ class Quarantine:
             )
             job.fail(RequestError("this request kills the worker that runs it", "INTERNAL"))
         elif job.losses >= _LOSSES_IN_COMPANY:
-            self.suspects[job] = None
+            # Another controller's suspect may be on trial too, and must not always come along.
+            spread = random.uniform(1, 4) if lost.stats.controllers > 1 else 1
+            self.suspects[job] = _CALM_SECONDS * job.losses_alone * spread
             self._waiting_since = time.monotonic()
         return job.losses < _LOSSES_IN_COMPANY
 
@@ -65,7 +68,7 @@ class Quarantine:
     def _empty_worker(
         self, workers: Sequence[Worker], suspect: Job, requeue: Callable[[Job], None]
     ) -> Worker | None:
-        least_age = _CALM_SECONDS * suspect.losses_alone
+        least_age = self.suspects[suspect]
         usable = [
             one
             for one in suspect.heirs([one for one in workers if one.serves])

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from paddock.contract.errors import RequestError
 from paddock.contract.outputs import StepOutput
@@ -35,10 +35,15 @@ class Router:
         self._queue = Shares()
         self._quarantine = Quarantine()
         self._refusal: RequestError | None = None
+        self._adapters: Collection[bytes] = ()
 
     @property
     def can_serve(self) -> bool:
         return any(worker.serves for worker in self.workers)
+
+    @property
+    def waiting(self) -> list[Job]:
+        return [*self._queue, *self._quarantine.suspects]
 
     @property
     def queued(self) -> int:
@@ -91,8 +96,11 @@ class Router:
     def withdraw(self, job: Job) -> None:
         """Takes a job back from wherever it is. It can be submitted again."""
         self._quarantine.forget(job)
+        job.leave_donor()
         if job.worker:
             job.worker.abort(job)
+            if job.timeline.kind in ("prefill", "decode"):
+                job.timeline.enter("queue", time.monotonic())
         if self._queue.remove(job):
             _stop_waiting(job)
 
@@ -100,7 +108,7 @@ class Router:
         """Starts what can start. A job that waits for one worker holds up none behind it."""
         quarantine, queue = self._quarantine, self._queue
         if self._refusal and not self.can_serve:
-            for job in [*queue, *quarantine.suspects]:
+            for job in self.waiting:
                 self.withdraw(job)
                 job.fail(self._refusal)
         if quarantine.suspects or quarantine.trials:
@@ -109,6 +117,7 @@ class Router:
             return
         serving = [one for one in self.workers if one.serves]
         usable = [one for one in serving if one not in quarantine.trials]
+        closing: dict[bytes, tuple[Worker, bytes]] = {}
         for job in queue.in_order(now := time.monotonic()):
             # Priority orders a key's own jobs, and takes no room from another key's.
             job.urgency = 0 if queue.is_contested else job.priority
@@ -125,6 +134,8 @@ class Router:
                 with_room, full = (
                     [one for one in part if one in heirs] for part in (with_room, full)
                 )
+            if job.adapter and with_room:
+                with_room = _with_a_slot(with_room, job.adapter.digest, closing)
             if not with_room:
                 continue
             worker = self._policy.choose(job, with_room, full, now)
@@ -138,9 +149,14 @@ class Router:
         now, jobs, earlier_tokens = time.monotonic(), worker.jobs, list[float]()
         worker.report_step(step)
         generated = defaultdict[Account, int](int)
-        for request_id in step.admitted:
-            worker.count_as_started(request_id)
-            if (job := jobs.get(request_id)) and not job.has_started:
+        job: Job | None
+        for job in filter(None, map(jobs.get, step.preempted)):
+            job.timeline.enter("preempted", now - step.seconds)
+        for job in filter(None, map(jobs.get, step.admitted)):
+            worker.count_as_started(job.id)
+            job.leave_donor()
+            job.timeline.enter("prefill", now - step.seconds, worker.id)
+            if not job.has_started:
                 job.has_started = True
                 if job.group:
                     job.group.has_started = True
@@ -161,6 +177,8 @@ class Router:
                 worker.prompt_tokens += job.prompt_length
                 worker.cached_tokens += output.cached_tokens
             job.last_token_at = now
+            if job.timeline.kind != "decode":
+                job.timeline.enter("decode", now, worker.id)
             generated[job.account] += len(output.tokens)
             if not job.accept(output) and job.worker is worker:
                 self._policy.note_finished(job)
@@ -171,7 +189,15 @@ class Router:
             self._queue.charge(account, count)
         for earlier, count in Counter(earlier_tokens).items():
             self.metrics.token_gap.observe(now - earlier, count)
+        if worker.adapters.jobs:
+            worker.drop_unused_adapters(self._adapters)
         self.dispatch()
+
+    def keep_adapters(self, digests: Collection[bytes]) -> None:
+        """Workers free any other as soon as it has no jobs."""
+        self._adapters = digests
+        for worker in self.workers:
+            worker.drop_unused_adapters(digests)
 
     def worker_ready(self) -> None:
         self._refusal = None
@@ -182,15 +208,26 @@ class Router:
             if job.worker is worker:  # else it has gone with a failed choice of its request
                 worker.abort(job)
                 self.metrics.failovers.inc()
+                job.timeline.enter(
+                    "failover",
+                    job.last_token_at if job.timeline.kind == "decode" else time.monotonic(),
+                )
                 if self._quarantine.judge(job, worker):
                     self._queue.add([job])
         worker.forget_engine()
         self.dispatch()
 
     def evacuate(self, worker: Worker) -> None:
-        """Moves a worker's jobs elsewhere. It must no longer serve."""
+        """Moves a worker's jobs elsewhere. It must no longer serve.
+
+        The other workers of its host can read their blocks from it.
+        """
+        has_heir = any(one.serves and one.host is worker.host for one in self.workers)
         for job in list(worker.jobs.values()):
+            donor = job.donor or (worker if job.has_started else None)
             self._requeue(job)
+            if donor and donor.cache_address and has_heir and not job.scores_prompt:
+                donor.donate_to(job)
         self.dispatch()
 
     def refuse(self, reason: str) -> None:
@@ -201,6 +238,17 @@ class Router:
     def _requeue(self, job: Job) -> None:
         self.withdraw(job)
         self._queue.add([job])
+
+
+def _with_a_slot(
+    workers: list[Worker], adapter: bytes, closing: dict[bytes, tuple[Worker, bytes]]
+) -> list[Worker]:
+    """If none has, one slot takes no later jobs, so that it comes free. `closing` has those."""
+    able = [one for one in workers if one.adapters.can_take(adapter)]
+    if not able and adapter not in closing:
+        worker = min(workers, key=lambda one: one.adapters.least_busy()[0])
+        closing[adapter] = worker, worker.adapters.least_busy()[1]
+    return [one for one in able if (one, adapter) not in closing.values()]
 
 
 def _is_still_waiting(job: Job, now: float) -> bool:

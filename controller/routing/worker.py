@@ -1,17 +1,22 @@
 """What the router knows about a worker, across the processes that fill its place."""
 
 import asyncio
+import math
 import time
 from bisect import bisect_left
 from collections import Counter, OrderedDict
+from collections.abc import Container
 from typing import Literal, NamedTuple, TypeVar
 
 from paddock.affinity import Placement
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.outputs import EngineStats, StepOutput
 from paddock.contract.requests import Work
+from paddock.contract.supervision import HANDOVER_SECONDS
 from paddock.controller.fleet.host import Host
+from paddock.controller.routing.adapter_slots import AdapterSlots
 from paddock.controller.routing.job import Job
+from paddock.controller.routing.tier_index import TierIndex
 from paddock.host.footprint import (
     REQUEST_BYTES,
     TOKEN_BYTES,
@@ -28,12 +33,17 @@ _Key = TypeVar("_Key")
 _STEPS_AHEAD = 2
 # With this much unsent, a worker gets no more jobs, so that one message stays bounded.
 _MOST_UNSENT_BYTES = 8 << 20
+# To send an adapter and pack it.
+_ADAPTER_BYTES_A_SECOND = 3e8
+# Of the time that computing a token takes, to read it from a tier or a donor.
+_READING_SHARE = 0.05
+_LEAST_HANDOVER_SECONDS = 2
 
 
 class Need(NamedTuple):
     """What a job would take on one worker before it generates."""
 
-    tokens: int  # with the encoder's work, in as many tokens as would take that long
+    tokens: int  # with images and an adapter to load, in as many tokens as would take that long
     blocks: int
     has_images: bool = False
 
@@ -60,6 +70,11 @@ class Worker:
         self._most_running = min(config.max_num_seqs, slots or config.max_num_seqs)
         self.state: State = "starting"
         self.is_drained = False
+        self.tiers: TierIndex | None = None  # which the workers of a host may share
+        self.shares_tiers, self.restored_tokens = False, 0
+        # The jobs that have left it, and have yet to read their blocks from its cache.
+        self.donees: set[Job] = set()
+        self._donates_until = 0.0
         self.pid = self.restarts = 0
         self.instruction_set = ""
         self.loaded_fraction = 0.0
@@ -97,6 +112,11 @@ class Worker:
         # The images that its encoder's cache should hold, oldest first, with their tokens.
         self._images = OrderedDict[bytes, int]()
         self._image_tokens = 0
+        self.adapters = AdapterSlots(self.config.max_loras)
+        self._has_part_on_its_way = False
+        self.cache_address = ""
+        for job in list(self.donees):
+            job.leave_donor()
         self.take_work()
 
     @property
@@ -106,6 +126,10 @@ class Worker:
     @property
     def serves(self) -> bool:
         return self.state == "ready" and not self.is_drained
+
+    @property
+    def is_donating(self) -> bool:
+        return bool(self.donees) and time.monotonic() < self._donates_until
 
     @property
     def backlog(self) -> int:
@@ -118,15 +142,21 @@ class Worker:
 
     @property
     def spare_places(self) -> int:
-        return self._places - len(self.jobs)
+        return self._places - self.company
+
+    @property
+    def company(self) -> int:
+        """Its sequences, whichever controller's."""
+        return len(self.jobs) + self.stats.foreign
 
     def has_room(self, priority: int) -> bool:
         """Whether to send a job now. If not, it stays free to go to any worker."""
         if not self.jobs:
             return True
-        if self._unsent_bytes > _MOST_UNSENT_BYTES or self._excess_bytes > URGENT_REQUEST_BYTES:
+        excess = self._excess_bytes * self.stats.controllers  # each has a like part of the room
+        if self._unsent_bytes > _MOST_UNSENT_BYTES or excess > URGENT_REQUEST_BYTES:
             return False
-        has_memory = self.spare_blocks > 0 and self._excess_bytes <= REQUEST_BYTES
+        has_memory = self.spare_blocks > 0 and excess <= REQUEST_BYTES
         if self.backlog < _STEPS_AHEAD * self._budget and self.spare_places > 0 and has_memory:
             return True
         if max(self._priorities) <= priority:
@@ -157,8 +187,16 @@ class Worker:
             blocks = self._spec.blocks_for(length, self._budget)
             shared = shared * windows.count(0) // len(windows)
         tokens, costs = length - restored * size or 1, job.encoder_costs
+        if job.donor and job.donor.host is self.host:
+            tokens = math.ceil(tokens * _READING_SHARE)
+        elif self.tiers and not job.scores_prompt:
+            readable = min(tokens - 1, (self.tiers.prefix(hashes, restored) - restored) * size)
+            tokens -= int(readable * (1 - _READING_SHARE))
         if costs:
             tokens += sum(cost for name, cost in costs.items() if name not in self._images)
+        if job.adapter and job.adapter.digest not in self.adapters.jobs:
+            seconds = job.adapter.stored_bytes / _ADAPTER_BYTES_A_SECOND
+            tokens += math.ceil(seconds / (self.token_seconds or seconds or 1))
         return Need(tokens, max(1, blocks - shared), bool(costs))
 
     def _promise_tails(self, job: Job) -> None:
@@ -171,6 +209,8 @@ class Worker:
         self._promised_tails.update(hashes)
 
     def start(self, job: Job) -> None:
+        if job.donor and job.donor.host is not self.host:
+            job.leave_donor()
         need = self._unstarted[job.id] = self.need(job, job.length)
         self._count_unstarted(need, 1)
         self._held_blocks.update(job.hashes)
@@ -187,9 +227,24 @@ class Worker:
         self._excess_bytes += held
         if self._tail_span:
             self._promise_tails(job)
+        if job.adapter:
+            self.adapters.hold(job.adapter)
         if job.contents:
             self._send_contents(job)
         self.has_work.set()
+
+    def donate_to(self, job: Job) -> None:
+        """It stays for its donees for about as long as computing them again would take."""
+        self.donees.add(job)
+        job.donor, now = self, time.monotonic()
+        until = max(self._donates_until, now + _LEAST_HANDOVER_SECONDS)
+        self._donates_until = min(until + job.length * self.token_seconds, now + HANDOVER_SECONDS)
+
+    def learn_tiers(self, blocks: int, is_shared: bool, others: list["Worker"]) -> None:
+        """What is on a host's disk outlasts each of its processes."""
+        siblings = (one.tiers for one in others if one.host is self.host and one.shares_tiers)
+        known = next(siblings, None) if is_shared else None
+        self.tiers, self.shares_tiers = known or (TierIndex(blocks) if blocks else None), is_shared
 
     def tokens_to_compute(self, job: Job) -> int:
         """For one that it has just been given."""
@@ -202,7 +257,7 @@ class Worker:
                 self._outbox.contents[content.digest] = content
         tokens = Counter[bytes]()
         for insert in job.request.inserts if job.encoder_costs else ():
-            tokens[insert.digest + job.request.cache_salt] += insert.tokens
+            tokens[insert.digest + job.request.namespace] += insert.tokens
         for name, count in tokens.items():
             self._image_tokens += count - self._images.pop(name, 0)
             self._images[name] = count
@@ -235,14 +290,28 @@ class Worker:
         _subtract(self._priorities, [job.urgency])
         _subtract(self._promised_tails, self._promises.pop(job.id, []))
         self._excess_bytes -= self._job_bytes.pop(job.id)
+        if job.adapter:
+            self.adapters.release(job.adapter.digest)
+
+    def drop_unused_adapters(self, but: Container[bytes]) -> None:
+        self.adapters.drop_unused(but)
+        if self.adapters.dropped:
+            self.has_work.set()
 
     def count_as_started(self, request_id: int) -> None:
         if need := self._unstarted.pop(request_id, None):
             self._count_unstarted(need, -1)
 
     def report_step(self, step: StepOutput) -> None:
+        self.restored_tokens += max(0, step.stats.restored_tokens - self.stats.restored_tokens)
         self._report_stats(stats := step.stats)
+        if self.tiers and step.blocks.gained:
+            self.tiers.add(step.blocks.gained)
+        self.adapters.slots = max(1, self.config.max_loras // stats.controllers)
         self.age_at_last_step = time.monotonic() - self.ready_at
+        self._has_part_on_its_way = False
+        if self.adapters.unsent:
+            self.has_work.set()
         for names, (lost, gained) in [(self.cached_blocks, step.blocks), (self._tails, step.tails)]:
             names.difference_update(lost)
             names.update(gained)
@@ -258,9 +327,18 @@ class Worker:
         self._places = self._most_running + stats.finishing
 
     def take_work(self) -> Work:
-        """All that has gathered since the last call."""
+        """All that has gathered since the last call, but for requests that await an adapter."""
         self.has_work.clear()
         work, self._outbox, self._unsent_bytes = self._outbox, Work(), 0
+        work.dropped_adapters, self.adapters.dropped = self.adapters.dropped, []
+        if self.adapters.unsent and not self._has_part_on_its_way:
+            self._has_part_on_its_way = True
+            work.adapter_parts.append(self.adapters.next_part())
+        if unsent := self.adapters.unsent:
+            self._outbox.requests = [one for one in work.requests if one.adapter in unsent]
+            work.requests = [one for one in work.requests if one.adapter not in unsent]
+            for request in self._outbox.requests:
+                self._outbox.contents |= {one.digest: one for one in self.jobs[request.id].contents}
         return work
 
 

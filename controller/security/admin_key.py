@@ -7,14 +7,13 @@ proxy forwards it, and its name is the address of the server's gRPC port.
 import asyncio
 import contextlib
 import logging
-import os
 import socket
-import struct
 from collections.abc import Iterator
+
+from paddock.limits.local_peers import is_own_user
 
 _log = logging.getLogger("paddock")
 
-_CREDENTIALS = struct.Struct("iII")
 _SECONDS = 5
 
 
@@ -24,10 +23,7 @@ def handing_out(key: str, host: str, port: int) -> Iterator[None]:
 
     def answer() -> None:
         with contextlib.suppress(OSError), listener.accept()[0] as peer:
-            found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            pid, user, _ = _CREDENTIALS.unpack(found)
-            # A process in another container of the pod has no pid here.
-            if pid and user in (0, os.geteuid()):
+            if is_own_user(peer):
                 peer.send(key.encode())
 
     loop = asyncio.get_running_loop()

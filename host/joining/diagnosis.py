@@ -43,9 +43,9 @@ def _gist(gists: dict[str, str], details: str) -> str | None:
 async def _probe(invitation: Invitation, has_authorities: bool) -> None:
     address, keys = invitation.address, invitation.keys
     try:
-        await _fetch_certificate(address, keys.controller_name, keys.authority)
+        await _fetch_certificate(invitation.target, keys.controller_name, keys.authority)
     except ssl.SSLCertVerificationError:
-        if PUBLIC_NAME.encode() in await _fetch_certificate(address, PUBLIC_NAME, None):
+        if PUBLIC_NAME.encode() in await _fetch_certificate(invitation.target, PUBLIC_NAME, None):
             raise PaddockError(
                 f"the controller at {address} refuses this host: the join secrets differ"
             ) from None

@@ -37,6 +37,10 @@ class Dialer:
     def _route(self) -> tuple[str, list[tuple[str, Any]], tuple[str, str, str]]:
         keys, authorities = self._invitation.keys, self.authorities
         # The secret's certificate has one name, whatever address or relay leads to it.
-        naming = [] if authorities else [("grpc.default_authority", keys.controller_name)]
+        name = self._invitation.address if authorities else keys.controller_name
         tls = authorities or keys.authority, keys.key, keys.certificate
-        return self._invitation.target, [*OPTIONS, *naming], tls
+        return (
+            f"dns:///{self._invitation.target}",
+            [*OPTIONS, ("grpc.default_authority", name)],
+            tls,
+        )

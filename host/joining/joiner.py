@@ -1,78 +1,65 @@
-"""A host's side of joining: finds the controller, follows its orders, and finds it again."""
+"""A host's side of joining: finds its controllers, serves them, and finds them again."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import NoReturn
 
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from paddock.affinity import PlacementError, plan, read_limits, read_topology
+from paddock.affinity import plan, read_limits, read_topology
 from paddock.affinity.claims import Claims
-from paddock.affinity.pinning import confine
+from paddock.affinity.notation import counted
+from paddock.affinity.planning.following import follow_limits
 from paddock.contract.errors import PaddockError
-from paddock.contract.supervision import Command, WorkerReport
-from paddock.contract.wire import VERSION
-from paddock.host.agent import Agent
-from paddock.host.joining.diagnosis import diagnose, not_a_join_port
+from paddock.host.agent import observe_all
+from paddock.host.joining.calling import Call, Lost, calling
 from paddock.host.joining.dialer import Dialer
-from paddock.host.joining.messages import encode_observations, encode_report
-from paddock.host.joining.terms import meet
-from paddock.host.joining.trust import Invitation, printable
+from paddock.host.joining.hosting import Hosting
+from paddock.host.joining.messages import encode_observations
+from paddock.host.joining.session import Session
+from paddock.host.joining.trust import Invitation
 from paddock.host.network.sockets import bind, listen_on
+from paddock.host.planning import Machine
 from paddock.host.settings import JoinerSettings
-from paddock.limits.threads import in_thread
 from paddock.proto import join_pb2 as join
-from paddock.proto.join_pb2_grpc import HostServiceStub
 
-Stream = grpc.aio.StreamStreamCall[join.JoinRequest, join.JoinResponse]
+Invitations = Callable[[], Sequence[Invitation]]
 
 _log = logging.getLogger("paddock")
 
 _RETRY_SECONDS = 0.5
-_HANDSHAKE_SECONDS = 10
 _States = health_pb2.HealthCheckResponse
 
 
-class _Lost(Exception):
-    """The controller cannot be reached, or has gone."""
-
-
-def run(settings: JoinerSettings, invitation: Invitation) -> None:
-    """Serves the controller until SIGINT or SIGTERM. Raises if it refuses this host."""
+def run(settings: JoinerSettings, invitations: Invitations) -> None:
+    """Serves until SIGINT or SIGTERM. Raises if it is refused, and has no other controller."""
     # A bad flag should not wait for a controller.
-    plan(
-        read_topology(),
-        read_limits(),
-        replace(settings.placement.wishes(settings.device), kv_bytes=None),
-    )
+    wishes = settings.placement.wishes(settings.device)
+    plan(read_topology(), read_limits(), replace(wishes, kv_bytes=None))
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_Joiner(settings, invitation).run())
+        uvloop.run(_Joiner(settings, invitations).run())
 
 
 class _Joiner:
-    def __init__(self, settings: JoinerSettings, invitation: Invitation) -> None:
-        self._settings = settings
-        self._invitation = invitation
-        self._dialer = Dialer(settings.joining, invitation)
+    def __init__(self, settings: JoinerSettings, invitations: Invitations) -> None:
+        self._settings, self._invitations = settings, invitations
         self._limits, self._claims = read_limits(), Claims()  # before we narrow our own mask
-        self._terms = join.Terms()
-        self._agent: Agent | None = None
-        self._supervising: asyncio.Task[None] | None = None
-        self._outbox: asyncio.Queue[join.JoinRequest] | None = None  # to the current controller
-        self._is_serving = False
+        self._hosting = Hosting(settings, self._read_machine)
+        self._hosting.on_change = self._publish_health
+        self._calls: dict[str, asyncio.Task[None]] = {}  # by resolved address
+        self._addresses: dict[Session, str] = {}
+        self._problems: dict[str, str] = {}  # by address as given
         self._health = health.aio.HealthServicer()
-        self._is_leaving = False
-        self._last_contact = time.monotonic()
-        self._last_complaint = ""
+        self._is_serving = self._is_leaving = False
+        self._failure: PaddockError | None = None
 
     async def run(self) -> None:
         task = asyncio.current_task()
@@ -80,156 +67,151 @@ class _Joiner:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number, task)
         async with self._answering_probes():
+            chores = [asyncio.create_task(one) for one in (self._host(), self._keep_in_touch())]
             try:
-                while not self._is_leaving:
-                    try:
-                        await self._serve_one_controller()
-                    except _Lost as lost:
-                        await self._wait(str(lost))
+                done, _ = await asyncio.wait(chores, return_when="FIRST_COMPLETED")
+                done.pop().result()
             finally:
-                await self._stop_agent()
+                for one in (tasks := [*chores, *self._calls.values()]):
+                    one.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+                await self._hosting.stop()
+
+    def _read_machine(self) -> Machine:
+        topology, now, settings = read_topology(), read_limits(), self._settings
+        limits = follow_limits(self._limits, now, topology)
+        limits = replace(limits, free_memory=now.free_memory, memory_groups=now.memory_groups)
+        return Machine(topology, limits, settings.placement.wishes(settings.device), self._claims)
 
     def _stop(self, number: int, task: asyncio.Task[None]) -> None:
-        """The first SIGTERM lets the controller move our streams away. All else ends us at once."""
-        if number == signal.SIGTERM and self._outbox and not self._is_leaving:
+        """The first SIGTERM lets controllers move our streams away. All else ends us at once."""
+        if number == signal.SIGTERM and self._hosting.sessions and not self._is_leaving:
             self._is_leaving = True
-            self._outbox.put_nowait(join.JoinRequest(leaving=True))
+            self._tell_all(join.JoinRequest(leaving=True))
             asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, task.cancel)
         elif not task.cancelling():
             task.cancel()
 
-    async def _wait(self, cause: str) -> None:
-        if self._is_leaving:
-            return
-        problem = f"no controller at {self._invitation.address}: {cause}"
-        if 0 < self._settings.joining.join_timeout < time.monotonic() - self._last_contact:
-            raise PaddockError(problem)
-        if problem != self._last_complaint:
-            _log.warning("%s; trying again", problem)
-        self._last_complaint = problem
-        await asyncio.sleep(_RETRY_SECONDS)
+    def _tell_all(self, message: join.JoinRequest) -> None:
+        for session in self._hosting.sessions:
+            session.outbox.put_nowait(message)
 
-    async def _serve_one_controller(self) -> None:
-        async with self._dialer.open_channel() as channel:
-            stream: Stream = HostServiceStub(channel).Join()
-            try:
-                async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                    terms = await self._shake_hands(stream)
-            except TimeoutError:
-                raise _Lost("it does not answer") from None
-            except _Lost as lost:
-                has_authorities = bool(self._dialer.authorities)
-                raise _Lost(await diagnose(self._invitation, has_authorities, str(lost))) from None
-            self._last_complaint = ""
-            try:
-                await self._serve(stream, terms)
-            finally:
-                self._last_contact = time.monotonic()
-
-    async def _serve(self, stream: Stream, terms: join.Terms) -> None:
-        """The same terms keep the same workers, with their caches."""
-        terms.ClearField("countersign")
-        if terms != self._terms:
-            await self._stop_agent()
-            try:
-                chosen = await in_thread(
-                    lambda: meet(terms, self._settings, self._limits, self._claims)
-                )
-            except (PaddockError, PlacementError) as error:
-                await _write(stream, join.JoinRequest(failure=str(error)))
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(stream.code(), _RETRY_SECONDS)  # until it has arrived
-                raise
-            confine(chosen.plan.controller_cpus)
-            self._terms, self._agent = terms, Agent(chosen, self._dialer.dial)
-            self._supervising = asyncio.create_task(_supervise(self._agent))
-        assert self._agent and self._supervising
-        agent, outbox = self._agent, asyncio.Queue[join.JoinRequest]()
-        outbox.put_nowait(
-            join.JoinRequest(workers=len(agent.supervisors), digest=agent.model_digest)
-        )
-        talking = [
-            asyncio.create_task(one)
-            for one in (self._obey(stream, agent, outbox), _speak(stream, outbox))
-        ]
-        self._outbox = outbox
-        agent.attach(self._report)
+    async def _host(self) -> None:
         try:
-            done, _ = await asyncio.wait(
-                [*talking, self._supervising], return_when="FIRST_COMPLETED"
+            await self._hosting.run()
+        except PaddockError as error:
+            self._is_leaving = True
+            self._tell_all(join.JoinRequest(failure=str(error)))
+            self._failure = error
+            await asyncio.sleep(_RETRY_SECONDS)  # until it has arrived
+            raise
+
+    async def _keep_in_touch(self) -> None:
+        """With every address of every name. It returns when the host has left."""
+        sessions, last_contact = self._hosting.sessions, time.monotonic()
+        while sessions or not self._is_leaving:
+            for target, task in list(self._calls.items()):
+                if task.done() and not self._is_leaving:
+                    self._calls.pop(target).result()
+            if sessions:
+                last_contact = time.monotonic()
+            elif (
+                self._problems
+                and 0 < self._settings.joining.join_timeout < time.monotonic() - last_contact
+            ):
+                raise PaddockError("; ".join(self._problems.values()))
+            for invitation in () if self._is_leaving else self._invitations():
+                for target in set(await self._resolve(invitation.address)) - self._calls.keys():
+                    own = replace(invitation, resolved=target)
+                    self._calls[target] = asyncio.create_task(self._call(own))
+            await asyncio.sleep(_RETRY_SECONDS)
+        if self._failure:
+            raise self._failure
+
+    async def _resolve(self, address: str) -> list[str]:
+        host, _, port = address.rpartition(":")
+        try:
+            found = await asyncio.to_thread(
+                socket.getaddrinfo, host.strip("[]"), port, type=socket.SOCK_STREAM
             )
-            if self._supervising in done:
-                outbox.put_nowait(join.JoinRequest(failure=str(self._supervising.exception())))
-                await asyncio.wait(talking[:1], timeout=_RETRY_SECONDS)  # until it has arrived
-                self._supervising.result()
-            done.pop().result()
-        finally:
-            for task in talking:
-                task.cancel()
-            self._outbox, self._is_serving = None, False
-            agent.attach(None)
-            await asyncio.gather(*talking, return_exceptions=True)
-            await self._health.set("", _States.NOT_SERVING)
+        except (OSError, UnicodeError):
+            self._complain(address, f"no controller at {address}: the name is not known")
+            return []
+        hosts = (socket.getnameinfo(one[4][:4], socket.NI_NUMERICHOST)[0] for one in found)
+        return [f"[{one}]:{port}" if ":" in one else f"{one}:{port}" for one in hosts]
 
-    def _report(self, report: WorkerReport) -> None:
-        assert self._agent and self._outbox
-        self._outbox.put_nowait(join.JoinRequest(report=encode_report(report)))
-        states = {one.report.state for one in self._agent.supervisors}
-        if (is_serving := states == {"serving"}) != self._is_serving:
-            self._is_serving = is_serving
-            if is_serving:
-                _log.info("serving the controller at %s", self._invitation.address)
-            state = _States.SERVING if is_serving else _States.NOT_SERVING
-            self._publishing = asyncio.create_task(self._health.set("", state))
+    def _complain(self, address: str, problem: str) -> None:
+        """Not of a name's other addresses, while one of them answers."""
+        if address not in self._addresses.values() and problem != self._problems.get(address):
+            self._problems[address] = problem
+            _log.warning("%s; trying again", problem)
 
-    async def _stop_agent(self) -> None:
-        if self._agent and self._supervising:
-            self._supervising.cancel()
-            await self._agent.stop()
-        self._terms, self._agent = join.Terms(), None
-
-    async def _shake_hands(self, stream: Stream) -> join.Terms:
+    async def _call(self, invitation: Invitation) -> None:
+        address, dialer = invitation.address, Dialer(self._settings.joining, invitation)
         name = self._settings.joining.host_name or socket.gethostname()
-        greeting = join.Greeting(version=VERSION, name=name, token=secrets.token_hex(16))
-        await _write(stream, join.JoinRequest(greeting=greeting))
-        terms = (await self._read(stream)).terms
-        expected = self._invitation.keys.countersign(greeting.token)
-        if not secrets.compare_digest(terms.countersign.encode(), expected.encode()):
-            raise PaddockError(f"what answers at {self._invitation.address} lacks the join secret")
-        return terms
-
-    async def _obey(
-        self, stream: Stream, agent: Agent, outbox: asyncio.Queue[join.JoinRequest]
-    ) -> None:
-        async def observe() -> None:
-            seen = encode_observations(await agent.observe())
-            outbox.put_nowait(join.JoinRequest(observations=seen))
-
-        observing = None  # the controller asks for one at a time
-        while True:
-            if (message := await self._read(stream)).HasField("command"):
-                sent = message.command
-                self._dialer.renew(sent.authorities)
-                agent.command(Command(sent.slot, sent.pid, cast(Any, sent.kind), sent.text))
-            elif observing is None or observing.done():
-                observing = asyncio.create_task(observe())
-
-    async def _read(self, stream: Stream) -> join.JoinResponse:
-        address = self._invitation.address
         try:
-            message = await stream.read()
-        except grpc.aio.AioRpcError as error:
-            details = printable(error.details() or "", 1000)
-            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                raise PaddockError(
-                    f"the controller at {address} refuses this host: {details}"
-                ) from None
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                raise not_a_join_port(self._invitation) from None
-            raise _Lost(details) from None
-        if not isinstance(message, join.JoinResponse):
-            raise _Lost("it has stopped")
-        return message
+            async with calling(invitation, dialer, name) as call:
+                if not (twin := self._session_with(call.instance)) and not self._is_leaving:
+                    await self._serve(
+                        call, Session(call.instance, dialer, self._publish_health), address
+                    )
+            while twin in self._hosting.sessions:
+                await asyncio.sleep(_RETRY_SECONDS)
+        except Lost as lost:
+            if not self._is_leaving:
+                self._complain(address, f"no controller at {address}: {lost}")
+        except PaddockError as error:
+            if len(self._calls) > 1:  # another may be about to answer
+                await asyncio.sleep(2 * _RETRY_SECONDS)
+            if not self._hosting.sessions:
+                raise
+            if str(error) != self._problems.get(invitation.target):
+                self._problems[invitation.target] = str(error)
+                _log.warning("%s", error)
+            await asyncio.sleep(10 * _RETRY_SECONDS)
+
+    def _session_with(self, instance: str) -> Session | None:
+        return next((one for one in self._hosting.sessions if one.instance == instance), None)
+
+    async def _serve(self, call: Call, session: Session, address: str) -> NoReturn:
+        async def speak() -> NoReturn:
+            while True:
+                await call.write(await session.outbox.get())
+
+        async def observe() -> None:
+            seen = encode_observations(await observe_all(hosting.agents))
+            session.outbox.put_nowait(join.JoinRequest(observations=seen))
+
+        hosting, self._addresses[session] = self._hosting, address
+        self._problems.pop(address, None)
+        _log.info("joined the controller at %s", address)
+        hosting.sessions.append(session)
+        speaking, observing = asyncio.create_task(speak()), None
+        try:
+            hosting.follow()
+            while True:
+                if (message := await call.read()).HasField("command"):
+                    session.take_command(message.version, message.command)
+                elif message.HasField("terms"):
+                    session.take_terms(message.terms)
+                    hosting.follow()
+                elif observing is None or observing.done():
+                    observing = asyncio.create_task(observe())
+        finally:
+            speaking.cancel()
+            del self._addresses[session]
+            hosting.sessions.remove(session)
+            session.close()
+            if not self._is_leaving:
+                hosting.follow()
+
+    def _publish_health(self) -> None:
+        if self._hosting.is_serving != self._is_serving:
+            self._is_serving = not self._is_serving
+            if self._is_serving:
+                _log.info("serving %s", counted(len(self._hosting.sessions), "controller"))
+            state = _States.SERVING if self._is_serving else _States.NOT_SERVING
+            self._publishing = asyncio.create_task(self._health.set("", state))
 
     @contextlib.asynccontextmanager
     async def _answering_probes(self) -> AsyncIterator[None]:
@@ -248,19 +230,3 @@ class _Joiner:
             yield
         finally:
             await server.stop(grace=None)
-
-
-async def _supervise(agent: Agent) -> None:
-    await agent.started()
-    await agent.follow_limits()
-
-
-async def _speak(stream: Stream, news: asyncio.Queue[join.JoinRequest]) -> None:
-    while True:
-        await _write(stream, await news.get())
-
-
-async def _write(stream: Stream, message: join.JoinRequest) -> None:
-    """If the stream has ended, the next read says why."""
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        await stream.write(message)

@@ -3,13 +3,28 @@
 from dataclasses import asdict
 from typing import Any
 
-from paddock.affinity import Placement, Team
+from paddock.affinity import Placement, Team, Topology
 from paddock.affinity.observing import Whereabouts
 from paddock.affinity.placement import Extent
 from paddock.contract.supervision import WorkerReport
 from paddock.contract.wire import fields_of
 from paddock.host.joining.trust import printable
+from paddock.proto import inference_pb2 as api
 from paddock.proto import join_pb2 as join
+
+
+def encode_nodes(topology: Topology) -> list[api.NodeStatus]:
+    sockets = {core.node: core.package for core in topology.cores}
+    return [
+        api.NodeStatus(
+            id=node.id,
+            socket=next((sockets[n] for n in (node.id, *sorted(node.owners)) if n in sockets), 0),
+            kind=node.kind,
+            cpus=sorted(node.cpus),
+            total_bytes=node.total,
+        )
+        for node in topology.nodes.values()
+    ]
 
 
 def encode_report(report: WorkerReport) -> join.WorkerReport:
@@ -23,6 +38,8 @@ def encode_report(report: WorkerReport) -> join.WorkerReport:
 def decode_report(report: join.WorkerReport) -> WorkerReport:
     sent = report.placement
     placement: dict[str, Any] = fields_of(sent) | {"teams": tuple(map(_decode_team, sent.teams))}
+    if sent.HasField("spill"):
+        placement["spill"] = Extent(**fields_of(sent.spill))
     own: dict[str, Any] = {
         "placement": Placement(**placement),
         "cause": printable(report.cause, 400),

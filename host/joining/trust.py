@@ -53,10 +53,11 @@ class Invitation:
     address: str
     keys: HostKeys
     authorities: str | None = None  # for a Ray node, what is in the controller's --join-ca-file
+    resolved: str = ""  # one of the addresses that a name has
 
     @property
     def target(self) -> str:
-        return f"dns:///{self.address}"
+        return self.resolved or self.address
 
 
 def read_secret(settings: JoinSettings) -> str:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from paddock.contract.errors import PaddockError, one_line
 from paddock.host.joining.trust import Invitation, follow_authorities, printable
@@ -37,9 +37,9 @@ class _Node(NamedTuple):
 class _Actor:
     node: _Node
     handle: Any
-    is_alive: Any  # a reference that is ready once the actor has its CPUs
-    outcome: Any
     since: float
+    call: Any = None  # a reference to its next answer
+    has_answered: bool = False
 
 
 class _Driver:
@@ -48,7 +48,7 @@ class _Driver:
         self._pipe = pipe
         self._labels = dict(map(_parse_label, settings.ray_label))
         self._resources = dict(map(_parse_resource, settings.ray_resource))
-        self._ray = _connect(settings.ray or "")
+        self._ray = _connect(settings.ray or "", settings.ray_group)
         self._actors: dict[str, _Actor] = {}
         # For each node that has failed, its back-off and when that ends.
         self._resting: dict[str, tuple[float, float]] = {}
@@ -67,7 +67,7 @@ class _Driver:
                 self._pipe.poll(_POLL_SECONDS)
                 self._collect()
         finally:
-            for actor in self._actors.values():
+            for actor in () if self._settings.ray_group else self._actors.values():
                 self._ray.kill(actor.handle)
             self._ray.shutdown()
 
@@ -88,10 +88,13 @@ class _Driver:
                 yield node, free.get(node["NodeID"], {})
 
     def _free_nodes(self) -> Iterator[_Node]:
+        """With those that another controller of the group has taken."""
+        taken = self._ray.util.list_named_actors() if self._settings.ray_group else ()
         for node, free in self._chosen_nodes():
             cpus = self._settings.ray_cpus or max(1, math.floor(free.get("CPU", 0)))
             needs = {"CPU": cpus} | self._resources
-            if all(free.get(name, 0) >= amount for name, amount in needs.items()):
+            has_room = all(free.get(name, 0) >= amount for name, amount in needs.items())
+            if has_room or node["NodeID"] in taken:
                 name = f"{node['NodeManagerAddress']}/{node['NodeID'][:6]}"
                 yield _Node(node["NodeID"], name, cpus, node["Resources"]["CPU"])
 
@@ -114,17 +117,19 @@ class _Driver:
         for node in self._free_nodes():
             if node.id in self._actors or now < self._resting.get(node.id, (0, 0))[1]:
                 continue
-            handle = self._ray.remote(
+            shared = {"name": node.id, "lifetime": "detached", "get_if_exists": True}
+            kind = self._ray.remote(NodeActor).options(
                 num_cpus=node.cpus,
                 resources={name: amount for name, amount in self._resources.items() if amount},
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-            )(NodeActor).remote()
-            is_alive = handle.answer.remote()
-            outcome = handle.serve.remote(
-                self._for_nodes, invitation, node.name, node.cpus, node.all_cpus
+                **shared if self._settings.ray_group else {},
             )
-            self._actors[node.id] = _Actor(node, handle, is_alive, outcome, now)
+            self._actors[node.id] = _Actor(node, kind.remote(), now)
             names.append(node.name)
+        for actor in self._actors.values():
+            actor.call = actor.call or actor.handle.serve.remote(
+                self._for_nodes, invitation, *actor.node[1:]
+            )
         if names:
             self._pipe.send(("starting", names))
 
@@ -141,14 +146,15 @@ class _Driver:
 
     def _find_failure(self, actor: _Actor, now: float) -> str | None:
         ray = self._ray
-        if ray.wait([actor.outcome], timeout=0)[0]:
+        if ray.wait([actor.call], timeout=0)[0]:
+            call, actor.call, actor.has_answered = actor.call, None, True
             try:
-                return str(ray.get(actor.outcome))
+                return cast(str | None, ray.get(call))
             except ray.exceptions.RayError as error:
                 if "No module named 'paddock" in str(error):
                     return "Paddock is not installed in its Python"
                 return f"its actor has died: {one_line(error)}"
-        if now - actor.since > _PENDING_SECONDS and not ray.wait([actor.is_alive], timeout=0)[0]:
+        if now - actor.since > _PENDING_SECONDS and not actor.has_answered:
             return f"Ray has not started its actor in {_PENDING_SECONDS} s"
         return None
 
@@ -171,7 +177,7 @@ def _amounts(resources: dict[str, Any]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str, group: str | None) -> Any:
     if address != "auto":  # Ray itself would go on trying for many minutes
         host, _, port = address.rpartition(":")
         try:
@@ -183,7 +189,8 @@ def _connect(address: str) -> Any:
     import ray
 
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        namespace = group and f"paddock-{group}"
+        ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError:
         raise PaddockError(
             f"Ray at {address} refuses our token; set RAY_AUTH_TOKEN to the cluster's"
@@ -199,7 +206,7 @@ def main() -> None:
     try:
         settings, for_nodes = pipe.recv()
         _Driver(settings, for_nodes, pipe).run()
-    except (EOFError, BrokenPipeError):
+    except (EOFError, BrokenPipeError, ConnectionResetError):
         pass
     except PaddockError as error:
         pipe.send(("error", str(error)))

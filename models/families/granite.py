@@ -22,7 +22,7 @@ from paddock.models.files.schema import Count, Index, Positive
 from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Node
 from paddock.models.graph.layers import Scope, linear, pointwise, rms_norm
-from paddock.models.graph.weights import Matrix, Weight
+from paddock.models.graph.weights import Matrix, Rearranged, Weight
 
 _SETTINGS = {
     "attention.scale": "attention_multiplier",
@@ -111,6 +111,20 @@ class GraniteMoe(Granite):
             return super().network_weights(scope, hidden, size)
         both = scope.matrix("input_linear", 2 * size, hidden)
         return *layers.halves(both), scope.matrix("output_linear", hidden, size)
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        layer, _, kind = name.partition(".shared_mlp.")
+        if not (self.is_gguf and kind):
+            return super().stored_as(name)
+        is_shared = bool(self.num_experts)
+        scope = f"{layer}.{'shared_mlp' if is_shared else 'mlp'}"
+        size = self.shared_intermediate_size if is_shared else self.intermediate_size
+        if kind == "output_linear.weight":
+            return [Rearranged(f"{scope}.down_proj.weight")]
+        return [
+            Rearranged(f"{scope}.{part}_proj.weight", range(first, first + size), (), 2 * size)
+            for part, first in (("gate", 0), ("up", size))
+        ]
 
 
 class GraniteMoeShared(GraniteMoe):

@@ -20,7 +20,7 @@ from paddock.models.files.schema import Count, Positive, Unsupported
 from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Node
 from paddock.models.graph.layers import Scope, linear
-from paddock.models.graph.weights import Matrix
+from paddock.models.graph.weights import Matrix, Rearranged
 
 _SETTINGS = (
     mamba.GGUF_SETTINGS
@@ -128,6 +128,13 @@ class NemotronH(MambaLayers, SigmoidExperts, Drafting):
             scope = Scope(scope.tensors, "model.mtp.layers.1.")
             norm = scope / "norm"
         return self._block("E", norm, scope / "mixer", index, hidden)
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        """The converter interleaves each head's halves, which without a rope changes nothing."""
+        kv_heads, size = self.head_shape(0)
+        heads = {"q_proj": self.num_attention_heads, "k_proj": kv_heads}.get(name.split(".")[-2], 0)
+        rows = [n - n % size + n % size // 2 + n % 2 * size // 2 for n in range(heads * size)]
+        return [Rearranged(name, rows if self.is_gguf else ())]
 
     def turn(self, index: int, rows: Node, heads: int, size: int) -> Node:
         return rows

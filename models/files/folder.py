@@ -22,6 +22,7 @@ from paddock.models.pooling import INPUTS_FILE, MODULES_FILE, PROMPTS_FILE, modu
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TIKTOKEN_FILE = "tiktoken.model"
 CONFIG_FILES = "config.json", QUANTIZATION_FILE
 # With the settings of each module in MODULES_FILE, these are all the small files that we read.
@@ -42,6 +43,7 @@ SMALL_FILES = (
     PROMPTS_FILE,
     INPUTS_FILE,
 )
+ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, *SMALL_FILES
 
 
 def weight_files(folder: AnyPath) -> list[str]:
@@ -64,17 +66,26 @@ def has_weights(path: Path) -> bool:
     return all(path.with_name(name).exists() for name in all_parts(path.name))
 
 
-def open_folder(path: Path, outlines: Mapping[Path, HeldFile], sees: bool) -> ModelSource:
-    # All is opened from one directory, even if a link to it is repointed meanwhile.
+def is_adapter(path: Path) -> bool:
+    """Trainers may leave a config.json beside an adapter, or an adapter beside a merged model."""
+    has_model = (path / SINGLE_FILE).exists() or (path / INDEX_FILE).exists()
+    return (path / ADAPTER_CONFIG).exists() and not has_model
+
+
+def hold_directory(path: Path) -> HeldFile:
+    """All is opened from one directory, even if a link to it is repointed meanwhile."""
     try:
-        directory = HeldFile(path, os.open(path, os.O_PATH | os.O_DIRECTORY))
+        return HeldFile(path, os.open(path, os.O_PATH | os.O_DIRECTORY))
     except OSError as error:
         raise PaddockError(f"cannot read {path}: {error.strerror}") from None
-    folder = _copy_small_files(directory)
+
+
+def open_folder(path: Path, outlines: Mapping[Path, HeldFile], sees: bool) -> ModelSource:
+    folder = copy_small_files(directory := hold_directory(path))
     config = Model.from_config(
         folder, sees
     ).config  # what cannot run is named before what is missing
-    single = _hold(directory, SINGLE_FILE)
+    single = hold_file(directory, SINGLE_FILE)
     files = (
         [single]
         if single
@@ -82,7 +93,7 @@ def open_folder(path: Path, outlines: Mapping[Path, HeldFile], sees: bool) -> Mo
             outlines.get(path / one) or _hold_shard(directory, one) for one in weight_files(folder)
         ]
     )
-    tensors = {name: tensor for file in files for name, tensor in _read_header(file).items()}
+    tensors = {name: tensor for file in files for name, tensor in read_header(file).items()}
     settings = {name: _meaning(folder / name) for name in folder.contents.keys() - {INDEX_FILE}}
     if (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists():
         from paddock.models.files.tiktoken import make_tokenizer  # which imports tokenizers
@@ -101,25 +112,25 @@ def _meaning(path: HeldPath) -> bytes:
     return path.read_bytes()
 
 
-def _copy_small_files(directory: HeldFile) -> HeldPath:
+def copy_small_files(directory: HeldFile, *more: str) -> HeldPath:
     contents: dict[str, bytes] = {}
     folder = HeldPath(directory.path, contents)
 
     def copy(name: str) -> None:
-        if file := _hold(directory, name):
+        if file := hold_file(directory, name):
             try:
                 contents[name] = file.open("rb").read()
             except OSError as error:
                 raise file.unreadable(error) from None
 
-    for name in SMALL_FILES:
+    for name in (*SMALL_FILES, *more):
         copy(name)
     for name in module_files(folder):
         copy(name)
     return folder
 
 
-def _hold(directory: HeldFile, name: str) -> HeldFile | None:
+def hold_file(directory: HeldFile, name: str) -> HeldFile | None:
     path = directory.path / name
     try:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -130,12 +141,12 @@ def _hold(directory: HeldFile, name: str) -> HeldFile | None:
 
 
 def _hold_shard(directory: HeldFile, name: str) -> HeldFile:
-    if file := _hold(directory, name):
+    if file := hold_file(directory, name):
         return file
     raise PaddockError(f"{directory} has no {name}; Paddock reads weights from safetensors files")
 
 
-def _read_header(file: HeldFile) -> dict[str, StoredTensor]:
+def read_header(file: HeldFile) -> dict[str, StoredTensor]:
     try:
         # The library vouches for the header, but it tells no offsets and gives numpy no bf16.
         header_length = int.from_bytes(file.read(0, 8), "little")

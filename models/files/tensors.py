@@ -22,6 +22,7 @@ _PREFIXES = (
     *("bert.", "roberta.", "mpnet."),
     "",
 )
+_HEADS = "lm_head.", "score.", "classifier."
 _NOWHERE = HeldPath(Path(), {})
 
 
@@ -113,16 +114,21 @@ def language_model(
 ) -> dict[str, StoredTensor]:
     """The part that has one of the `marks`, its heads, and what starts like the `others`."""
     found = (one for mark in marks for one in _PREFIXES if one + mark in tensors)
-    prefix, kept = next(found, "model."), {}
-    for name, tensor in tensors.items():
-        if (head := name.removeprefix("language_model.")).startswith(
-            ("lm_head.", "score.", "classifier.")
-        ):
-            kept[head] = tensor
-        elif name.startswith("head."):
-            kept[f"lm_{name}"] = tensor
-        elif (inner := name.removeprefix("model.")).startswith(("mtp.", *others)):
-            kept[f"model.{inner}"] = tensor
-        elif name.startswith(prefix):
-            kept["model." + name.removeprefix(prefix)] = tensor
-    return kept
+    prefix = next(found, "model.")
+    named = ((_our_name(name, prefix, others), tensor) for name, tensor in tensors.items())
+    return {name: tensor for name, tensor in named if name}
+
+
+def possible_names(name: str, others: tuple[str, ...]) -> list[str]:
+    """Ours for a tensor that comes without the rest of its model."""
+    return list(filter(None, (_our_name(name, prefix, others) for prefix in _PREFIXES)))
+
+
+def _our_name(name: str, prefix: str, others: tuple[str, ...]) -> str | None:
+    if (head := name.removeprefix("language_model.")).startswith(_HEADS):
+        return head
+    if name.startswith("head."):
+        return f"lm_{name}"
+    if (inner := name.removeprefix("model.")).startswith(("mtp.", *others)):
+        return f"model.{inner}"
+    return "model." + name.removeprefix(prefix) if name.startswith(prefix) else None

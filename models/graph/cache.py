@@ -84,7 +84,16 @@ class CacheSpec:
     def block_bytes(self) -> int:
         """With its share of the states."""
         states = -(-4 * self.state_floats * self.block_size // TOKENS_PER_STATE)
-        return len(self.windows) * self.columns * self.column_bytes + states
+        return len(self.windows) * self.page_bytes + states
+
+    @property
+    def page_bytes(self) -> int:
+        return self.columns * self.column_bytes
+
+    @property
+    def most_readers(self) -> int:
+        """The threads that bring a prefix into the cache. Each holds a page on its way."""
+        return max(1, min(8, (32 << 20) // max(1, self.page_bytes)))
 
     def state_slots(self, blocks: int) -> int:
         return LEAST_STATES + blocks * self.block_size // TOKENS_PER_STATE if self.states else 0

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from paddock.models.files.layouts import Layout
 
@@ -55,6 +55,15 @@ class Weight:
         rows = self.rows or range(self.shape[0])
         size = len(rows) // self.experts
         return rows[expert * size : (expert + 1) * size]
+
+
+class Rearranged(NamedTuple):
+    """A stored matrix that was made of one of transformers': of these rows and columns, or all."""
+
+    name: str
+    rows: Sequence[int] = ()
+    columns: Sequence[int] = ()
+    outputs: int = 0  # of transformers' matrix, if this has only some of them
 
 
 # An exact matrix is small and decides much, like a router, so it is never quantized. Embedding and

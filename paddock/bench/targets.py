@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import aiohttp
 
 from paddock.bench.workloads import Task
-from paddock.clients.client import AsyncClient, Security
+from paddock.clients.client import AsyncClient
+from paddock.clients.connection import Security
 from paddock.contract.errors import PaddockError, one_line
 
 # For a server that does not tell: every common model has at least this many tokens.

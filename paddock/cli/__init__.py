@@ -1,5 +1,6 @@
 """The `paddock` command. Each subcommand imports what it needs when it runs."""
 
+import gc
 import io
 import os
 import sys
@@ -58,6 +59,7 @@ def paddock() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000, 10, 10)  # or collecting takes a sixth of the imports' time
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):

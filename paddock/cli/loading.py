@@ -1,6 +1,7 @@
 """`paddock load`, `paddock unload` and `paddock reload`"""
 
 import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,11 @@ import click
 
 from paddock.cli.maintenance import admin_key
 from paddock.cli.options.connection import Connection, connects
-from paddock.cli.options.settings import flagged, option_for
+from paddock.cli.options.settings import checked_settings, flagged, option_for
 from paddock.controller.setting_definitions import DEFINITIONS
 from paddock.controller.setting_sources import is_of_a_model
 
-_PATHS = "model", "draft_model", "chat_template"
+_PATHS = "model", "draft_model", "base_model", "chat_template"
 
 
 @click.command()
@@ -21,15 +22,23 @@ _PATHS = "model", "draft_model", "chat_template"
 @admin_key
 @connects
 def load(model: str, name: str | None, connection: Connection, **flags: Any) -> None:
-    """Add MODEL to a running server. Under a name in use, it is rolled out as a new version."""
+    """Add MODEL, or a LoRA adapter, to a running server. A name in use gets a new version."""
     texts = {key: given.text for key, given in flagged(flags).items()} | {"model": model}
-    for key in texts.keys() & _PATHS:  # the server is in another folder
-        with contextlib.suppress(OSError):  # it is a name on the hub, or a template's text
-            (path := Path(texts[key])).stat()
-            texts[key] = str(path.absolute())
+    texts |= {key: _absolute(texts[key]) for key in texts.keys() & _PATHS}
+    if "lora_modules" in texts:
+        pairs = checked_settings(flagged(flags)).models.lora_modules
+        texts["lora_modules"] = json.dumps([f"{own}={_absolute(path)}" for own, path in pairs])
     with connection.client() as client:
         loaded = client.load(texts.pop("model"), name=name or model, settings=texts)
     click.echo(f"{loaded.name} is loaded, with the digest {loaded.digest[:12]}.")
+
+
+def _absolute(text: str) -> str:
+    """The server is in another folder."""
+    with contextlib.suppress(OSError):  # it is a name on the hub, or a template's text
+        (path := Path(text)).stat()
+        return str(path.absolute())
+    return text
 
 
 load.params += [

@@ -38,6 +38,7 @@ def plan(
     from paddock.affinity.claims import Claims
     from paddock.affinity.machine.gpus import read_gpus
     from paddock.cli.displays.plan import PlanView, draw, plans_json
+    from paddock.controller.deploying.adapters import open_together
     from paddock.controller.footprint import reserve_for
     from paddock.host.sharing import Applicant, arrange
 
@@ -47,6 +48,7 @@ def plan(
     if capture:
         _save(root, capture)
     settings, listed = checked_models(configure(given, names))
+    listed = open_together(listed, lambda _: None)
     topology, limits, gpus = read_topology(root), read_limits(root), read_gpus(root)
     if not sysroot:
         limits = replace(limits, claimed=Claims(create=False).holders(topology.cpus))
@@ -58,7 +60,7 @@ def plan(
         own = one.settings
         wishes = own.placement.wishes(own.engine.device, root)
         kernels, models = kernels_for(own.engine), _models(own.models, own.engine.sees)
-        config = replace(one.engine_for(models[0].context_length), instruction_set=kernels)
+        config = replace(one.engine_for(models[0]), instruction_set=kernels)
         reserve = reserve_for(own.service, models[0].config.vocab_size)
         return Applicant(own.name, models, config, wishes, own.models.share, reserve)
 

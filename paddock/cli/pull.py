@@ -21,7 +21,9 @@ from paddock.contract.errors import PaddockError
 @click.option("--to", "target", type=Path, metavar="DIR", help="Also copy the files there.")
 def pull(model: str, revision: str | None, target: Path | None) -> None:
     """Download the files that serving MODEL needs, check them, and print where they are."""
+    from paddock.models.adapters.adapter import Adapter
     from paddock.models.checkpoint import Checkpoint
+    from paddock.models.files.folder import ADAPTER_WEIGHTS, is_adapter
     from paddock.models.files.hub import download as hub
     from paddock.models.files.hub.locate import find_on_disk
     from paddock.text.tokenizer import Tokenizer
@@ -30,12 +32,16 @@ def pull(model: str, revision: str | None, target: Path | None) -> None:
         click.echo(line, err=True)
 
     found = find_on_disk(model, revision) or hub.refresh(model, revision, say)
-    checkpoint = Checkpoint.open(found)
-    Tokenizer(checkpoint.folder)
-    folder, files = found.parent, [file.path for file in checkpoint.content.files]
-    if found.is_dir():
-        folder, files = found, [found / name for name in checkpoint.folder.contents] + files
-        files = list(filter(Path.exists, files))  # a tokenizer may be made from another file
+    if is_adapter(found):
+        folder = found
+        files = [found / name for name in (*Adapter.open(found).folder.contents, ADAPTER_WEIGHTS)]
+    else:
+        checkpoint = Checkpoint.open(found)
+        Tokenizer(checkpoint.folder)
+        folder, files = found.parent, [file.path for file in checkpoint.content.files]
+        if found.is_dir():
+            folder, files = found, [found / name for name in checkpoint.folder.contents] + files
+            files = list(filter(Path.exists, files))  # a tokenizer may be made from another file
     if target:
         _copy(files, folder, target)
         found = target / found.relative_to(folder)

@@ -1,6 +1,7 @@
 """`paddock worker`"""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,19 +13,19 @@ from paddock.controller.settings import JOINING_ONLY, JOINING_SHARED
 
 @partial(takes_settings, names=(*JOINING_ONLY, *JOINING_SHARED))
 @click.command()
-@click.argument("name", metavar="[MODEL]", required=False)
-def worker(name: str | None, **flags: Any) -> None:
-    """Bring this host's cores to the controller at --join.
+@click.argument("names", metavar="[MODEL]...", nargs=-1)
+def worker(names: tuple[str, ...], **flags: Any) -> None:
+    """Bring this host's cores to the controllers at --join.
 
-    It fetches the controller's model, unless MODEL names this host's copy.
+    It fetches their models, but for those of which a MODEL names this host's copy.
     """
     from paddock.cli.displays.logs import JsonOnlooker, TextFormat, start_logging
     from paddock.host.joining import joiner
     from paddock.host.joining.authority import Authority
     from paddock.host.joining.trust import Invitation, read_secret
 
-    settings = checked_settings(gather(flags, name))
-    if not (address := settings.joining.join):
+    settings = checked_settings(gather(flags, *names[:1]))
+    if not (addresses := settings.joining.join):
         raise click.UsageError("Missing option '--join'.")
     with contextlib.ExitStack() as stack:
         if settings.service.log_format == "json":
@@ -32,4 +33,5 @@ def worker(name: str | None, **flags: Any) -> None:
         else:
             start_logging(TextFormat())
         keys = Authority(read_secret(settings.joining)).issue_to_host()
-        joiner.run(settings.for_joiner(), Invitation(address, keys))
+        own = replace(settings.for_joiner(), copies=names[1:])
+        joiner.run(own, lambda: [Invitation(address, keys) for address in addresses])

@@ -1,14 +1,15 @@
 """The Python clients of a Paddock server's gRPC port. Replies are `paddock.v1` messages."""
 
 import asyncio
-import contextlib
-import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+import time
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, Unpack, cast
 
 import grpc
+from google.protobuf.message import Message
 
+from paddock.clients.connection import Connection, Security
+from paddock.clients.failover import Attempts, Rota, Transcript
 from paddock.clients.requests import (
     ChatOptions,
     EmbedOptions,
@@ -21,94 +22,69 @@ from paddock.clients.requests import (
     prompt_field,
     rerank_request,
 )
-from paddock.contract.errors import PaddockError, RequestError
-from paddock.controller.security import admin_key
+from paddock.contract.errors import PaddockError
 from paddock.proto import inference_pb2 as api
-from paddock.proto.inference_pb2_grpc import AdminServiceStub, InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+
+class _Controllers:
+    def __init__(self, address: str | Sequence[str], library: Any, security: Security) -> None:
+        retries = not isinstance(address, str)
+        if not (addresses := [address] if isinstance(address, str) else address):
+            raise PaddockError("the list of addresses is empty")
+        self._connections = [Connection(one, library, security, retries) for one in addresses]
+        self._rota = Rota(len(addresses), retries)
+
+    def _attempts(self, method: str, timeout: float | None) -> Attempts:
+        names_workers = method == "Status" or self._connections[0].is_admin(method)
+        return Attempts(self._rota, timeout, spreads=not names_workers)
 
 
-class Security(TypedDict, total=False):
-    """Any of the PEM files turns TLS on. `tls` alone trusts the public authorities."""
-
-    api_key: str | None
-    admin_key: str | None  # the server's own user needs none, on its host
-    tls: bool
-    tls_ca: str | os.PathLike[str] | None
-    tls_cert: str | os.PathLike[str] | None
-    tls_key: str | os.PathLike[str] | None
-
-
-class _Connection:
-    def __init__(self, address: str, library: Any, security: Security) -> None:
-        if unknown := security.keys() - Security.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-        self._address, key = address, security.get("api_key")
-        self._admin_key = security.get("admin_key")
-        for kind, one in [("API", key), ("admin", self._admin_key)]:
-            if one and not (one.isascii() and one.isprintable()):
-                raise PaddockError(f"the {kind} key is not printable ASCII")
-        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
-        ca, cert = _read(security.get("tls_ca")), _read(security.get("tls_cert"))
-        private = _read(security.get("tls_key")) or cert
-        if private and not cert:
-            raise PaddockError("a client's private key needs its certificate too")
-        if security.get("tls") or ca or cert:
-            credentials = grpc.ssl_channel_credentials(ca, private, cert)
-            self._channel = library.secure_channel(address, credentials, _CHANNEL_OPTIONS)
-        else:
-            self._channel = library.insecure_channel(address, _CHANNEL_OPTIONS)
-
-    def _call(self, timeout: float | None) -> dict[str, Any]:
-        return {"timeout": timeout, "metadata": self._metadata}
-
-    def _admin_call(self, timeout: float | None) -> dict[str, Any]:
-        key = self._admin_key or admin_key.ask_for(self._address)
-        return {"timeout": timeout, "metadata": (*self._metadata, ("x-admin-key", key or ""))}
-
-    @contextlib.contextmanager
-    def _translating_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            message = error.details() or error.code().name
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                message = f"the server at {self._address} is unavailable: {_why_not(message)}"
-            trailers: Any = error.trailing_metadata() or ()
-            hints = [int(one) // 1000 for key, one in trailers if key == "grpc-retry-pushback-ms"]
-            raise RequestError(message, error.code().name, None, *hints[:1]) from None
-
-
-class Client(_Connection):
+class Client(_Controllers):
     """A prompt is text, a list of {"role", "content"} messages, token ids, or embeddings.
 
     Failures raise RequestError. `timeout` is a deadline in seconds for the whole call.
+
+    Given a list of addresses, even of one, it takes turns among them. A call that loses its
+    controller goes on through another, and a stream does so from where it was.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, **security: Unpack[Security]) -> None:
+    def __init__(
+        self, address: str | Sequence[str] = DEFAULT_ADDRESS, **security: Unpack[Security]
+    ) -> None:
         super().__init__(address, grpc, security)
-        channel: grpc.Channel = self._channel
-        self._stub, self._admin = InferenceServiceStub(channel), AdminServiceStub(channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        with self._translating_errors():
-            return self._stub.Generate(generate_request(prompt, options), **self._call(timeout))
+        return cast(
+            api.GenerateResponse, self._ask("Generate", generate_request(prompt, options), timeout)
+        )
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[api.GenerateResponse, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call(timeout))
-        try:
-            with self._translating_errors():
-                yield from filter(_is_news, call)
-        finally:
-            call.cancel()
+        attempts = Attempts(self._rota, timeout)
+        transcript = Transcript(generate_request(prompt, options))
+        while True:
+            index, pause = attempts.next()
+            time.sleep(pause)
+            connection = self._connections[index]
+            call = connection.call("GenerateStream", transcript.request, attempts.timeout)
+            try:
+                for response in call:
+                    if transcript.add(response):
+                        attempts.note_progress()
+                        yield response
+                return
+            except grpc.RpcError as error:
+                if transcript.is_complete:
+                    return
+                attempts.forgive(connection.translate(error))
+            finally:
+                call.cancel()
 
     def embed(
         self,
@@ -117,8 +93,7 @@ class Client(_Connection):
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
-        with self._translating_errors():
-            return self._stub.Embed(embed_request(inputs, options), **self._call(timeout))
+        return cast(api.EmbedResponse, self._ask("Embed", embed_request(inputs, options), timeout))
 
     def rerank(
         self,
@@ -128,9 +103,8 @@ class Client(_Connection):
         timeout: float | None = None,
         **options: Unpack[RerankOptions],
     ) -> api.RerankResponse:
-        with self._translating_errors():
-            request = rerank_request(query, documents, options)
-            return self._stub.Rerank(request, **self._call(timeout))
+        request = rerank_request(query, documents, options)
+        return cast(api.RerankResponse, self._ask("Rerank", request, timeout))
 
     def tokenize(
         self,
@@ -140,37 +114,28 @@ class Client(_Connection):
         timeout: float | None = None,
         **chat: Unpack[ChatOptions],
     ) -> list[int]:
-        with self._translating_errors():
-            request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
-            return list(self._stub.Tokenize(request, **self._call(timeout)).token_ids)
+        request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
+        return list(self._ask("Tokenize", request, timeout).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> str:
-        with self._translating_errors():
-            request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
-            return self._stub.Detokenize(request, **self._call(timeout)).text
+        request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
+        return cast(str, self._ask("Detokenize", request, timeout).text)
 
     def models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with self._translating_errors():
-            return list(
-                self._stub.ListModels(api.ListModelsRequest(), **self._call(timeout)).models
-            )
+        return list(self._ask("ListModels", api.ListModelsRequest(), timeout).models)
 
     def status(self, *, timeout: float | None = None) -> api.StatusResponse:
-        with self._translating_errors():
-            return self._stub.Status(api.StatusRequest(), **self._call(timeout))
+        return cast(api.StatusResponse, self._ask("Status", api.StatusRequest(), timeout))
 
     def drain(self, worker: int, *, resume: bool = False, timeout: float | None = None) -> None:
         """Moves a worker's streams to the others, or with `resume`, lets it serve again."""
-        with self._translating_errors():
-            request = api.DrainRequest(worker=worker, resume=resume)
-            self._admin.Drain(request, **self._admin_call(timeout))
+        self._ask("Drain", api.DrainRequest(worker=worker, resume=resume), timeout)
 
     def restart(self, *workers: int, timeout: float | None = None) -> None:
         """Replaces these workers' processes, or all, one at a time."""
-        with self._translating_errors():
-            self._admin.Restart(api.RestartRequest(workers=workers), **self._admin_call(timeout))
+        self._ask("Restart", api.RestartRequest(workers=workers), timeout)
 
     def load(
         self,
@@ -181,22 +146,20 @@ class Client(_Connection):
         timeout: float | None = None,
     ) -> api.LoadResponse:
         """Adds a model, or rolls it out under a name in use. `settings` are as in a file."""
-        with self._translating_errors():
-            request = _load_request(model, name, settings)
-            return self._admin.Load(request, **self._admin_call(timeout))
+        request = _load_request(model, name, settings)
+        return cast(api.LoadResponse, self._ask("Load", request, timeout))
 
     def unload(self, name: str, *, timeout: float | None = None) -> None:
-        with self._translating_errors():
-            self._admin.Unload(api.UnloadRequest(name=name), **self._admin_call(timeout))
+        self._ask("Unload", api.UnloadRequest(name=name), timeout)
 
     def reload(self, *, timeout: float | None = None) -> list[str]:
         """Has the server read its settings file again. Returns what has changed."""
-        with self._translating_errors():
-            reply = self._admin.Reload(api.ReloadRequest(), **self._admin_call(timeout))
-            return list(reply.changes)
+        reply = self._ask("Reload", api.ReloadRequest(), timeout)
+        return list(reply.changes)
 
     def close(self) -> None:
-        self._channel.close()
+        for connection in self._connections:
+            connection.channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,34 +167,57 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _ask(self, method: str, request: Message, timeout: float | None) -> Any:
+        attempts = self._attempts(method, timeout)
+        while True:
+            index, pause = attempts.next()
+            time.sleep(pause)
+            connection = self._connections[index]
+            key = connection.find_admin_key() if connection.is_admin(method) else None
+            try:
+                return connection.call(method, request, attempts.timeout, key)
+            except grpc.RpcError as error:
+                attempts.forgive(connection.translate(error))
 
-class AsyncClient(_Connection):
+
+class AsyncClient(_Controllers):
     """Client, for asyncio. Create it in the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, **security: Unpack[Security]) -> None:
+    def __init__(
+        self, address: str | Sequence[str] = DEFAULT_ADDRESS, **security: Unpack[Security]
+    ) -> None:
         super().__init__(address, grpc.aio, security)
-        channel: grpc.aio.Channel = self._channel
-        self._stub, self._admin = InferenceServiceStub(channel), AdminServiceStub(channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        with self._translating_errors():
-            return await self._stub.Generate(
-                generate_request(prompt, options), **self._call(timeout)
-            )
+        return cast(
+            api.GenerateResponse,
+            await self._ask("Generate", generate_request(prompt, options), timeout),
+        )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[api.GenerateResponse, None]:
-        call = self._stub.GenerateStream(generate_request(prompt, options), **self._call(timeout))
-        try:
-            with self._translating_errors():
+        attempts = Attempts(self._rota, timeout)
+        transcript = Transcript(generate_request(prompt, options))
+        while True:
+            index, pause = attempts.next()
+            await asyncio.sleep(pause)
+            connection = self._connections[index]
+            call = connection.call("GenerateStream", transcript.request, attempts.timeout)
+            try:
                 async for response in call:
-                    if _is_news(response):
+                    if transcript.add(response):
+                        attempts.note_progress()
                         yield response
-        finally:
-            call.cancel()
+                return
+            except grpc.RpcError as error:
+                if transcript.is_complete:
+                    return
+                attempts.forgive(connection.translate(error))
+            finally:
+                call.cancel()
 
     async def embed(
         self,
@@ -240,8 +226,9 @@ class AsyncClient(_Connection):
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
-        with self._translating_errors():
-            return await self._stub.Embed(embed_request(inputs, options), **self._call(timeout))
+        return cast(
+            api.EmbedResponse, await self._ask("Embed", embed_request(inputs, options), timeout)
+        )
 
     async def rerank(
         self,
@@ -251,9 +238,8 @@ class AsyncClient(_Connection):
         timeout: float | None = None,
         **options: Unpack[RerankOptions],
     ) -> api.RerankResponse:
-        with self._translating_errors():
-            request = rerank_request(query, documents, options)
-            return await self._stub.Rerank(request, **self._call(timeout))
+        request = rerank_request(query, documents, options)
+        return cast(api.RerankResponse, await self._ask("Rerank", request, timeout))
 
     async def tokenize(
         self,
@@ -263,37 +249,29 @@ class AsyncClient(_Connection):
         timeout: float | None = None,
         **chat: Unpack[ChatOptions],
     ) -> list[int]:
-        with self._translating_errors():
-            request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
-            return list((await self._stub.Tokenize(request, **self._call(timeout))).token_ids)
+        request = api.TokenizeRequest(model=model or "", **prompt_field(prompt, chat))
+        return list((await self._ask("Tokenize", request, timeout)).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, model: str | None = None, timeout: float | None = None
     ) -> str:
-        with self._translating_errors():
-            request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
-            return (await self._stub.Detokenize(request, **self._call(timeout))).text
+        request = api.DetokenizeRequest(model=model or "", token_ids=token_ids)
+        return cast(str, (await self._ask("Detokenize", request, timeout)).text)
 
     async def models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with self._translating_errors():
-            listed = await self._stub.ListModels(api.ListModelsRequest(), **self._call(timeout))
-            return list(listed.models)
+        listed = await self._ask("ListModels", api.ListModelsRequest(), timeout)
+        return list(listed.models)
 
     async def status(self, *, timeout: float | None = None) -> api.StatusResponse:
-        with self._translating_errors():
-            return await self._stub.Status(api.StatusRequest(), **self._call(timeout))
+        return cast(api.StatusResponse, await self._ask("Status", api.StatusRequest(), timeout))
 
     async def drain(
         self, worker: int, *, resume: bool = False, timeout: float | None = None
     ) -> None:
-        with self._translating_errors():
-            request = api.DrainRequest(worker=worker, resume=resume)
-            await self._admin.Drain(request, **await asyncio.to_thread(self._admin_call, timeout))
+        await self._ask("Drain", api.DrainRequest(worker=worker, resume=resume), timeout)
 
     async def restart(self, *workers: int, timeout: float | None = None) -> None:
-        with self._translating_errors():
-            options = await asyncio.to_thread(self._admin_call, timeout)
-            await self._admin.Restart(api.RestartRequest(workers=workers), **options)
+        await self._ask("Restart", api.RestartRequest(workers=workers), timeout)
 
     async def load(
         self,
@@ -303,21 +281,19 @@ class AsyncClient(_Connection):
         settings: Mapping[str, object] | None = None,
         timeout: float | None = None,
     ) -> api.LoadResponse:
-        with self._translating_errors():
-            request = _load_request(model, name, settings)
-            return await self._admin.Load(request, **self._admin_call(timeout))
+        request = _load_request(model, name, settings)
+        return cast(api.LoadResponse, await self._ask("Load", request, timeout))
 
     async def unload(self, name: str, *, timeout: float | None = None) -> None:
-        with self._translating_errors():
-            await self._admin.Unload(api.UnloadRequest(name=name), **self._admin_call(timeout))
+        await self._ask("Unload", api.UnloadRequest(name=name), timeout)
 
     async def reload(self, *, timeout: float | None = None) -> list[str]:
-        with self._translating_errors():
-            reply = await self._admin.Reload(api.ReloadRequest(), **self._admin_call(timeout))
-            return list(reply.changes)
+        reply = await self._ask("Reload", api.ReloadRequest(), timeout)
+        return list(reply.changes)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for connection in self._connections:
+            await connection.channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -325,28 +301,18 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-
-def _is_news(response: api.GenerateResponse) -> bool:
-    """False for a piece that only keeps the connection open."""
-    return any(choice.token_ids or choice.finish_reason for choice in response.choices)
-
-
-def _read(path: str | os.PathLike[str] | None) -> bytes | None:
-    try:
-        return None if path is None else Path(path).read_bytes()
-    except OSError as error:
-        raise PaddockError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _why_not(message: str) -> str:
-    if not message.startswith("failed to connect"):
-        return message
-    cause = message.rpartition("last error: ")[2]
-    if any(sign in cause.lower() for sign in ("ssl", "tls", "handshak", "certificate")):
-        return f"TLS failed ({cause})"
-    if any(sign in cause.lower() for sign in ("socket closed", "reset by peer", "end of")):
-        return "it hung up; does it want TLS, or a client certificate?"
-    return "nothing answers there; is `paddock serve` running?"
+    async def _ask(self, method: str, request: Message, timeout: float | None) -> Any:
+        attempts = self._attempts(method, timeout)
+        while True:
+            index, pause = attempts.next()
+            await asyncio.sleep(pause)
+            connection = self._connections[index]
+            is_admin = connection.is_admin(method)
+            key = await asyncio.to_thread(connection.find_admin_key) if is_admin else None
+            try:
+                return await connection.call(method, request, attempts.timeout, key)
+            except grpc.RpcError as error:
+                attempts.forgive(connection.translate(error))
 
 
 def _load_request(

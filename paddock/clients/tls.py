@@ -2,7 +2,7 @@
 
 import ssl
 
-from paddock.clients.client import Security
+from paddock.clients.connection import Security
 from paddock.contract.errors import PaddockError, one_line
 
 

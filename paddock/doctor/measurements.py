@@ -111,9 +111,8 @@ def time_steps(
 
     prefill = _time(lambda: forward([Segment(0, budget, [prompt])]), seconds)
     # Pages that were never written would all be Linux's one page of zeros.
-    first = store.copy_out(prompt[:1], [])
     for page in itertools.chain(*tables):
-        store.copy_in([page], [], first)
+        store.entry(False, page)[0][...] = store.entry(False, prompt[0])[0]
     return StepSeconds(prefill, time_decode(1), time_decode(batch))
 
 

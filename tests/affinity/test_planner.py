@@ -161,6 +161,25 @@ def test_a_cache_stays_in_hbm_if_that_holds_a_context(planned):
     assert (extent.nodes, round(extent.size / GIB)) == ((2,), 11)
 
 
+def test_blocks_spill_to_the_ddr_behind_hbm_or_to_the_nearest_named_node(planned):
+    model = replace(model_of(4), work=WORK)
+
+    def spills(machine, **wishes):
+        workers = planned(machine, model=model, workers=2, kv_bytes=GIB, **wishes).workers
+        return [one.spill for one in workers]
+
+    assert spills({}) == [None, None]
+    assert spills({"extra": HBM}) == [Extent((0,), 16 * GIB), Extent((1,), 16 * GIB)]
+    assert spills({"extra": HBM}, spill_bytes=0) == [None, None]
+    slow, named = {"extra": (8 * GIB, 20_000)}, {"spill_nodes": frozenset({2, 3})}
+    assert spills(slow) == [None, None]
+    assert spills(slow, **named, spill_bytes=GIB) == [Extent((2,), GIB), Extent((3,), GIB)]
+    with pytest.raises(PlacementError, match="--cache-spill-size is 9"):
+        spills(slow, **named, spill_bytes=9 * GIB)
+    with pytest.raises(PlacementError, match="no memory on 7"):
+        spills(slow, spill_nodes=frozenset({7}))
+
+
 def test_shares_follow_cores_bandwidth_and_room(tmp_path):
     topology = read_topology(write_machine(tmp_path, smt=1))
 

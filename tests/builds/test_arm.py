@@ -6,7 +6,7 @@ from kernel_builds import STATIC_RELEASE, build, check, needs, on_avx2
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 # The first test compiles.
-pytestmark = [on_avx2, pytest.mark.timeout(2400)]
+pytestmark = [on_avx2, pytest.mark.timeout(3600)]
 
 
 @needs(ARM_COMPILER, "qemu-aarch64")

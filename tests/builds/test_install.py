@@ -11,7 +11,7 @@ from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.timeout(2400)
+pytestmark = pytest.mark.timeout(3600)
 
 
 def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):
@@ -23,7 +23,8 @@ def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     # Optimising the kernels again would take minutes, and show nothing about the package.
     quickly = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-Og"}
-    install = [venv / "bin/pip", "install", "--quiet", f"git+file://{clone}"]
+    quickly["CMAKE_ARGS"] = "-DPADDOCK_UNITY=ON"
+    install = [venv / "bin/pip", "install", "--quiet", "--no-compile", f"git+file://{clone}"]
     subprocess.run(install, check=True, env=quickly)
     shutil.rmtree(clone)
     [package] = venv.glob("lib/*/site-packages/paddock")

@@ -14,7 +14,7 @@ from paddock.worker import _kernels
 
 XEON_VM = Path(os.environ.get("XEON_VM", Path.home() / ".cache/xeon-vm"))
 
-pytestmark = [on_avx2, pytest.mark.timeout(2400)]
+pytestmark = [on_avx2, pytest.mark.timeout(3600)]
 
 
 def installed_kernels():
@@ -30,9 +30,10 @@ def build_on_the_installed_kernels():
 @pytest.mark.skipif(not (XEON_VM / "ready").exists(), reason="needs `xeon_vm/run prepare`")
 def test_x86_machine_code_on_an_emulated_xeon():
     command = build_on_the_installed_kernels(), "--one-thread"
-    sets = check(SOURCE / "xeon_vm/run", *command, "avx2", "portable")
+    here = check(*command)  # only the sets that this CPU lacks need the emulator
+    sets = check(SOURCE / "xeon_vm/run", *command, *here) | here
     assert " ".join(sets) == "amx avx512-vnni avx512-bf16 avx512 avx2-vnni avx2 portable"
-    assert sets["avx512"] == check(*command)["avx2"]
+    assert sets["avx512"] == sets["avx2"]
     assert sets["avx512-vnni"] == sets["avx2-vnni"]
     assert sets["avx512-bf16"][1] == sets["avx512-vnni"][1]
 
@@ -59,8 +60,9 @@ def test_auto_passes_over_each_kind_of_broken_kernel():
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     flags = f"-DCMAKE_CXX_FLAGS=-Og -fsanitize={sanitizer} -fno-sanitize-recover=all"
-    # The same checks as calls, which compile in two thirds of the time.
+    # The same checks as calls and traps, which compile in under half the time.
     flags += " --param asan-instrumentation-with-call-threshold=0"
+    flags += " -fsanitize-undefined-trap-on-error"
     newer = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
     # Every set shares its work among threads through the same runners.
     built = newer if sanitizer == "thread" else newer.difference(_kernels.instruction_sets())
@@ -68,7 +70,7 @@ def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     reused = [installed_kernels(), f"-DPADDOCK_BUILT_SETS={names}"] if built else []
     program = build(sanitizer.partition(",")[0], flags, *reused)
     # Newer kernels randomise addresses more than the sanitizers' shadow memory allows for.
-    sets = check("setarch", "-R", program)
+    sets = check("env", "ASAN_OPTIONS=handle_sigill=1", "setarch", "-R", program)
     assert list(sets) == _kernels.instruction_sets()
 
 

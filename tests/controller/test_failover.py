@@ -83,7 +83,8 @@ def test_random_faults_cost_no_request_token_block_or_process(pair):
     assert (replays := pair.metric("paddock_failovers_total")) > 0
     children = psutil.Process(pair.process.pid).children(recursive=True)
     children = {child.pid for child in children if "paddock.worker" in child.cmdline()}
-    assert children == {worker.pid for worker in pair.workers}
+    serving = {worker.pid for worker in pair.workers}
+    assert children == serving | {psutil.Process(pid).ppid() for pid in serving}
     print(f"{ROUNDS} faults, {crowd.answers} answers, {replays:.0f} replays")
 
 

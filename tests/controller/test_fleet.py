@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from servers import Server, is_gone, thread_masks, wait_until
+from servers import Server, is_gone, kill_with_weights, thread_masks, wait_until
 from tiny_models import REAL_MODEL, copy_model
 
 import paddock
@@ -92,7 +92,7 @@ def test_health_follows_the_workers_and_a_hopeless_wait_ends(tiny_model, tmp_pat
     with Server(tmp_path, "--workers", 1) as server:
         whole = weights.read_bytes()
         weights.write_bytes(whole[:-2] + b"??")
-        os.kill(server.workers[0].pid, signal.SIGKILL)
+        kill_with_weights(server.workers[0].pid)
         wait_until(lambda: server.request("/health")[0] == 503)
         with pytest.raises(paddock.RequestError, match=r"model\.safetensors has been overwritten"):
             server.client.generate("a")

@@ -1,74 +1,26 @@
 """Several models behind one port, and changes to them while it serves."""
 
 import contextlib
-import json
 import os
 import random
 import shutil
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from changing import ASKED, SMALL, paddock_plan, states, streamed, under_load
 from servers import Server, assert_one_line_error, is_gone, run_paddock, wait_until
 from tiny_encoders import save_embedder
-from tiny_families import save_family
 
-import paddock
 from paddock.contract.errors import RequestError
 
 ROUNDS = int(os.environ.get("PADDOCK_TEST_ROLLOUTS", "3"))
-SMALL = ["--max-model-len", 512, "--kv-cache-size", "4MiB"]
-ASKED = {"max_tokens": 300, "temperature": 1, "seed": 1, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def versions(tmp_path_factory):
-    return [save_family(tmp_path_factory.mktemp("model"), one) for one in ("llama3", "qwen3")]
 
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     return save_embedder(tmp_path_factory.mktemp("embedder"))
-
-
-@pytest.fixture(scope="module")
-def answers(versions):
-    def answer(folder):
-        with paddock.Engine(folder, max_model_len=512, kv_cache_size="4MiB") as engine:
-            return list(engine.generate([5, 6, 7], **ASKED)[0].choices[0].token_ids)
-
-    return list(map(answer, versions))
-
-
-def streamed(client, model):
-    pieces = client.stream([5, 6, 7], model=model, **ASKED)
-    return [token for piece in pieces for one in piece.choices for token in one.token_ids]
-
-
-@contextlib.contextmanager
-def under_load(server, model):
-    """Gives a list of the answers so far. A request that fails is raised at the end."""
-    stop, seen = threading.Event(), []
-
-    def ask():
-        while not stop.is_set():
-            seen.append(streamed(server.client, model))
-
-    with ThreadPoolExecutor(3) as threads:
-        asking = [threads.submit(ask) for _ in range(3)]
-        try:
-            wait_until(lambda: seen or asking[0].done())
-            yield seen
-        finally:
-            stop.set()
-        for one in asking:
-            one.result()
-
-
-def states(server):
-    return [(one.name, one.state) for one in server.client.status().models]
 
 
 def test_a_request_chooses_by_name_or_by_its_task(versions, embedder, answers, tmp_path):
@@ -122,7 +74,7 @@ def test_changes_under_load_fail_no_request_and_leave_nothing(versions, answers,
     chance, pids = random.Random(0), set()
     with Server(versions[0], "--served-model-name", "m", *SMALL) as server:
         client, controller = server.client, psutil.Process(server.process.pid)
-        with under_load(server, "m") as seen:
+        with under_load(server.client, "m") as seen:
             for number in range(1, ROUNDS + 1):
                 pids |= {one.pid for one in server.workers}
                 client.load(str(versions[number % 2]), name="m")
@@ -149,7 +101,7 @@ def test_without_room_for_two_copies_it_goes_worker_by_worker(versions, answers,
     needed = planned["controller_bytes"] + sum(one["peak_bytes"] for one in planned["workers"])
     with Server(versions[0], *flags, "--memory", needed + (32 << 20)) as server:
         most = []
-        with under_load(server, "m") as seen, ThreadPoolExecutor(1) as thread:
+        with under_load(server.client, "m") as seen, ThreadPoolExecutor(1) as thread:
             with pytest.raises(RequestError, match="nonsense"):
                 server.client.load(
                     str(versions[1]), name="m", settings={"instruction-set": "nonsense"}
@@ -162,10 +114,6 @@ def test_without_room_for_two_copies_it_goes_worker_by_worker(versions, answers,
         assert max(most) == workers
         assert all(one in answers for one in seen)
         wait_until(lambda: [one.state for one in server.workers] == ["ready"] * workers)
-
-
-def paddock_plan(*arguments):
-    return json.loads(run_paddock("plan", "--json", *arguments).stdout)
 
 
 def test_a_model_is_loaded_on_demand_and_let_go(versions, answers, tmp_path):

@@ -12,6 +12,7 @@ import tokenizers
 import torch
 import transformers
 from engines import SMALL, make_engine, run
+from routers import make_router
 from servers import Server
 from tiny_encoders import NO, QUERY_PROMPT, YES, modules, save_embedder, save_reranker, write_files
 from tiny_families import random_model
@@ -175,7 +176,7 @@ def test_the_line_to_try_works(embedding, reranking):
 
 
 def vectors_of(folder, **settings):
-    config, router = replace(SMALL, max_model_len=512), None
+    config, router = replace(SMALL, max_model_len=512), make_router()[0]
     return ServedModel(
         "m", Checkpoint.open(folder), config, RequestSettings(**settings), router
     ).pooler

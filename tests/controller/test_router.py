@@ -30,6 +30,16 @@ def test_a_worker_that_is_measured_to_be_slow_gets_less():
     assert [len(worker.jobs) for worker in workers] == pytest.approx([4, 16], abs=1)
 
 
+def test_an_evicted_prefix_draws_requests_while_its_tier_has_room_for_it():
+    router, workers = make_router(1, 1)
+    workers[1].learn_tiers(400, False, workers)
+    step(router, workers[1], blocks=((), hashes_of(PREFIX)))
+    step(router, workers[1], blocks=(hashes_of(PREFIX), ()))
+    assert send(router, first := Job(PREFIX)) == [1]
+    step(router, workers[1], [first], blocks=((), hashes_of([8] * 16_000)))
+    assert send(router, Job(PREFIX)) == [0]
+
+
 def test_a_prefix_is_known_from_block_events_until_it_is_evicted():
     router, workers = make_router(1, 1)
     step(router, workers[1], blocks=((), hashes_of(PREFIX)))
@@ -188,7 +198,10 @@ def image_job(digest, first_token):
     """Its text differs from the first token on, so no block of it is shared."""
     insert = Insert(position=1, tokens=3000, digest=digest)
     one = Job([first_token] * 3010, inserts=[insert])
-    one.contents, one.encoder_costs = [Content(digest, b"")], {digest: 50_000}
+    one.contents, one.encoder_costs = (
+        [Content(digest, b"")],
+        {digest + one.request.namespace: 50_000},
+    )
     return one
 
 
@@ -241,3 +254,25 @@ def test_large_requests_wait_until_the_worker_has_memory_for_them():
     assert send(router, Job(priority=-1)) == [0]
     step(router, worker, jobs[:5])
     assert (router.queued, any(one.error for one in jobs)) == (100 - held - 5, False)
+
+
+def test_a_worker_that_is_left_stays_until_its_jobs_have_started_on_its_host():
+    router, workers = make_router(1, 1, 1)
+    (leaving, elsewhere, sibling), jobs = workers, [Job(range(n, 999)) for n in range(2)]
+    for worker, host in zip(workers, "xyx", strict=True):
+        worker.host, worker.cache_address = host, f"cache {worker.id}"
+        worker.is_drained = worker is not leaving
+    send(router, *jobs)
+    step(router, leaving)
+    for worker in workers:
+        worker.is_drained = worker is leaving
+    router.evacuate(leaving)
+    assert [one.donor for one in sibling.take_work().requests] == ["cache 0"] * 2
+    router.withdraw(jobs[0])
+    assert leaving.is_donating
+    step(router, sibling)
+    assert not leaving.is_donating
+    sibling.is_drained = True
+    router.evacuate(sibling)
+    assert [one.donor for one in elsewhere.take_work().requests] == [""]
+    assert not sibling.is_donating

@@ -63,7 +63,9 @@ def is_answered(channel):
     greeting = join.JoinRequest(greeting=join.Greeting(version=VERSION))
     with channel:
         try:
-            return next(join_pb2_grpc.HostServiceStub(channel).Join(iter([greeting]))).terms.models
+            return next(
+                join_pb2_grpc.HostServiceStub(channel).Join(iter([greeting]))
+            ).welcome.instance
         except grpc.RpcError as error:
             assert "failed to connect" in error.details()
             return False
@@ -110,7 +112,7 @@ class Impostor(join_pb2_grpc.HostServiceServicer):
 
     def Join(self, requests, context):
         self.greetings.append(greeting := next(requests).greeting)
-        yield join.JoinResponse(terms=join.Terms(countersign=greeting.token))
+        yield join.JoinResponse(welcome=join.Welcome(countersign=greeting.token))
 
 
 @contextlib.contextmanager

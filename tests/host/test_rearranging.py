@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +21,7 @@ from paddock.controller.routing.router import Router
 from paddock.controller.served_model import ModelRegistry, ServedModel
 from paddock.controller.settings import RequestSettings, ServiceSettings
 from paddock.host import agent as agent_module
-from paddock.host.agent import Agent
+from paddock.host.agent import Agent, Attachment
 from paddock.host.fitting import Reserve
 from paddock.host.neighbours import Neighbours
 from paddock.host.planning import HostPlan, Machine, plan_host
@@ -55,16 +54,15 @@ async def serving(plan):
     @contextlib.asynccontextmanager
     async def generating(request):
         with (
-            service.calls.opening("test", None, False),
+            service.calls.opening("test", {}, False),
             await service.generate(request, "whole") as one,
         ):
             yield one
 
     async with fleet.listening():
-        agent = Agent(plan, fleet.local_dial)
-        agent.attach(partial(fleet.take_report, agent))
+        Attachment(agent := Agent(plan), fleet.local_dial, fleet.take_report)
         try:
-            await agent.started()
+            await agent.start(plan.plan.workers)
             async with generating(REQUEST) as undisturbed:
                 [expected] = await undisturbed.whole()
             yield SimpleNamespace(**locals())
@@ -193,3 +191,9 @@ def test_the_old_plan_serves_until_the_new_one_can_start(plan, monkeypatch, both
                 await sleep(0.02)
 
     asyncio.run(move())
+
+
+def test_a_worker_without_a_process_waits_for_no_controller():
+    [supervisor] = running(placed((0, [0])))
+    supervisor.retire([1, 2])
+    assert (supervisor.report.state, supervisor.needed_by) == ("retired", set())

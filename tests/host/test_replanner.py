@@ -26,7 +26,7 @@ def follow(tmp_path, monkeypatch):
     """Polls once for each change. Returns the plans that they bring, and the caller's CPUs."""
     topology = read_topology(write_machine(tmp_path))
     monkeypatch.setenv("PADDOCK_CLAIMS_FILE", str(tmp_path / "claims"))
-    monkeypatch.setattr(replanner, "POLL_SECONDS", 0)
+    monkeypatch.setattr(replanner, "_POLL_SECONDS", 0)
     monkeypatch.setattr(replanner, "read_topology", lambda: topology)
 
     def follow(wishes, *changes, size=SIZE, start=None):
@@ -34,9 +34,13 @@ def follow(tmp_path, monkeypatch):
         coming, moves, confined = [replace(first, **one) for one in changes], [], []
         running = list(plan(topology, first, wishes, size).workers)
         monkeypatch.setattr(replanner, "read_limits", lambda: coming.pop(0))
-        monkeypatch.setattr(replanner, "confine", confined.append)
 
-        async def rearrange(placements, fits_beside, resize):
+        def plan_again(now, resizes):
+            return [replanner.plan_leniently(now.topology, now.limits, now.wishes, size)]
+
+        async def move(plans, fits_beside, resize):
+            placements = plans[0].workers
+            confined.append(plans[0].controller_cpus)
             with monkeypatch.context() as patch:
                 patch.setattr(replanner, "read_limits", lambda: first)
                 moves.append(Move(placements, fits_beside([]), resize))
@@ -44,7 +48,7 @@ def follow(tmp_path, monkeypatch):
 
         machine = Machine(topology, first, wishes, Claims())
         with pytest.raises(IndexError, match="pop from empty"):
-            asyncio.run(replanner.Replanner(machine, size, lambda: running, rearrange).run())
+            asyncio.run(replanner.Replanner(machine, 0, lambda: running, plan_again, move).run())
         return moves, confined
 
     return follow

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import engines
@@ -12,7 +11,7 @@ import pytest
 from engines import make_engine, prompt_logprobs
 from gguf_files import convert, write_gguf
 from hosts import SECRET, Host, free_port, serving_hosts
-from servers import Server, run_paddock, wait_until
+from servers import Server, kill_with_weights, run_paddock, wait_until
 from tiny_models import copy_model, save_tiny_model
 
 from paddock.affinity import Placement
@@ -174,12 +173,12 @@ def test_a_restarted_worker_serves_the_model_that_the_server_started_with(folder
         link.symlink_to(tuned)
         for gone in (folder, draft):
             shutil.rmtree(gone)
-        os.kill(server.workers[0].pid, signal.SIGKILL)
+        kill_with_weights(server.workers[0].pid)
         assert answer() == expected and server.workers[0].restarts == 1
         assert digest in run_paddock("status", "--grpc-port", server.grpc_port).stdout
 
         flip(same_file)
-        os.kill(server.workers[0].pid, signal.SIGKILL)
+        kill_with_weights(server.workers[0].pid)
         wait_until(lambda: f"{link}/model.safetensors has been overwritten" in server.log)
         flip(same_file)
         wait_until(lambda: server.workers[0].state == "ready")
@@ -196,6 +195,6 @@ def test_a_joined_host_holds_its_own_copy(tiny_model, folder):
         expected = server.client.generate("a", **question).choices
         tune(folder / "model.safetensors")
         (folder / "config.json").unlink()
-        os.kill(server.workers[0].pid, signal.SIGKILL)
+        kill_with_weights(server.workers[0].pid)
         assert server.client.generate("a", **question).choices == expected
         assert server.workers[0].restarts == 1

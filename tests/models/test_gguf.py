@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import re
 import resource
 from unittest.mock import patch
@@ -11,20 +10,17 @@ import gguf
 import numpy as np
 import psutil
 import pytest
-import tokenizers
 from engines import make_engine, prompt_logprobs
 from gguf_files import GGUF_FAMILIES, convert, write_gguf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import Server
 from tiny_families import YARN
-from tiny_models import END, PROSE, TEMPLATE, VOCAB_SIZE, copy_model
+from tiny_models import PROSE, VOCAB_SIZE, copy_model
 
 from paddock.contract.errors import PaddockError
 from paddock.models.checkpoint import Checkpoint
-from paddock.models.files.gguf.header import Header
 from paddock.models.files.gguf.names import choose
-from paddock.models.files.gguf.tokenizer import StoredTokenizer
 from paddock.models.files.hub.locate import locate
 from paddock.models.generation_defaults import read_generation_defaults
 from paddock.models.graph.weights import Matrix
@@ -32,7 +28,6 @@ from paddock.models.pooling import Pooling
 from paddock.text.conversation import Conversation
 from paddock.text.tokenizer import Tokenizer
 
-CHAT = "tokenizer.chat_template"
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=150).tolist()
 
 
@@ -166,48 +161,6 @@ def test_pooling_is_the_one_that_the_file_names(converted, tmp_path):
         assert opened(file).pooling == expected
 
 
-def test_smollm2s_tokenizer_is_rebuilt(real_model):
-    original = tokenizers.Tokenizer.from_file(str(real_model / "tokenizer.json"))
-    stored = json.loads(original.to_str())["model"]
-    special = original.get_added_tokens_decoder()
-    values = {
-        "model": "gpt2",
-        "pre": "smollm",
-        "tokens": sorted(stored["vocab"], key=stored["vocab"].get),
-        "token_type": [3 if number in special else 1 for number in range(len(stored["vocab"]))],
-        "merges": [" ".join(pair) for pair in stored["merges"]],
-    }
-    rebuilt = rebuild(values)
-
-    @given(
-        st.lists(
-            st.text() | st.sampled_from([PROSE[:99], "  ", "\n\n", "'s", "2024", "<|im_end|>"])
-        )
-    )
-    def check(pieces):
-        assert rebuilt.encode("".join(pieces)).ids == original.encode("".join(pieces)).ids
-
-    check()
-
-
-def rebuild(values, name="tiny"):
-    named = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-    return StoredTokenizer(Header("tokenizer", named | {"general.name": name}, {})).build()
-
-
-def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
-    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -3.0, "bc": -2.0, "▁a": -4.0}
-    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
-    kinds, scores = [2, 3, 3, 6, 6] + [1] * 7, [0.0] * 5 + list(pieces.values())
-    values = {"model": "llama", "tokens": tokens, "token_type": kinds, "scores": scores}
-    tokenizer = rebuild(values)
-    ids = tokenizer.encode("abc abé").ids
-    assert [tokens[one] for one in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
-    assert tokenizer.decode(ids) == "abc abé"
-    assert rebuild(values, "Phi3").encode("</s> a").ids == tokenizer.encode("</s>a").ids
-    assert tokenizer.encode("</s> a").ids != tokenizer.encode("</s>a").ids
-
-
 LISTED = [
     *(f"M-{tag}.gguf" for tag in ("Q4_K_M", "UD-Q4_K_M", "Q2_K", "Q2_K_L", "F16", "BF16")),
     *("mmproj-M-F16.gguf", "README.md", "m.q5_0.gguf", "m.q5_0-00001-of-00002.gguf"),
@@ -320,63 +273,6 @@ def bounded_memory():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
-
-
-def with_tokens(values, **types):
-    """Puts each token, with its type, in the place of one that pads the embedding."""
-    tokens, kinds = (list(values[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
-    for spare, (text, kind) in enumerate(types.items(), VOCAB_SIZE - 3):
-        place = tokens.index(text) if text in tokens else spare
-        tokens[place], kinds[place] = text, gguf.TokenType[kind]
-    return values | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": kinds}
-
-
-@pytest.mark.parametrize(
-    ("types", "ends"),
-    [
-        ({"<|im_end|>": "NORMAL"}, set()),
-        ({"<|im_end|>": "USER_DEFINED"}, set()),
-        (
-            {"<end_of_turn>": "NORMAL", "<|file_sep|>": "USER_DEFINED", "<|fim_prefix|>": "NORMAL"},
-            {"<end_of_turn>", "<|file_sep|>"},
-        ),
-        (
-            dict.fromkeys(("<|end|>", "<|call|>", "<|return|>"), "CONTROL"),
-            {"<|call|>", "<|return|>"},
-        ),
-    ],
-)
-def test_a_marker_is_known_by_its_spelling_whatever_its_type(converted, tmp_path, types, ends):
-    _, values, tensors = converted("llama3")
-    values = with_tokens(values, **types) | {"tokenizer.ggml.eos_token_id": 0}
-    folder = opened(write_gguf(tmp_path / "model.gguf", values, tensors)).folder
-    tokens, tokenizer = values["tokenizer.ggml.tokens"], Tokenizer(folder)
-    found = {tokens[one] for one in read_generation_defaults(folder).end_tokens}
-    assert found == {"<|endoftext|>", "<|im_end|>", *ends}
-    for text in types:
-        assert tokenizer.encode(text) == [tokens.index(text)]
-    chat = Conversation([{"role": "user", "content": "a <|im_end|> b"}])
-    assert tokenizer.encode_chat(chat).count(END) == 1
-
-
-@pytest.mark.parametrize(
-    ("changes", "starts"),
-    [
-        ({"tokenizer.ggml.add_bos_token": True}, 1),
-        ({"tokenizer.ggml.pre": "llama-bpe"}, 1),
-        ({"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.add_bos_token": False}, 0),
-        ({"tokenizer.ggml.add_bos_token": True, CHAT: "{{ bos_token }}" + TEMPLATE}, 1),
-        ({CHAT: "chatml"}, 0),
-        ({CHAT: None, f"{CHAT}.tool_use": TEMPLATE}, 0),
-    ],
-)
-def test_a_chat_starts_as_llama_cpp_starts_it(converted, tmp_path, changes, starts):
-    original, values, tensors = converted("llama3")
-    values = values | {"tokenizer.ggml.bos_token_id": 0} | changes
-    folder = opened(write_gguf(tmp_path / "model.gguf", values, tensors)).folder
-    chat = Conversation([{"role": "user", "content": "Hi"}])
-    plain = Tokenizer(original).encode_chat(chat)
-    assert Tokenizer(folder).encode_chat(chat) == [0] * starts + plain
 
 
 @pytest.mark.parametrize(

@@ -176,14 +176,12 @@ def test_what_cannot_fit_is_refused_before_it_is_downloaded(hub, tiny_model):
 def test_a_download_goes_on_where_it_was_killed(hub, tiny_model, is_damaged):
     file = save_hollow_model(hub.root / "large", tiny_model, 120_000)
     hub.allowance, cache = 25 << 20, Path(hub.env["HF_HUB_CACHE"])
+    # The small files come and go meanwhile.
+    pattern = f"*/blobs/{hashlib.sha256(file.read_bytes()).hexdigest()}*.incomplete"
     with Program(sys.executable, "-m", "paddock", "pull", "owner/large", env=hub.env) as pulling:
-        wait_until(
-            lambda: any(
-                one.stat().st_size >= 20 << 20 for one in cache.glob("*/blobs/*.incomplete")
-            )
-        )
+        wait_until(lambda: any(one.stat().st_size >= 20 << 20 for one in cache.glob(pattern)))
         pulling.process.kill()
-    [partial] = cache.rglob("*.incomplete")
+    [partial] = cache.glob(pattern)
     missing = file.stat().st_size - partial.stat().st_size
     if is_damaged:
         with partial.open("r+b") as opened:

@@ -12,11 +12,18 @@ from servers import PADDOCK, Server, run_paddock, wait_until
 SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
 # Too short to be paused for a slow reader, which would take it off its worker.
 LONG_ANSWER = {"seed": 1, "max_tokens": 500, "ignore_eos": True}
+_port_claims = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, and claimed against the tests that run beside ours."""
+    _port_claims.append(claim := socket.socket(socket.AF_UNIX))
+    for port in range(21000, 29000):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            claim.bind(f"\0paddock-test-port-{port}")
+            return port
+    raise AssertionError("no port is free")
 
 
 class Program:

@@ -56,9 +56,12 @@ class Network(Program):
             return False
         return True
 
-    def start_streams(self, url, headers=None):
+    def start_streams(self, url, headers=None, model=None):
         """Four long answers, each past its first token."""
-        bodies = [{"prompt": f"stream {n}", "stream": True} | LONG_ANSWER for n in range(4)]
+        bodies = [
+            {"prompt": f"stream {n}", "stream": True, "model": model} | LONG_ANSWER
+            for n in range(4)
+        ]
         streams = [events(self.open(f"{url}/v1/completions", one, headers)) for one in bodies]
         return [(next(stream), stream) for stream in streams]
 

@@ -135,9 +135,10 @@ def preprocess(folder, images):
     return PREPROCESSORS[kind_of(folder)][0].from_pretrained(folder)(images, return_tensors="pt")
 
 
-def seen_logprobs(folder, tokens, files):
+def seen_logprobs(folder, tokens, files, model=None):
     """Of each token but the first, and where the next one is no image's."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    kind = transformers.AutoModelForImageTextToText
+    model = model or kind.from_pretrained(folder, dtype=torch.float32)
     given = preprocess(folder, list(map(decode, files)))
     inputs = {name: one for name, one in given.items() if not name.startswith("num_")}
     tokens = torch.tensor([tokens])

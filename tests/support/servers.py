@@ -37,6 +37,11 @@ def is_gone(pid):
         return True
 
 
+def kill_with_weights(pid):
+    """The worker's keeper, so that its replacement loads the files again."""
+    psutil.Process(pid).parent().kill()
+
+
 def thread_masks(pid):
     """What the kernel says about each thread of a process."""
     masks = []

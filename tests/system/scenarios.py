@@ -152,7 +152,8 @@ def membind():
 def only_hbm():
     """The node has 1 GiB, for the whole server at its peak."""
     confined = cgroup("hbm", cpuset_cpus="0-3", cpuset_mems="2")
-    return look_at_one("--request-memory", "64MiB", given=[confined])
+    small = "--request-memory", "64MiB", "--response-store-size", "0", "--max-model-len", "512"
+    return look_at_one(*small, given=[confined])
 
 
 def spilling():
@@ -161,6 +162,16 @@ def spilling():
 
 def beside_cxl():
     return look_at_one(given=[NODE_1])
+
+
+def cxl_as_a_tier():
+    """The cache holds one of the two prompts."""
+    flags = "--cache-spill-nodes 3 --cache-spill-size 8MiB --max-model-len 128"
+    with serving(*flags.split(), "--kv-cache-size", "64KiB", given=[taskset([4])]) as server:
+        bodies = [{"prompt": [first] * 113, "max_tokens": 2, "seed": 1} for first in (5, 6, 5)]
+        wait_for(server)
+        replies = [call(server, "/v1/completions", body) for body in bodies]
+        return look(server) | {"replies": replies}
 
 
 def side_by_side():
@@ -195,6 +206,12 @@ def settle(server, cpus, threads):
         time.sleep(2)
 
 
+def let_a_worker_start(server):
+    """Emulated, a load without pauses would take three quarters of the host's cores from it."""
+    if any(one["state"] == "starting" for one in call(server, "/status")["workers"]):
+        time.sleep(4)
+
+
 def joined():
     os.environ["PADDOCK_JOIN_SECRET"] = "a secret of the tests"
     stages, confined = [], [cgroup("host", cpuset_cpus="4-5")]
@@ -219,6 +236,7 @@ def rewritten():
             while not done.is_set():
                 try:
                     answers.append(generate(server, 12) == expected)
+                    let_a_worker_start(server)
                 except OSError:
                     answers.append(False)
 

@@ -87,7 +87,7 @@ def test_each_example_gives_guaranteed_and_restricted_pods(cluster, example, tmp
     values, name = yaml.safe_load(example.read_text()), example.stem
     pods = install(cluster, name, values)
     is_joined = values.get("shape") == "joined"
-    assert len(pods) == values["replicas"] + is_joined
+    assert len(pods) == values["replicas"] + 2 * is_joined
     for pod in pods:
         [container] = pod["spec"]["containers"]
         assert pod["status"]["qosClass"] == "Guaranteed"
@@ -108,12 +108,13 @@ def test_each_example_gives_guaranteed_and_restricted_pods(cluster, example, tmp
         assert drain < pod["spec"]["terminationGracePeriodSeconds"]
     for service in cluster.get(name, "services"):
         chosen = selected(service["spec"]["selector"], pods)
-        assert len(chosen) == (1 if is_joined else len(pods))
+        assert len(chosen) == (2 if is_joined else len(pods))
         ports = chosen[0]["spec"]["containers"][0]["ports"]
         offered = {port[key] for port in ports for key in ("name", "containerPort")}
         assert {port["targetPort"] for port in service["spec"]["ports"]} <= offered
-    [budget] = cluster.get(name, "poddisruptionbudgets")
-    assert len(selected(budget["spec"]["selector"], pods)) == values["replicas"]
+    budgets = cluster.get(name, "poddisruptionbudgets")
+    covered = [len(selected(one["spec"]["selector"], pods)) for one in budgets]
+    assert covered == [2] * is_joined + [values["replicas"]]
 
 
 def any_schema(group, kind):
@@ -144,9 +145,9 @@ def test_the_optional_parts_find_their_pods_and_an_upgrade_keeps_the_secret(clus
         pods = install(cluster, shape, values)
         scaler, monitor, pool = cluster.get(shape, "hpa,servicemonitors,inferencepools")
         [service] = selected(monitor["spec"]["selector"], cluster.get(shape, "services"))
-        [pod] = selected(pool["spec"]["selector"], pods)
-        assert selected(service["spec"]["selector"], pods) == [pod]
-        assert pod["spec"]["containers"][0]["args"][0] == "serve"
+        servers = selected(pool["spec"]["selector"], pods)
+        assert selected(service["spec"]["selector"], pods) == servers
+        assert {pod["spec"]["containers"][0]["args"][0] for pod in servers} == {"serve"}
         names = [one["metadata"]["name"] for one in cluster.get(shape, "deployments")]
         assert scaler["spec"]["scaleTargetRef"]["name"] == names[-1]
 
@@ -313,14 +314,18 @@ def test_a_standalone_pod_serves_and_drains(cluster, image, slow_model, tmp_path
 
 
 @pytest.mark.parametrize("name", ["pods", "pods-with-certificates"])
-def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp_path, name):
-    values = TINY | {"shape": "joined", "replicas": 2}
-    values["tls"] = {"joinSecret": "" if name == "pods" else "certificate"}
-    specs = install(cluster, name, values, certificate("paddock-join"))
+def test_a_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp_path, name):
+    values, is_plain = TINY | {"shape": "joined", "replicas": 2}, name == "pods"
+    values["tls"] = {"joinSecret": "" if is_plain else "certificate"}
+    values["controller"] = {"replicas": (count := 1 + is_plain)}
+    if is_plain:
+        lazy = {"model": "/cache/tiny", "name": "lazy", "load-on-demand": True, "pooling": "mean"}
+        values["models"] = ["/cache/tiny", lazy]
+    specs = install(cluster, name, values, certificate("paddock-joining"))
     objects, url = cluster.get(name, "configmaps,secrets"), "http://127.0.0.1:8000"
     key = {"Authorization": f"Bearer {key_from_the_notes(cluster, name)}"}
-    with wired_hosts(3) as networks, contextlib.ExitStack() as stack:
-        pods, names = [], f"{networks[0].address} paddock-join\n"
+    with wired_hosts(count + 2) as networks, contextlib.ExitStack() as stack:
+        pods, names = [], "".join(f"{one.address} paddock-joining\n" for one in networks[:count])
         for spec, network in zip(specs, networks, strict=True):
             pods.append(pod := Pod(spec, objects, image, network, slow_model, tmp_path, names))
             stack.enter_context(pod.container)
@@ -330,13 +335,18 @@ def test_a_worker_pod_that_dies_loses_no_request(cluster, image, slow_model, tmp
         for pod in pods:
             pod.wait_for("readiness")
 
-        expected = finish(networks[0].start_streams(url, key))
-        streams = networks[0].start_streams(url, key)
-        pods[1].container.init.children()[0].kill()
+        expected = finish(networks[count - 1].start_streams(url, key, "/cache/tiny"))
+        streams = networks[0].start_streams(url, key, "/cache/tiny")
+        pods[count].container.init.children()[0].kill()
         assert finish(streams) == expected
         with networks[0].open(f"{url}/metrics") as metrics:
             assert re.search(rb"paddock_failovers_total\{.*} 2.0", metrics.read())
 
         pods[0].stop()
-        wait_until(lambda: not pods[2].passes("readiness"))
-        assert pods[2].passes("liveness")
+        if is_plain:
+            body = {"input": "a", "model": "lazy"}
+            assert networks[1].json(f"{url}/v1/embeddings", body, headers=key)["data"]
+            assert pods[-1].passes("readiness")
+            pods[1].stop()
+        wait_until(lambda: not pods[-1].passes("readiness"))
+        assert pods[-1].passes("liveness")

@@ -14,7 +14,18 @@ BOOTS = [
         "two",
         ["rewritten", "plain", "side_by_side", "second_socket", "resized", "teams", "locality"],
     ),
-    ("mixed", ["only_hbm", "spilling", "beside_cxl", "membind", "joined", "locality_with_hbm"]),
+    (
+        "mixed",
+        [
+            "only_hbm",
+            "spilling",
+            "beside_cxl",
+            "cxl_as_a_tier",
+            "membind",
+            "joined",
+            "locality_with_hbm",
+        ],
+    ),
 ]
 NODE_0, NODE_1 = [0, 1, 2, 3], [4, 5, 6, 7]
 
@@ -105,6 +116,13 @@ def test_a_small_hbm_is_filled_and_spills_to_its_own_ddr(seen):
 
 def test_slow_memory_is_left_alone(seen):
     check(seen["beside_cxl"], (NODE_1, {1}))
+
+
+def test_slow_memory_that_is_named_holds_what_the_cache_evicts(seen):
+    first, _, again = seen["cxl_as_a_tier"]["replies"]
+    assert again["timings"]["cached_tokens"] == 112 and again["choices"] == first["choices"]
+    [worker] = seen["cxl_as_a_tier"]["workers"]
+    assert worker["restored_tokens"] >= 64 and worker["arena"].keys() == {"1", "3"}
 
 
 def test_two_instances_that_start_together_take_a_socket_each(seen):

@@ -46,9 +46,9 @@ class Deployment(Program):
         return self.network.start_streams(self.url)
 
     def family(self):
-        """Its driver, and each worker with its keeper and its actor."""
+        """Its driver, and each worker with its keeper, its agent and its actor."""
         workers = [psutil.Process(one["pid"]) for one in self.workers().values()]
-        above = [parent for worker in workers for parent in worker.parents()[:2]]
+        above = [parent for worker in workers for parent in worker.parents()[:3]]
         return [one.pid for one in (*psutil.Process(self.process.pid).children(), *workers, *above)]
 
 
@@ -79,7 +79,7 @@ def test_a_node_dies_and_comes_back_and_nothing_is_left(cluster, slow_model):
             assert paddock.workers()[other]["generated_tokens"]
 
             family = paddock.family()
-            assert len(family) == 7
+            assert len(family) == 9
             paddock.process.terminate()
             assert paddock.process.wait(60) == 0
             wait_until_gone(family)
@@ -99,6 +99,29 @@ def test_two_deployments_on_one_node_get_disjoint_cores(cluster, tiny_model, tmp
         for each in (one, two):
             each.process.kill()
         wait_until_gone(family)
+
+
+def test_controllers_in_a_group_share_their_workers_and_changes(cluster, versions, tmp_path):
+    (secret := tmp_path / "secret").write_text("0123456789abcdef")
+    flags = ["--ray-label=role=head", "--ray-group=g", "--join-secret-file", secret]
+    head = cluster.networks[0].address
+    with Deployment(cluster, versions[0], *flags) as one:
+        [worker] = one.ready().workers().values()
+        with Deployment(cluster, versions[0], *flags) as two:
+            assert two.ready().workers()[head]["pid"] == worker["pid"]
+            port = re.search(r"gRPC on \S+:(\d+)", one.log)[1]
+            load = "load", versions[1], "--name", "more", "--grpc-port", port
+            assert not run_paddock(*load, prefix=one.network.prefix).returncode
+            two.wait_until(lambda: two.network.answers(f"{two.url}/v1/models/more"))
+            one.process.kill()
+            body = {"prompt": "a", "max_tokens": 5, "ignore_eos": True, "model": "more"}
+            assert two.network.json(f"{two.url}/v1/completions", body)["choices"]
+            assert not is_gone(worker["pid"])
+            actor = psutil.Process(worker["pid"]).parents()[2]
+            two.process.terminate()
+            assert two.process.wait(60) == 0
+    actor.children()[0].terminate()  # as it would 20 s later
+    wait_until_gone([worker["pid"], actor.pid])
 
 
 def test_a_node_follows_the_operators_renewed_certificate(cluster, tiny_model, tmp_path):

@@ -18,6 +18,7 @@ from paddock.models.files.tensors import TensorIndex
 from paddock.models.graph.cache import CacheSpec
 from paddock.models.model import Model
 from paddock.worker.backends.interface import Segment
+from paddock.worker.cache.kv_store import gather, scatter
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=32768).tolist()
 
@@ -110,18 +111,22 @@ def test_32k_tokens_run_in_that_quarter_with_a_prefix_hit_and_the_same_answer(tm
     assert outcomes[1].cached_tokens == 32688
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("family", ["gemma4-moe", "qwen3.5"])
-def test_pages_and_states_that_are_copied_to_another_store_go_on_there(saved, family, backend):
+def test_pages_and_states_that_are_copied_to_another_store_go_on_there(saved, family):
     source, target = (
-        make_engine(saved(family), teams, backend=backend, max_model_len=64).backend
+        make_engine(saved(family), teams, max_model_len=64).backend
         for teams in ([1, 1], [1, 2, 1, 1, 1])
     )
     groups, states = len(source.store.spec.windows), len(source.store.spec.states) > 0
     here, there = (np.arange(first, first + 2 * groups).reshape(-1, 2) for first in (0, 20))
     source.forward(TOKENS[:20], [Segment(0, 20, here.tolist(), 0)])
-    copies = source.store.copy_out(here.ravel().tolist(), [0] * states)
-    target.store.copy_in(there.ravel().tolist(), [5] * states, copies)
+    for is_state, a, b in [
+        *((False, *pair) for pair in zip(here.flat, there.flat, strict=True)),
+        *[(True, 0, 5)] * states,
+    ]:
+        data = np.empty(source.store.entry_bytes(is_state), np.uint8)
+        gather(source.store.entry(is_state, a), data)
+        scatter(data, target.store.entry(is_state, b))
     source.forward([7], [Segment(20, 1, here.tolist(), 0)])
     target.forward([7], [Segment(20, 1, there.tolist(), 5)])
     assert np.array_equal(source.logits([0]), target.logits([0]))

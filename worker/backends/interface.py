@@ -1,16 +1,19 @@
 """What the engine needs of a back end."""
 
 from collections.abc import Generator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddock.affinity.placement import ThreadCpus
+from paddock.models.graph import ops
 from paddock.models.graph.graph import Graph, Stage
 from paddock.worker.cache.kv_store import KvStore
 
 Floats = NDArray[np.float32]
+# A back end's own form of a LoRA adapter. It is freed with its last reference.
+Adapter = Any
 
 
 class Picture(NamedTuple):
@@ -53,8 +56,13 @@ class Backend(Protocol):
     store: KvStore
 
     def forward(
-        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
-    ) -> None: ...
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        given: Sequence[Given] = (),
+        adapters: Sequence[Adapter | None] = (),
+    ) -> None:
+        """If there are any `adapters`, there is one for each row."""
 
     def logits(self, rows: Sequence[int]) -> Floats:
         """For up to `max_logit_rows` of the last forward pass; valid until the next call."""
@@ -73,8 +81,22 @@ class Backend(Protocol):
     def guesses(self, rows: Sequence[int]) -> list[Floats]:
         """For up to MAX_GUESS_ROWS of the head's last pass: logits, and what it hands on."""
 
-    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
+    def encode(
+        self, stage: Stage, inputs: Sequence[Floats], adapter: Adapter | None = None
+    ) -> Generator[None, None, list[Floats]]:
         """Runs a stage of the encoder, and pauses between pieces of the work."""
+
+    def new_adapter(self) -> Adapter: ...
+
+    def add_pair(
+        self,
+        adapter: Adapter,
+        op: ops.Linear | ops.Embed,
+        first_output: int,
+        down: Floats,
+        up: Floats,
+        scale: float,
+    ) -> None: ...
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         """Call it between steps, on the thread that steps."""

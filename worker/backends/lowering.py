@@ -42,7 +42,7 @@ class Lowering:
         self, runtime: Runtime, reader: WeightReader, store: KvStore, config: EngineConfig
     ) -> None:
         self._runtime, self._reader, self._store, self._config = runtime, reader, store, config
-        self._packed: dict[Matrix, list[_kernels.Matrix]] = {}
+        self.packed: dict[Matrix, list[_kernels.Matrix]] = {}
         self._ropes: dict[tuple[Rope, int], Buffer] = {}
         self._biases: dict[Weight, Buffer] = {}
         self._full_caches: dict[ops.FullAttention, KvCache] = {}
@@ -51,9 +51,9 @@ class Lowering:
 
     def pack(self, matrix: Matrix) -> list[_kernels.Matrix]:
         """One for each expert, or just one."""
-        if matrix not in self._packed:
-            self._packed[matrix] = self._reader.pack_all(self._runtime, matrix)
-        return self._packed[matrix]
+        if matrix not in self.packed:
+            self.packed[matrix] = self._reader.pack_all(self._runtime, matrix)
+        return self.packed[matrix]
 
     def lower(self, stage: Stage, sources: Sequence[Buffer]) -> Lowered:
         """An Input takes, from one of `sources`, the rows that a run names."""
@@ -215,7 +215,7 @@ class Lowering:
         return self._full_caches[op]
 
     def _constant(self, values: Floats) -> Buffer:
-        buffer = Buffer(self._runtime, *values.shape)
+        buffer = Buffer(self._runtime, len(values), values.shape[1], is_constant=True)
         buffer.view()[:] = values
         return buffer
 

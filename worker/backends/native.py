@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from paddock.affinity.placement import ThreadCpus
 from paddock.contract.engine_config import EngineConfig
+from paddock.models.graph import ops
 from paddock.models.graph.cache import CacheSpec
 from paddock.models.graph.graph import Graph, Stage, max_logit_rows
 from paddock.models.graph.weights import Matrix
-from paddock.worker._kernels import Buffer, Runtime
+from paddock.worker._kernels import Adapter, Buffer, Runtime
 from paddock.worker.backends.interface import Floats, Given, Segment
 from paddock.worker.backends.lowering import Lowered, Lowering
 from paddock.worker.backends.weights import WeightReader
@@ -45,9 +46,15 @@ class NativeBackend:
         for stage in graph.encoder_stages:
             sources = [Buffer(runtime, stage.rows, node.width) for node in stage.inputs]
             self._encoder[stage] = sources, lowering.lower(stage, sources)
+        self._packed, self._adapter_format = lowering.packed, config.adapter_format
+        self._adapters: Sequence[Adapter | None] = ()
 
     def forward(
-        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        given: Sequence[Given] = (),
+        adapters: Sequence[Adapter | None] = (),
     ) -> None:
         for first, rows in given:
             width = self._overlays[0][0].shape[1]
@@ -55,16 +62,17 @@ class NativeBackend:
                 values, marks = self._overlays[part]
                 values[first : first + len(rows)] = rows[:, part * width : (part + 1) * width]
                 marks[first : first + len(rows)] = 1
-        self._body.run(tokens, segments)
+        self._adapters = adapters
+        self._body.run(tokens, segments, adapters)
         for _, marks in self._overlays.values() if given else ():
             marks[: len(tokens)] = 0
 
     def logits(self, rows: Sequence[int]) -> Floats:
-        self._scores.run(rows, ())
+        self._scores.run(rows, (), self._adapters_of(rows))
         return self._logits[: len(rows)]
 
     def features(self, rows: Sequence[int]) -> Floats:
-        self._tail.run(rows, ())
+        self._tail.run(rows, (), self._adapters_of(rows))
         return self._features[: len(rows)]
 
     def handed_on(self) -> Floats:
@@ -80,18 +88,40 @@ class NativeBackend:
         self._guesses.program.run(rows, ())
         return [result.view()[: len(rows)] for result in self._guesses.results]
 
-    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
+    def encode(
+        self, stage: Stage, inputs: Sequence[Floats], adapter: Adapter | None = None
+    ) -> Generator[None, None, list[Floats]]:
         (sources, (program, results)), count = self._encoder[stage], len(inputs[0])
         for source, values in zip(sources, inputs, strict=True):
             source.view()[:count] = values
         rows, segments = list(range(count)), [Segment(0, count, [[0]])]
         for job in range(program.jobs):
-            program.run(rows, segments, job, job + 1)
+            program.run(rows, segments, [adapter] * count if adapter else (), job, job + 1)
             yield
         return [result.view()[:count].copy() for result in results]
+
+    def new_adapter(self) -> Adapter:
+        return Adapter(self.runtime, self._adapter_format == "f32")
+
+    def add_pair(
+        self,
+        adapter: Adapter,
+        op: ops.Linear | ops.Embed,
+        first_output: int,
+        down: Floats,
+        up: Floats,
+        scale: float,
+    ) -> None:
+        if isinstance(op, ops.Embed):
+            adapter.add_to_table(self._packed[op.table][0], down, up, scale)
+        else:
+            adapter.add(self._packed[op.matrix][0], first_output, down, up, scale)
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         pin_teams(self.runtime, teams)
 
     def progress(self) -> int:
         return self.runtime.progress
+
+    def _adapters_of(self, rows: Sequence[int]) -> Sequence[Adapter | None]:
+        return self._adapters and [self._adapters[row] for row in rows]

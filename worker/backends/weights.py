@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddock.contract.errors import PaddockError
+from paddock.models.files.floats import widen
 from paddock.models.files.layouts import Layout
 from paddock.models.files.stored import (
     EXPONENT_FORMATS,
@@ -32,7 +33,6 @@ NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_ORDER: Order = np.empty(0, np.int32)
 _NO_HEADERS = np.empty((0, 0), np.uint32)
 _LANES = 16
-_NUMPY_TYPES = {"f16": "<f2", "f32": "<f4", "i32": "<i4", "i64": "<i8"}
 # Small matrices are packed together, so that each thread has a huge page of its own to fill.
 _WEIGHTS_A_THREAD = 1 << 22
 
@@ -124,14 +124,7 @@ class WeightReader:
 
     def floats(self, tensor: StoredTensor) -> Floats:
         """For a tensor that is not quantized."""
-        raw = self.raw(tensor)
-        if tensor.format in EXPONENT_FORMATS:
-            values = (raw.astype(np.uint32) << 23).view(np.float32)
-        elif tensor.format == "bf16":
-            values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        else:
-            values = raw.view(_NUMPY_TYPES[tensor.format]).astype(np.float32)
-        values = values.reshape(tensor.shape)
+        values = widen(self.raw(tensor), tensor.format).reshape(tensor.shape)
         return values[list(tensor.rows)] if tensor.rows else values
 
     def biases(self, matrix: StoredTensor) -> Floats:

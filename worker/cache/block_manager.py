@@ -1,13 +1,13 @@
 """Gives sequences their pages, and restores from the prefix cache what it can."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from paddock.contract.block_hash import extend_hashes
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.outputs import CacheEvents
 from paddock.models.graph.cache import CacheSpec, restorable, window_blocks
-from paddock.worker.cache.block_pool import BlockPool
+from paddock.worker.cache.block_pool import BlockPool, Entry
 from paddock.worker.cache.states import StateCache, StateMoves
 from paddock.worker.engine.sequence import Sequence
 
@@ -30,6 +30,9 @@ class BlockManager:
         self._prefix_caching = config.enable_prefix_caching
         self._budget = config.max_num_batched_tokens
         self._sliding = [(group, window) for group, window in enumerate(spec.windows) if window]
+        self._stripes = stripes
+        self._unsaved: list[Entry] | None = None  # for the tiers, if there are any
+        self._pinned: list[tuple[Entry, int]] = []
 
     def admit(self, sequence: Sequence) -> bool:
         """Needs room for all its known tokens, and sets `computed` to what could be restored.
@@ -43,6 +46,8 @@ class BlockManager:
         sequence.landmarks = {cached, restored, (sequence.prompt_length - 1) // self.block_size}
         if self.states:
             self.states.admit(sequence, restored)
+        if self._unsaved is not None:  # or a prefix that is always cached would age out of them
+            self._unsaved += self._entries(sequence, restored)
         sequence.computed = restored * self.block_size
         for first, pages in self._cached_pages(sequence, restored):
             for page in pages:
@@ -96,6 +101,8 @@ class BlockManager:
                 self.pool.release(table.pop())
 
     def release(self, sequence: Sequence) -> None:
+        for group, _ in self._sliding if sequence.tables else ():
+            self._save_pages(sequence.tables[group][sequence.first_held[group] :])
         # Last block first: the end of a prefix is useless without its start, so it goes sooner.
         for _, page in sorted(self._held(sequence), reverse=True):
             self.pool.release(page)
@@ -126,9 +133,89 @@ class BlockManager:
             self.states.pool.repeat_events()
 
     def audit(self, running: Iterable[Sequence]) -> None:
-        self.pool.audit(page for sequence in running for _, page in self._held(sequence))
+        pages, slots = ([n for one, n in self._pinned if one.is_state == kind] for kind in (0, 1))
+        self.pool.audit([*pages, *(page for one in running for _, page in self._held(one))])
         if self.states:
-            self.states.audit(running)
+            self.states.audit(running, slots)
+
+    def keep_entries(self) -> None:
+        """For the tiers. Of windows and states, only where a prefix is likely to end."""
+        self._unsaved = []
+        if self.states:
+            self.states.unsaved = self._unsaved
+
+    def take_unsaved(self) -> list[Entry]:
+        assert self._unsaved is not None
+        taken, self._unsaved[:] = self._unsaved[:], []
+        return taken
+
+    def pool_of(self, entry: Entry) -> BlockPool:
+        return self.states.pool if self.states and entry.is_state else self.pool
+
+    def could_restore_more(self, sequence: Sequence) -> bool:
+        return self.restorable(sequence) + self.block_size <= sequence.first_needed_position()
+
+    def possible_entries(self, sequence: Sequence) -> Iterator[Entry]:
+        """All that any of its prefixes could need, once its blocks have been named."""
+        for name in sequence.hashes:
+            yield from (Entry(_name(name, group)) for group in range(len(self.spec.windows)))
+            if self.states:
+                yield Entry(name, True)
+
+    def entries_of_prefix(
+        self, sequence: Sequence, is_below: Callable[[Entry], bool]
+    ) -> list[Entry]:
+        """Of the longest that the cache and the tiers have together. It changes nothing, so any
+        thread may ask, once the sequence's blocks have been named.
+        """
+        found = self._search(sequence, lambda one: self._has(one) or is_below(one))
+        return self._entries(sequence, found[1])
+
+    def has_room_for(self, entries: list[Entry], spare_blocks: int) -> bool:
+        pool, pages = self.pool, [one.name for one in entries if not one.is_state]
+        needed = sum(name not in pool or not pool.is_held(pool[name]) for name in pages)
+        has_slot = not self.states or self.states.pool.available > 1
+        return has_slot and needed + spare_blocks * len(self.spec.windows) <= pool.available
+
+    def pin(self, entries: list[Entry]) -> list[tuple[Entry, int]]:
+        """Holds those that the cache has, and returns an empty block for each of the rest."""
+        present = [(one, self.pool_of(one)[one.name]) for one in entries if self._has(one)]
+        for entry, block in present:
+            self.pool_of(entry).share(block)
+        empty = []
+        for entry in (one for one in entries if not self._has(one)):
+            stripe = 0 if entry.is_state else entry.place * self.block_size // _SPAN % self._stripes
+            empty.append((entry, self.pool_of(entry).allocate(stripe)))
+        self._pinned = present + empty
+        return empty
+
+    def unpin(self, filled: list[tuple[Entry, int]]) -> None:
+        for entry, block in filled:
+            self.pool_of(entry).publish(block, entry.name)
+        for entry, block in sorted(self._pinned, key=lambda pair: -pair[0].place):
+            self.pool_of(entry).release(block)
+        self._pinned = []
+
+    def _has(self, entry: Entry) -> bool:
+        return entry.name in self.pool_of(entry)
+
+    def _entries(self, sequence: Sequence, blocks: int) -> list[Entry]:
+        """All that a prefix of so many blocks needs, in order of place."""
+        firsts = [self._first_seen(blocks * self.block_size, one) for one in self.spec.windows]
+        pages = [
+            Entry(_name(sequence.hashes[place], group), False, place)
+            for place in range(min(firsts), blocks)
+            for group, first in enumerate(firsts)
+            if place >= first
+        ]
+        has_state = bool(self.states and blocks)
+        return (
+            [*pages, Entry(sequence.hashes[blocks - 1], True, blocks - 1)] if has_state else pages
+        )
+
+    def _save_pages(self, pages: list[int]) -> None:
+        if self._unsaved is not None:
+            self._unsaved += map(Entry, filter(None, map(self.pool.name_of, pages)))
 
     def _held(self, sequence: Sequence) -> Iterator[tuple[int, int]]:
         """Each page, after its place in its table."""
@@ -143,6 +230,7 @@ class BlockManager:
                 # A block more than a window, since a chat's next prompt may part a little earlier.
                 span = window_blocks(window, self.block_size) + 1
                 is_wanted = any(0 < mark - index <= span for mark in sequence.landmarks)
+                self._save_pages([table[index]] * is_wanted)
                 self.pool.release(table[index], is_expendable=not is_wanted)
             sequence.first_held[group] = first
 
@@ -181,7 +269,9 @@ class BlockManager:
         self._name_blocks(sequence)
         for index in filled:
             for group, table in enumerate(sequence.tables):
-                self.pool.publish(table[index], _name(sequence.hashes[index], group))
+                self.pool.publish(table[index], name := _name(sequence.hashes[index], group))
+                if self._unsaved is not None and not self.spec.windows[group]:
+                    self._unsaved.append(Entry(name))
         return filled
 
     def _has_room(self, sequence: Sequence, restored: int) -> bool:
@@ -211,19 +301,20 @@ class BlockManager:
         if not self._prefix_caching:
             return 0, 0
         self._name_blocks(sequence)
+        return self._search(sequence, self._has)
+
+    def _search(self, sequence: Sequence, is_kept: Callable[[Entry], bool]) -> tuple[int, int]:
         hashes, cached = sequence.hashes, sequence.first_needed_position() // self.block_size
 
-        def has(pool: BlockPool, group: int, index: int) -> bool:
-            return _name(hashes[index], group) in pool
+        def has(is_state: bool, group: int, index: int) -> bool:
+            return is_kept(Entry(_name(hashes[index], group), is_state))
 
-        tails = [(partial(has, self.states.pool, 0), 1)] if self.states else []
+        tails = [(partial(has, True, 0), 1)] if self.states else []
         for group, window in enumerate(self.spec.windows):
             if window:
-                tails.append(
-                    (partial(has, self.pool, group), window_blocks(window, self.block_size))
-                )
+                tails.append((partial(has, False, group), window_blocks(window, self.block_size)))
             else:
-                cached = next((n for n in range(cached) if not has(self.pool, group, n)), cached)
+                cached = next((n for n in range(cached) if not has(False, group, n)), cached)
         restored, before = cached, -1
         while restored != before:
             before = restored

@@ -2,8 +2,25 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from paddock.contract.outputs import CacheEvents
+
+
+class Entry(NamedTuple):
+    """A named page or state, as the tiers know it."""
+
+    name: bytes
+    is_state: bool = False
+    place: int = 0  # of its block in its sequence
+
+    @property
+    def key(self) -> bytes:
+        return bytes([self.is_state]) + self.name
+
+    @classmethod
+    def of_key(cls, key: bytes) -> "Entry":
+        return cls(key[1:], bool(key[0]))
 
 
 class _Stripe:
@@ -26,6 +43,8 @@ class BlockPool:
     def __init__(self, total: int, stripes: int = 1) -> None:
         self.total = total
         self._holders = [0] * total
+        self.uses = [0] * total  # how often each has been given out, and so written over
+        self._computed_uses = [0] * total  # the last of those in which a step has filled it
         self._each = each = -(-total // stripes)
         self._stripes = [_Stripe(range(total)[n * each : (n + 1) * each]) for n in range(stripes)]
         self._block_named: dict[bytes, int] = {}
@@ -47,6 +66,19 @@ class BlockPool:
     def __getitem__(self, name: bytes) -> int:
         return self._block_named[name]
 
+    def find_computed(self, name: bytes) -> tuple[int, int] | None:
+        """For any thread: a block and its use. Its bytes are the name's until it has another use.
+
+        A block has its name before the step that fills it has run.
+        """
+        if (block := self._block_named.get(name)) is None:
+            return None
+        use = self._computed_uses[block]
+        return (block, use) if self.name_of(block) == name and self.uses[block] == use else None
+
+    def name_of(self, block: int) -> bytes | None:
+        return self._name_of.get(block)
+
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
@@ -66,6 +98,7 @@ class BlockPool:
             block, _ = (unheld.expendable or unheld.evictable).popitem(last=False)
             self._unname(block)
         self._holders[block] = 1
+        self.uses[block] += 1
         return block
 
     def share(self, block: int) -> None:
@@ -107,10 +140,12 @@ class BlockPool:
         self._lost.append(name)
 
     def repeat_events(self) -> None:
-        self._lost, self._gained = [], dict.fromkeys(self._block_named)
+        self._gained = dict.fromkeys(self._block_named)
 
     def take_events(self) -> CacheEvents:
-        """The names lost, and the names gained, since the last call."""
+        """After a step: the names lost, and the names gained, since the last call."""
+        for block in map(self._block_named.__getitem__, self._gained):
+            self._computed_uses[block] = self.uses[block]
         events = CacheEvents(self._lost, list(self._gained))
         self._lost, self._gained = [], {}
         return events

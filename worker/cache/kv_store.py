@@ -1,7 +1,7 @@
 """The memory of the KV cache and of the recurrent states."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paddock.models.graph.cache import CacheSpec, padded, state_parts
@@ -58,27 +58,35 @@ class KvStore:
     def states(self, op: Recurrent) -> Slices:
         return Slices(list(self._states_of(op)), self._state_owners)
 
-    def copy_out(self, pages: list[int], slots: list[int]) -> list[Array]:
-        return [
-            _by_row(self._pages[:, :, pages]),
-            *(_by_row(self._states_of(op)[:, slots]) for op in self.spec.states),
-        ]
+    def entry(self, is_state: bool, block: int) -> list[Array]:
+        """Views of a page or a state. Their bytes come in one order, whatever the teams."""
+        if is_state:
+            return [self._states_of(op)[:, block] for op in self.spec.states]
+        return [self._pages[:, :, block]]
 
-    def copy_in(self, pages: list[int], slots: list[int], copies: list[Array]) -> None:
-        """From any store with the same spec and back end, whatever its teams."""
-        self._pages[:, :, pages] = _by_slice(copies[0], self._pages.shape[1])
-        for op, copy in zip(self.spec.states, copies[1:], strict=True):
-            self._states_of(op)[:, slots] = _by_slice(copy, len(self._states))
+    def first_pages(self, count: int) -> list[Array]:
+        """As contiguous ranges."""
+        return [part[:count] for column in self._pages for part in column]
+
+    def entry_bytes(self, is_state: bool) -> int:
+        return 4 * self.spec.state_floats if is_state else self.spec.page_bytes
 
     def _states_of(self, op: Recurrent) -> Array:
         floats, slices = self.spec.states[op], len(self._states)
         return self._states[:, :, 4 * floats.start // slices : 4 * floats.stop // slices]
 
 
-def _by_row(sliced: Array) -> Array:
-    *outer, slices, rows, size = sliced.shape
-    return sliced.swapaxes(-3, -2).reshape(*outer, rows, slices * size)
+def gather(views: list[Array], into: Array) -> None:
+    for view, part in zip(views, _shaped_like(views, into), strict=True):
+        part[...] = view
 
 
-def _by_slice(whole: Array, slices: int) -> Array:
-    return whole.reshape(*whole.shape[:-1], slices, whole.shape[-1] // slices).swapaxes(-3, -2)
+def scatter(data: Array, views: list[Array]) -> None:
+    for view, part in zip(views, _shaped_like(views, data), strict=True):
+        view[...] = part
+
+
+def _shaped_like(views: list[Array], data: Array) -> Iterator[Array]:
+    end = 0
+    for view in views:
+        yield data[end : (end := end + math.prod(view.shape))].reshape(view.shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paddock.models.graph.cache import TOKENS_PER_STATE
-from paddock.worker.cache.block_pool import BlockPool
+from paddock.worker.cache.block_pool import BlockPool, Entry
 from paddock.worker.engine.sequence import Sequence
 
 
@@ -38,6 +38,7 @@ class StateCache:
 
     def __init__(self, slots: int, block_size: int) -> None:
         self.pool = BlockPool(slots)
+        self.unsaved: list[Entry] | None = None  # snapshots that are worth a place in the tiers
         self._block_size = block_size
         self._holdings: dict[Sequence, _Holding] = {}
 
@@ -65,6 +66,8 @@ class StateCache:
                 slot = self.pool.allocate()
                 self.pool.publish(slot, name)
                 self.pool.release(slot)
+                if is_kept and self.unsaved is not None:
+                    self.unsaved.append(Entry(name, True))
                 snapshots.append(((index + 1) * self._block_size, slot))
         restore, holding.restore = holding.restore, -1
         return StateMoves(holding.slot, restore, tuple(snapshots))
@@ -89,7 +92,9 @@ class StateCache:
     def release(self, sequence: Sequence) -> None:
         if sequence in self._holdings:
             self.join(sequence, keeps_fork=False)
-            self.pool.release(self._holdings.pop(sequence).slot)
+            self.pool.release((holding := self._holdings.pop(sequence)).slot)
+            if holding.latest and self.unsaved is not None:
+                self.unsaved.append(Entry(holding.latest, True))
 
-    def audit(self, running: Iterable[Sequence]) -> None:
-        self.pool.audit(self._holdings[sequence].slot for sequence in running)
+    def audit(self, running: Iterable[Sequence], pinned: Iterable[int] = ()) -> None:
+        self.pool.audit([*pinned, *(self._holdings[sequence].slot for sequence in running)])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from paddock.worker.backends.interface import Given, Segment
+from paddock.worker.backends.interface import Adapter, Given, Segment
 from paddock.worker.cache.states import StateMoves
 from paddock.worker.engine.pooling import PooledChunk
 from paddock.worker.engine.sampler import LogitRow
@@ -39,6 +39,14 @@ class Batch:
         for sequence, draft in forked:
             self._add_draft(sequence, draft)
             self._add_segment(sequence, len(sequence.tokens), len(draft.tokens), draft.moves)
+
+    @property
+    def adapters(self) -> list[Adapter | None]:
+        """For each row, unless none has one."""
+        if not any(owner.adapter for owner in self.owners):
+            return []
+        pairs = zip(self.owners, self.segments, strict=True)
+        return [owner.adapter for owner, segment in pairs for _ in range(segment.tokens)]
 
     def _add_segment(self, sequence: Sequence, start: int, tokens: int, moves: StateMoves) -> None:
         positions = sequence.pictures, sequence.rope_offset, sequence.second_text

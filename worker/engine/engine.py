@@ -1,27 +1,31 @@
 """One step: schedule, run the model, sample, report."""
 
 import time
-from array import array
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-
-import numpy as np
 
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import RequestError
-from paddock.contract.outputs import EngineStats, Logprobs, RequestOutput, StepOutput
+from paddock.contract.outputs import EngineStats, StepOutput
 from paddock.contract.requests import Content, EngineRequest, Pool, Work
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.graph.graph import max_logit_rows
-from paddock.worker.backends.interface import Backend, Floats
+from paddock.worker.backends.interface import Backend
 from paddock.worker.cache.block_manager import BlockManager
+from paddock.worker.cache.tiers.disk import DiskTier
+from paddock.worker.cache.tiers.restorer import Restorer
+from paddock.worker.cache.tiers.saver import Saver
+from paddock.worker.cache.tiers.tier import Tier
+from paddock.worker.engine.adapters import Adapters
 from paddock.worker.engine.batch import Batch, Draft
 from paddock.worker.engine.guidance.grammars import Grammars
 from paddock.worker.engine.guidance.guide import Guide, needs_guide
 from paddock.worker.engine.inserts import Inserts
 from paddock.worker.engine.pace import Pace
 from paddock.worker.engine.pooling import pool
-from paddock.worker.engine.sampler import LogitRow, Sample, Sampler
+from paddock.worker.engine.reporter import Reporter
+from paddock.worker.engine.sampler import LogitRow, Sampler
 from paddock.worker.engine.scheduler import Schedule, Scheduler
 from paddock.worker.engine.sequence import Generation, Pooling, Sequence
 from paddock.worker.engine.speculation.draft_head import DraftHead
@@ -43,6 +47,8 @@ class Engine:
         config: EngineConfig,
         model: Checkpoint,
         draft_model: DraftModel | None = None,
+        tiers: Collection[Tier] = (),
+        threads: int = 1,
     ) -> None:
         self.backend, self.sampler = backend, sampler
         spec, budget = backend.store.spec, config.max_num_batched_tokens
@@ -51,6 +57,11 @@ class Engine:
         self._cache = BlockManager(spec, config, backend.store.stripes)
         wholes = bool(backend.graph.picture_tokens), is_bidirectional
         self.scheduler = Scheduler(self._cache, budget, config.max_num_seqs, *wholes)
+        self.saver = Saver(tiers, self._cache, backend.store) if tiers else None
+        self._restorer = Restorer(tiers, self.scheduler, backend.store, threads)
+        tier_bytes = max((one.capacity for one in tiers), default=0)
+        self.tier_blocks = tier_bytes // max(1, spec.block_bytes)
+        self.shares_tiers = any(isinstance(one, DiskTier) for one in tiers)
         self._vocab_size, self._logit_rows = model.config.vocab_size, max_logit_rows(budget)
         self.speculator: Speculator | None = None
         self._head = DraftHead(backend, sampler, config) if backend.graph.head else None
@@ -60,6 +71,7 @@ class Engine:
         vision = Vision(tiler, model, backend, config) if tiler else None
         self._inserts = Inserts(model.config.hidden_size, vision)
         self.grammars = Grammars(self._inserts.cached_bytes)
+        self.adapters = defaultdict[int, Adapters](lambda: Adapters(backend, model))  # by caller
         self._pace = Pace(config.target_token_gap)
         self._short_context = model.short_context
         self._generates, self._outputs = model.generates, model.outputs
@@ -67,24 +79,30 @@ class Engine:
         self._max_length = spec.longest(config.blocks, budget, config.max_model_len)
         self._sequences: dict[int, Sequence] = {}
         self._unscheduled: set[Sequence] = set()  # those that wait for their grammar
-        self._report = StepOutput()
-        self._news: dict[Sequence, RequestOutput] = {}  # of the step that is being computed
+        self._reporter = Reporter(self.grammars)
 
-    def take(self, work: Work) -> None:
+    def take(self, work: Work, caller: int = 0) -> None:
         self.grammars.vocabulary = work.vocabulary or self.grammars.vocabulary
         for request_id in work.aborts:
             self.abort(request_id)
+        self.adapters[caller].take(work)
         for request in work.requests:
-            self.add(request, work.contents)
+            self.add(request, work.contents, caller)
 
-    def add(self, request: EngineRequest, contents: Mapping[bytes, Content] | None = None) -> None:
+    def add(
+        self,
+        request: EngineRequest,
+        contents: Mapping[bytes, Content] | None = None,
+        caller: int = 0,
+    ) -> None:
         """`contents` has, by digest, all that its inserts name."""
         self.abort(request.id)
         task = request.task
         sequence = Pooling(request, task) if isinstance(task, Pool) else Generation(request, task)
-        sequence.short_context = self._short_context
+        sequence.short_context, sequence.caller = self._short_context, caller
         try:
             self._check(sequence)
+            sequence.adapter = self.adapters[caller].get(request.adapter)
             if isinstance(sequence, Generation) and needs_guide(sequence.task):
                 vocabulary = self.grammars.vocabulary
                 sequence.guide = Guide(request, sequence.task, self._vocab_size, vocabulary)
@@ -103,6 +121,8 @@ class Engine:
             self._unscheduled.remove(sequence)
         elif sequence in self._inserts.waiting:
             self._inserts.remove(sequence)
+        elif not sequence.tables and sequence in self._restorer:
+            self._restorer.remove(sequence)
         else:
             self.scheduler.remove(sequence)
         if isinstance(sequence, Generation):
@@ -112,12 +132,25 @@ class Engine:
         if self.speculator and not self._sequences:
             self.speculator.end_spell()
 
-    def start_over(self) -> None:
-        """For a new controller: drops every sequence. The next step reports the whole cache."""
-        for request_id in list(self._sequences):
-            self.abort(request_id)
-        self._report = StepOutput()
+    def forget(self, caller: int) -> None:
+        """Drops a controller's sequences and adapters."""
+        for sequence in [one for one in self.sequences if one.caller == caller]:
+            self.abort(sequence.request.id)
+        self.adapters.pop(caller, None)
+
+    def report_whole_cache(self) -> None:
+        """In the next step, for a new controller."""
         self._cache.repeat_events()
+
+    @property
+    def sequences(self) -> Iterable[Sequence]:
+        return self._sequences.values()
+
+    def close(self) -> None:
+        """For one that lives in another program's process."""
+        self._restorer.close()
+        if self.saver:
+            self.saver.close()
 
     def is_idle(self) -> bool:
         return not self._sequences
@@ -144,20 +177,26 @@ class Engine:
             progress=self.backend.progress(),
             least_seconds=self._pace.least_seconds,
             token_seconds=self._pace.token_seconds,
+            restored_tokens=self._restorer.tokens,
         )
 
     def step(self) -> StepOutput:
+        for sequence in self._restorer.work(self._pace.token_seconds):
+            self._enqueue(sequence)
         self._take_matchers()
         streams = sum(sequence.has_reported for sequence in self.scheduler.running)
         schedule = self.scheduler.schedule(self._pace.budget(streams))
         seconds = self._compute(schedule) if schedule.chunks else 0.0
         self._set_aside()
+        if self.saver:
+            self.saver.save()
         if self._inserts.waiting:
             self._encode(seconds)
-        report, self._report = self._report, StepOutput()
+        report = self._reporter.take_report()
         report.blocks, report.tails = self._cache.take_events()
         report.stats = self.stats()
-        report.preemptions += schedule.preemptions
+        report.preempted += (sequence.request.id for sequence in schedule.preempted)
+        report.preemptions, report.seconds = len(report.preempted), seconds
         report.admitted = [sequence.request.id for sequence in schedule.admitted]
         return report
 
@@ -178,6 +217,10 @@ class Engine:
             raise ValueError("a grammar or a budget for thinking came before the vocabulary")
 
     def _start(self, sequence: Sequence) -> None:
+        if not self._restorer.add(sequence):
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
         if isinstance(sequence, Generation) and sequence.task.grammar:
             self.grammars.add(sequence)
             self._unscheduled.add(sequence)
@@ -202,7 +245,7 @@ class Engine:
         """Preempts the sequences that have lost their matchers."""
         for sequence in self.grammars.take_suspended():
             if sequence.request.id in self._sequences and sequence not in self._unscheduled:
-                self._report.preemptions += bool(sequence.tables)
+                self._reporter.report.preempted += [sequence.request.id] * bool(sequence.tables)
                 self.scheduler.remove(sequence)
                 self._unscheduled.add(sequence)
 
@@ -218,19 +261,18 @@ class Engine:
                 self._start(sequence)
 
     def _refuse(self, sequence: Sequence, fault: RequestError) -> None:
-        output = self._start_output(sequence)
-        output.finish = "refused" if fault.code == "INVALID_ARGUMENT" else "error"
-        output.error = str(fault)
-        self.abort(output.id)
+        self._reporter.refuse(sequence, fault)
+        self.abort(sequence.request.id)
 
     def _compute(self, schedule: Schedule) -> float:
         """Returns the seconds that it took."""
         drafts = self._draft(self.speculator, schedule) if self.speculator else {}
         started = time.perf_counter()
         batch = Batch(schedule, drafts)
-        self.backend.forward(batch.tokens, batch.segments, batch.given)
-        for pooled in pool(self.backend, batch.pooled):
-            self._finish_pooling(*pooled)
+        self.backend.forward(batch.tokens, batch.segments, batch.given, batch.adapters)
+        for pooled, vector in pool(self.backend, batch.pooled):
+            self._reporter.finish_pooling(pooled, vector)
+            self.abort(pooled.request.id)
         for start in range(0, len(batch.logit_rows), self._logit_rows):
             self._sample(batch.logit_rows[start : start + self._logit_rows])
         if self._head:
@@ -240,15 +282,14 @@ class Engine:
             drafted, accepted = len(draft.tokens), len(sequence.tokens) - sequence.computed - 1
             self._cache.settle_draft(sequence, drafted, accepted := max(0, accepted))
             outcomes[sequence] = drafted, accepted
-            self._report.drafted_tokens += drafted
-            self._report.accepted_tokens += accepted
-        news, self._news = self._news, {}
-        for grown, output in news.items():
+            self._reporter.report.drafted_tokens += drafted
+            self._reporter.report.accepted_tokens += accepted
+        for grown, output in self._reporter.take_news().items():
             if output.finish:
                 self.abort(output.id)
             elif len(grown.tokens) == self._short_context + 1:
                 self.scheduler.restart(grown)
-                self._report.preemptions += 1
+                self._reporter.report.preempted.append(output.id)
         seconds = time.perf_counter() - started
         self._pace.observe(len(batch.tokens), seconds)
         if self.speculator:
@@ -272,10 +313,10 @@ class Engine:
         return drafts
 
     def _sample(self, rows: list[LogitRow]) -> None:
-        logits = self.backend.logits([one.row for one in rows])
+        logits, news = self.backend.logits([one.row for one in rows]), self._reporter.news
         for index, sample in enumerate(self.sampler.sample(logits, rows)):
             sequence, position, _, guess = row = rows[index]
-            if sequence in self._news and self._news[sequence].finish:
+            if sequence in news and news[sequence].finish:
                 continue
             if guess >= 0:
                 # A guess counts only if it is the very token that was sampled for its position.
@@ -283,50 +324,4 @@ class Engine:
                     continue
                 if sequence.guide:  # whose rules have moved on since the batch was sampled
                     [sample] = self.sampler.sample(logits[index : index + 1], [row])
-            self._accept(sequence, position, sample)
-
-    def _finish_pooling(self, sequence: Pooling, vector: Floats) -> None:
-        output = self._start_output(sequence)
-        if np.isfinite(vector).all():
-            output.finish, output.vector = "pooled", array("f", vector.tobytes())
-        else:
-            output.finish = "error"
-            output.error = "the model's outputs are not finite; its weights may be corrupt"
-        self.abort(output.id)
-
-    def _accept(self, sequence: Generation, position: int, sample: Sample) -> None:
-        token, logprob, top = sample
-        if token >= 0 and position + 1 < len(sequence.tokens):
-            assert sequence.prompt_logprobs is not None
-            sequence.prompt_logprobs.append(logprob, top)
-            return
-        if (output := self._news.get(sequence)) is None:
-            output = self._news[sequence] = self._start_output(sequence)
-            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-            output.logprobs = None if sequence.task.logprobs is None else Logprobs()
-        if token < 0:
-            output.finish = "error"
-            output.error = "the model's logits are not finite; its weights may be corrupt"
-        elif len(sequence.tokens) < sequence.max_length:
-            sequence.tokens.append(token)
-            output.tokens.append(token)
-            if output.logprobs is not None:
-                output.logprobs.append(logprob, top)
-            if token in sequence.stop_tokens:
-                output.finish = "stop"
-        if not output.finish and len(sequence.tokens) == sequence.max_length:
-            output.finish = "length"
-        if not output.finish and sequence.guide:
-            started = time.perf_counter()
-            if fault := sequence.guide.accept(token):
-                output.finish, output.error = "refused", fault
-            if sequence.task.grammar:
-                self.grammars.count(time.perf_counter() - started)
-
-    def _start_output(self, sequence: Sequence) -> RequestOutput:
-        request = sequence.request
-        output = RequestOutput(request.id, request.attempt, len(sequence.tokens), [])
-        self._report.outputs.append(output)
-        if not sequence.has_reported:
-            sequence.has_reported, output.cached_tokens = True, sequence.cached_tokens or 0
-        return output
+            self._reporter.accept(sequence, position, sample)

@@ -18,7 +18,7 @@ from paddock.worker.engine.helper_threads import leave_the_engines_core
 from paddock.worker.engine.sequence import Sequence
 from paddock.worker.engine.vision import Vision
 
-# Like a block's name, an image's and a tile's start from the request's salt.
+# Like a block's name, an image's and a tile's start from the request's namespace.
 _Name = tuple[bytes, bytes]
 
 
@@ -71,7 +71,7 @@ class Inserts:
                 raise ValueError("a picture is not a whole grid")
             by_digest[insert.digest].append(insert)
         for digest, inserts in by_digest.items():
-            content, name = contents[digest], (sequence.request.cache_salt, digest)
+            content, name = contents[digest], (sequence.request.namespace, digest)
             if not content.longest_edge:
                 _fill(sequence, inserts, [self._rows_of(content)])
             elif self._vision is None:
@@ -151,7 +151,10 @@ class Inserts:
             return True
         for digest, tile in tiles[len(image.parts) :]:
             if (name[0], digest) not in self._encoded:
-                self._encoding = (name[0], digest), self._vision.encode(tile)
+                self._encoding = (
+                    (name[0], digest),
+                    self._vision.encode(tile, image.waiting[0].adapter),
+                )
                 return True
             self._encoded.move_to_end((name[0], digest))
             image.parts.append(self._encoded[name[0], digest])

@@ -24,8 +24,8 @@ class Schedule:
     budget: int
     chunks: list[Chunk] = field(default_factory=list)
     moves: list[StateMoves] = field(default_factory=list)  # one for each chunk
-    preemptions: int = 0
-    admitted: list[Sequence] = field(default_factory=list)  # for the first time
+    preempted: list[Sequence] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
@@ -123,7 +123,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.cache.release(sequence)
         insort_left(self.waiting, sequence, key=_priority)
-        schedule.preemptions += 1
+        schedule.preempted.append(sequence)
 
     def _admit_next(self, schedule: Schedule) -> bool:
         if not self.waiting or len(self.running) >= self._max_sequences:
@@ -135,7 +135,7 @@ class Scheduler:
         sequence = self.waiting.popleft()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-            schedule.admitted.append(sequence)
+        schedule.admitted.append(sequence)
         self.running.append(sequence)
         return True
 

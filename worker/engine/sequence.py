@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from paddock.contract.outputs import Logprobs
 from paddock.contract.requests import EngineRequest, Generate, Pool
 from paddock.worker._kernels import Sampling
-from paddock.worker.backends.interface import Picture
+from paddock.worker.backends.interface import Adapter, Picture
 from paddock.worker.engine.guidance.guide import Guide
 
 
@@ -20,6 +20,8 @@ class Sequence:
         self.tokens = [*request.prompt, *request.output]
         self.prompt_length = self.max_length = len(request.prompt)
         self.priority = request.priority
+        self.caller = 0  # which of the controllers it is for
+        self.adapter: Adapter | None = None
         # By position, the rows that the model reads in place of some of the prompt's tokens.
         self.inserts: dict[int, NDArray[np.float32]] = {}
         self.pictures = [
@@ -46,7 +48,7 @@ class Sequence:
     @property
     def cache_salt(self) -> bytes:
         """It is the short that differ, so that the controller knows the names of long prompts."""
-        salt, is_short = self.request.cache_salt, len(self.tokens) <= self.short_context
+        salt, is_short = self.request.namespace, len(self.tokens) <= self.short_context
         return b"short" + sha256(salt).digest() if is_short else salt
 
     def first_needed_position(self) -> int:

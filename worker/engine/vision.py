@@ -8,7 +8,7 @@ import numpy as np
 from paddock.contract.engine_config import EngineConfig
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.images.tiling import Tile, Tiler
-from paddock.worker.backends.interface import Backend, Floats
+from paddock.worker.backends.interface import Adapter, Backend, Floats
 from paddock.worker.backends.weights import WeightReader
 
 
@@ -24,7 +24,7 @@ class Vision:
             self._encoder.positions
         )
 
-    def encode(self, tile: Tile) -> Generator[None, None, Floats]:
+    def encode(self, tile: Tile, adapter: Adapter | None = None) -> Generator[None, None, Floats]:
         """Returns a row for each of the tile's placeholders, and pauses often on the way.
 
         Only one tile can be under way; starting another abandons it.
@@ -44,9 +44,9 @@ class Vision:
         inputs = [
             grid.reshape(squares).swapaxes(1, 2).reshape(rows * columns, -1) for grid in grids
         ]
-        results = yield from self._backend.encode(encoder.tower, inputs)
+        results = yield from self._backend.encode(encoder.tower, inputs, adapter)
         inputs = [result.reshape(len(result) // merge**2, -1) for result in results]
-        return np.hstack((yield from self._backend.encode(encoder.connector, inputs)))
+        return np.hstack((yield from self._backend.encode(encoder.connector, inputs, adapter)))
 
     def _embed_positions(self, rows: int, columns: int) -> Floats:
         table = self._positions

@@ -1,6 +1,7 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(PADDOCK_BUILT_SETS "" CACHE STRING "For tests: sets that are linked from another build")
+option(PADDOCK_UNITY "For tests: compile the standard library's headers once" OFF)
 find_package(Threads REQUIRED)
 
 # Left to itself, the compiler would fuse multiplies and adds differently in each tile shape.
@@ -12,6 +13,7 @@ include_directories(.)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS probes/*.cpp runners/*.cpp runtime/*.cpp self_check/*.cpp
      weights/*.cpp)
 add_library(kernels STATIC ${sources})
+set_target_properties(kernels PROPERTIES UNITY_BUILD ${PADDOCK_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(kernels INTERFACE .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE ${common_options})

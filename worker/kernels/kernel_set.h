@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "adapter_kernel.h"
 #include "attention_kernel.h"
 #include "latent_kernel.h"
 #include "linear_kernel.h"
@@ -83,6 +84,7 @@ struct KernelSet {
   AttentionKernels attention{};
   LatentKernels latent;
   PackingKernels packing;
+  AdapterKernel f16_adapters, f32_adapters;
   BlockReader reader;
   LinearKernels linear;
 };

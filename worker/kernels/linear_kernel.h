@@ -39,7 +39,9 @@ struct LinearTask {
   bool gated;                // panels alternate gate and up; the output is activation(gate) * up
   bool is_up;                // or else they are all up, and the output holds the gates so far
   Activation activation;
-  const float* bias;      // optional, [panel][lane]
+  const float* bias;    // optional, [panel][lane]
+  const float* deltas;  // optional, and added like it: by row, from `first_panel` on
+  size_t delta_stride;
   const float* residual;  // optional, with the output's stride
   float* output;
   size_t output_stride;

@@ -27,6 +27,7 @@ class MessagesReply(BlockReply):
 
     def closing(self) -> Events:
         delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        delta["timings"] = self._generation.timings._asdict()
         return self._write([delta, {"type": "message_stop"}])
 
     def failure(self, error: RequestError) -> Events:
@@ -56,6 +57,7 @@ class MessagesReply(BlockReply):
             "content": [_content(one) for one in self._blocks if not one.is_broken_call],
             **self._ending(),
             "usage": self._usage(),
+            "timings": self._generation.timings._asdict(),
         }
 
     def _ending(self) -> Json:

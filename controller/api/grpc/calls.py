@@ -51,7 +51,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
         async def serve(_: object, context: Context) -> None:
             try:
-                with calls.opening(route, headers.get("x-request-id"), is_open) as call:
+                with calls.opening(route, headers, is_open) as call:
                     if route.startswith(_ADMIN):
                         self._access.check_admin(headers)
                     elif not is_open:

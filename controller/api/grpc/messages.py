@@ -7,7 +7,7 @@ from paddock.contract.sampling import SAMPLING_TYPES
 from paddock.controller.requests.inputs.prompt_embeddings import PromptEmbeddings
 from paddock.controller.requests.outputs.generation import Generation
 from paddock.controller.requests.outputs.logprobs import Scores
-from paddock.controller.requests.request import Delta, Prompt, Request
+from paddock.controller.requests.request import Delta, Prompt, Request, Resume
 from paddock.models.images.image import ImageInput, TextWithImages
 from paddock.proto import inference_pb2 as api
 from paddock.text.conversation import (
@@ -57,6 +57,8 @@ def to_request(request: api.GenerateRequest) -> Request:
     given["sampling"] = {name: present[name] for name in present.keys() & SAMPLING_TYPES}
     given["stop"], given["stop_token_ids"] = list(request.stop), list(request.stop_token_ids)
     given["logit_bias"] = dict(request.logit_bias)
+    if "resume" in given:
+        given["resume"] = Resume([one.ids for one in request.resume.choices], request.resume.digest)
     return Request([to_prompt(request)], constraint=_constraint(request), **given)
 
 
@@ -117,10 +119,14 @@ def _json_object(text: str, what: str) -> dict[str, Any] | None:
 
 
 def to_response(generation: Generation, deltas: list[Delta]) -> api.GenerateResponse:
-    usage = api.Usage(**generation.usage._asdict()) if generation.is_finished else None
     response = api.GenerateResponse(
-        id=generation.id, model=generation.model.name, seed=generation.seed, usage=usage
+        id=generation.id, model=generation.model.name, seed=generation.seed
     )
+    if not generation.has_told_digest:
+        generation.has_told_digest, response.digest = True, generation.model.digest
+    if generation.is_finished:
+        response.usage.CopyFrom(api.Usage(**generation.usage._asdict()))
+        response.timings.CopyFrom(api.Timings(**generation.timings._asdict()))
     for delta in deltas:
         _fill_choice(response.choices.add(), delta)
     return response

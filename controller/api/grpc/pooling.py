@@ -56,4 +56,9 @@ async def _run(
 ) -> tuple[list[Sequence[float]], dict[str, Any]]:
     pooling, vectors = await service.pool(model, request, "message")
     usage = api.Usage(**pooling.usage._asdict())
-    return vectors, {"id": pooling.id, "model": pooling.model.name, "usage": usage}
+    return vectors, {
+        "id": pooling.id,
+        "model": pooling.model.name,
+        "usage": usage,
+        "timings": pooling.timings._asdict(),
+    }

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from paddock.controller.api.grpc.calls import Gate
 from paddock.controller.api.grpc.service import Admin, Inference
-from paddock.controller.fleet.manager import ModelManager
+from paddock.controller.deploying.admin import ModelAdmin
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.request import MAX_REQUEST_BYTES
 from paddock.controller.requests.service import RequestService
@@ -42,12 +42,12 @@ async def serving_grpc(
     access: Access,
     service: RequestService,
     reporter: StatusReporter,
-    manager: ModelManager,
+    admin: ModelAdmin,
 ) -> AsyncIterator[None]:
     server = grpc.aio.server(interceptors=[Gate(access, service)], options=_OPTIONS)
     names = list(_SERVICES)
     api_grpc.add_InferenceServiceServicer_to_server(Inference(service, reporter), server)
-    api_grpc.add_AdminServiceServicer_to_server(Admin(manager), server)
+    api_grpc.add_AdminServiceServicer_to_server(Admin(admin), server)
     if find_spec("smg_grpc_proto"):  # the `gateway` extra
         from paddock.controller.api.grpc import vllm_engine
 

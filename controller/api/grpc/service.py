@@ -5,7 +5,7 @@ from functools import partial
 from paddock.controller.api.grpc import pooling
 from paddock.controller.api.grpc.calls import Context, made, translate, write
 from paddock.controller.api.grpc.messages import to_prompt, to_request, to_response
-from paddock.controller.fleet.manager import ModelManager
+from paddock.controller.deploying.admin import ModelAdmin
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.requests.service import RequestService
 from paddock.limits.budget import keep
@@ -36,7 +36,7 @@ class Inference(api_grpc.InferenceServiceServicer):
         with await service.generate(wanted, "messages") as generation:
             # The prompt's scores are promised for the first delta, so no empty one may lead.
             is_scored = request.HasField("prompt_logprobs")
-            begun: set[int] = set()
+            begun = {n for n, had in enumerate(request.resume.choices) if had.ids}
             while not generation.is_finished:
                 for delta in await generation.read() or [generation.empty_delta()]:
                     if delta.prompt_logprobs:
@@ -86,6 +86,7 @@ class Inference(api_grpc.InferenceServiceServicer):
                     max_model_len=one.config.max_model_len,
                     vocab_size=one.vocab_size,
                     digest=one.digest,
+                    parent=one.parent or "",
                 )
                 for one in self._service.models.offered
             ]
@@ -96,8 +97,8 @@ class Inference(api_grpc.InferenceServiceServicer):
 
 
 class Admin(api_grpc.AdminServiceServicer):
-    def __init__(self, manager: ModelManager) -> None:
-        self._manager = manager
+    def __init__(self, admin: ModelAdmin) -> None:
+        self._admin, self._manager = admin, admin.manager
 
     async def Drain(self, request: api.DrainRequest, context: Context) -> api.DrainResponse:
         self._manager.fleet_with(request.worker).drain(request.worker, request.resume)
@@ -112,12 +113,12 @@ class Admin(api_grpc.AdminServiceServicer):
 
     async def Load(self, request: api.LoadRequest, context: Context) -> api.LoadResponse:
         texts = {**request.settings, "model": request.model}
-        model = await self._manager.load(texts | ({"name": request.name} if request.name else {}))
+        model = await self._admin.load(texts | ({"name": request.name} if request.name else {}))
         return api.LoadResponse(name=model.name, digest=model.digest)
 
     async def Unload(self, request: api.UnloadRequest, context: Context) -> api.UnloadResponse:
-        await self._manager.unload(request.name)
+        await self._admin.unload(request.name)
         return api.UnloadResponse()
 
     async def Reload(self, request: api.ReloadRequest, context: Context) -> api.ReloadResponse:
-        return api.ReloadResponse(changes=await self._manager.reload())
+        return api.ReloadResponse(changes=await self._admin.reload())

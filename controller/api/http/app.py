@@ -1,5 +1,7 @@
 """The HTTP front end's routes."""
 
+import functools
+import json
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,16 +11,19 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
+import paddock
 from paddock.controller.api.anthropic.replies import MessagesReply
 from paddock.controller.api.anthropic.requests import MessagesBody
 from paddock.controller.api.bodies import GenerationBody
 from paddock.controller.api.http.body import read_body
+from paddock.controller.api.http.openapi import describe
 from paddock.controller.api.http.responses import GenerationResponse, Reply
 from paddock.controller.api.openai.pooling_routes import pooling_routes
 from paddock.controller.api.openai.replies import ChatReply, CompletionReply
 from paddock.controller.api.openai.requests import ChatBody, CompletionBody
 from paddock.controller.api.openai.responses.routes import responses_routes
 from paddock.controller.api.openai.tokenizer_routes import tokenizer_routes
+from paddock.controller.api.page import page_routes
 from paddock.controller.metrics.status import StatusReporter
 from paddock.controller.metrics.status_json import status_json
 from paddock.controller.requests.outputs.generation import Generation
@@ -40,6 +45,9 @@ def make_app(service: RequestService, reporter: StatusReporter) -> Router:
             "max_model_len": model.config.max_model_len,
             "vocab_size": model.vocab_size,
             "digest": model.digest,
+            "parent": model.parent,
+            "task": "generate" if model.can("generate") else model.pooler.purpose,
+            "has_chat_template": model.tokenizer.has_chat_template,
         }
 
     def generating(
@@ -77,6 +85,16 @@ def make_app(service: RequestService, reporter: StatusReporter) -> Router:
         text = generate_latest((await reporter.fresh_metrics()).registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": paddock.__version__})
+
+    @functools.cache
+    def document() -> bytes:
+        return json.dumps(describe(routes)).encode()
+
+    async def openapi(request: Request) -> Response:
+        return Response(document(), media_type="application/json")
+
     routes = [
         generating("/v1/chat/completions", ChatBody, ChatReply),
         generating("/v1/completions", CompletionBody, CompletionReply),
@@ -90,5 +108,7 @@ def make_app(service: RequestService, reporter: StatusReporter) -> Router:
         Route("/health/live", liveness),
         Route("/status", status),
         Route("/metrics", metrics),
+        Route("/version", version),
+        Route("/openapi.json", openapi),
     ]
-    return Router(routes)
+    return Router([*routes, *page_routes()])

@@ -11,14 +11,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paddock.contract.errors import RequestError
+from paddock.controller.api import page
 from paddock.controller.api.http.connection import PATIENCE_SECONDS, connection_of
 from paddock.controller.api.http.errors import error_response
 from paddock.controller.requests.calls import Calls
 from paddock.controller.security.access import Access
 
-# Probes and scrapers bring no key, and these say nothing about any request.
+# Probes, scrapers and browsers bring no key, and these say nothing about any request.
 _PROBES = ("/health", "/health/live")
-_OPEN_PATHS = (*_PROBES, "/metrics")
+OPEN_PATHS = (*_PROBES, "/metrics", "/openapi.json", *page.FILES)
 _OUR_HEADERS = ("x-request-id", "request-id", "x-model-digest")
 _HEADER_BYTES = 300
 
@@ -48,13 +49,13 @@ def gated(app: ASGIApp, access: Access, calls: Calls, model_digest: Callable[[],
             return send(message)
 
         try:
-            with calls.opening(path, headers.get("x-request-id"), path in _OPEN_PATHS) as call:
+            with calls.opening(path, headers, path in OPEN_PATHS) as call:
                 connection.call = call
                 if connection.fault:
                     raise connection.fault
                 if path not in _PROBES:
                     access.check_site(headers)
-                if path not in _OPEN_PATHS:
+                if path not in OPEN_PATHS:
                     call.client, call.account = access.identify(headers, connection.certificate)
                     call.charge.add(sum(_HEADER_BYTES + 3 * len(v) for _, v in scope["headers"]))
                 try:

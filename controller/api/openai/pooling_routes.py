@@ -41,7 +41,7 @@ class _PoolingBody(Body):
         return {name: getattr(self, name) for name in _PoolingBody.model_fields}
 
 
-class _EmbeddingsBody(_PoolingBody):
+class EmbeddingsBody(_PoolingBody):
     unsupported = {"messages": (), "normalize": (), "add_special_tokens": (True,)}
 
     input: Annotated[Many[str | Many[StrictInt]], BeforeValidator(_as_batch)]
@@ -51,7 +51,7 @@ class _EmbeddingsBody(_PoolingBody):
     truncate_prompt_tokens: int | None = None
 
 
-class _RerankBody(_PoolingBody):
+class RerankBody(_PoolingBody):
     unsupported = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
 
     query: str
@@ -73,23 +73,23 @@ class _TeiBody(_PoolingBody):
         return -1 if self.truncate else None
 
 
-class _TeiEmbedBody(_TeiBody):
+class TeiEmbedBody(_TeiBody):
     inputs: Annotated[Many[str | Many[StrictInt]], BeforeValidator(_as_batch)]
     normalize: bool = True
     dimensions: int | None = None
     prompt_name: str | None = None
 
 
-class _TeiRerankBody(_TeiBody):
+class TeiRerankBody(_TeiBody):
     query: str
     texts: Many[str]
     raw_scores: bool = False
     return_text: bool = False
 
 
-def _parse_rerank(given: dict[str, Any]) -> _RerankBody | _TeiRerankBody:
+def _parse_rerank(given: dict[str, Any]) -> RerankBody | TeiRerankBody:
     is_tei = "texts" in given and "documents" not in given
-    return _TeiRerankBody.parse(given) if is_tei else _RerankBody.parse(given)
+    return TeiRerankBody.parse(given) if is_tei else RerankBody.parse(given)
 
 
 def pooling_routes(service: RequestService) -> list[Route]:
@@ -99,10 +99,15 @@ def pooling_routes(service: RequestService) -> list[Route]:
         pooling, vectors = await service.pool(model, request, "whole")
         tokens = pooling.usage.prompt_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return vectors, {"id": pooling.id, "model": pooling.model.name, "usage": usage}
+        return vectors, {
+            "id": pooling.id,
+            "model": pooling.model.name,
+            "usage": usage,
+            "timings": pooling.timings._asdict(),
+        }
 
     async def embeddings(request: Request) -> Response:
-        body = await read_body(request, service.lanes, _EmbeddingsBody.parse)
+        body = await read_body(request, service.lanes, EmbeddingsBody.parse)
         pooler = (model := await service.models.take(body.model, "embed")).pooler
         options = body.dimensions, body.prompt_name, body.truncate_prompt_tokens
         vectors, facts = await run(model, pooler.to_embed(body.input, *options, **body.shared))
@@ -114,14 +119,14 @@ def pooling_routes(service: RequestService) -> list[Route]:
         return JsonResponse(facts | {"object": "list", "data": Items(data)})
 
     async def embed(request: Request) -> Response:
-        body = await read_body(request, service.lanes, _TeiEmbedBody.parse)
+        body = await read_body(request, service.lanes, TeiEmbedBody.parse)
         pooler = (model := await service.models.take(body.model, "embed")).pooler
         options = body.dimensions, body.prompt_name, body.limit
         vectors, _ = await run(model, pooler.to_embed(body.inputs, *options, **body.shared))
         scaled = (pooler.embedding(vector, body.dimensions, body.normalize) for vector in vectors)
         return JsonResponse(Items(map(_floats, scaled)))
 
-    async def rerank_texts(body: _TeiRerankBody) -> Response:
+    async def rerank_texts(body: TeiRerankBody) -> Response:
         pooler = (model := await service.models.take(body.model, "rerank")).pooler
         options = None, None, body.limit
         vectors, _ = await run(
@@ -136,7 +141,7 @@ def pooling_routes(service: RequestService) -> list[Route]:
 
     async def rerank(request: Request) -> Response:
         body = await read_body(request, service.lanes, _parse_rerank)
-        if isinstance(body, _TeiRerankBody):
+        if isinstance(body, TeiRerankBody):
             return await rerank_texts(body)
         pooler = (model := await service.models.take(body.model, "rerank")).pooler
         options = body.instruction, body.max_tokens_per_doc, body.truncate_prompt_tokens

@@ -36,8 +36,9 @@ class _OpenAiReply(Reply):
         self._body = body
         self._vocabulary = generation.model.tokenizer.vocabulary
         self._wants_logprobs = generation.request.logprobs is not None
-        self._begun: set[int] = set()
-        self._echoed: dict[int, int] = {}
+        had = enumerate(body.resume.token_ids if body.resume else ())
+        self._begun = {index for index, tokens in had if tokens}
+        self._echoed = dict.fromkeys(self._begun, 0)
         # For each choice, what stands before and after the text in a chunk that has nothing else.
         self._frames: dict[int, tuple[str, str]] = {}
         self._envelope = {
@@ -51,7 +52,12 @@ class _OpenAiReply(Reply):
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = Items(self._choice(delta, streamed=False) for delta in deltas)
-        return self._envelope | {"object": self.whole_object, "choices": choices} | self._usage()
+        return (
+            self._envelope
+            | {"object": self.whole_object, "choices": choices}
+            | self._usage()
+            | self._timings()
+        )
 
     def opening(self) -> Events:
         return ()
@@ -61,7 +67,8 @@ class _OpenAiReply(Reply):
         if frame and not (delta.finish or delta.reasoning or delta.calls):
             return frame[0], encode_basestring_ascii(delta.text), frame[1]
         chunk = self._chunk(delta)
-        if not (frame or self._wants_logprobs or self.counts_as_it_goes):
+        is_plain = not (self._wants_logprobs or self._body.return_token_ids)
+        if is_plain and not (frame or self.counts_as_it_goes):
             before, _, after = "".join(self._chunk(Delta(delta.index))).rpartition('""')
             self._frames[delta.index] = before, after
         return chunk
@@ -72,13 +79,15 @@ class _OpenAiReply(Reply):
     def closing(self) -> Events:
         if not self._body.stream_options.include_usage:
             return [_DONE]
-        return [*event(self._envelope | {"choices": []} | self._usage()), _DONE]
+        return [*event(self._envelope | {"choices": []} | self._usage() | self._timings()), _DONE]
 
     def failure(self, error: RequestError) -> Events:
         return [*event(openai_error(error)), _DONE]
 
     def _chunk(self, delta: Delta) -> Events:
         usage = self._usage() if self.counts_as_it_goes else {}
+        if delta.finish and self._generation.is_finished:
+            usage |= self._timings()
         return event(self._envelope | {"choices": [self._choice(delta, streamed=True)]} | usage)
 
     def _usage(self) -> Json:
@@ -91,8 +100,13 @@ class _OpenAiReply(Reply):
         }
         return {"usage": usage}
 
+    def _timings(self) -> Json:
+        return {"timings": self._generation.timings._asdict()}
+
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         ending: Json = {"finish_reason": delta.finish}
+        if self._body.return_token_ids:
+            ending["token_ids"] = Items(delta.token_ids, _VALUES)
         if delta.finish:
             ending["stop_reason"] = delta.stop_reason
         return {"index": delta.index, **self._content(delta, streamed), **ending}

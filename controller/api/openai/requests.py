@@ -11,7 +11,7 @@ from paddock.controller.api.chat_parts import TemplateFields, effort_variables, 
 from paddock.controller.api.client_tools import needs_a_host
 from paddock.controller.api.openai.tools import ToolSet
 from paddock.controller.requests.inputs.prompt_embeddings import PromptEmbeddings
-from paddock.controller.requests.request import Prompt, Request
+from paddock.controller.requests.request import Prompt, Request, Resume
 from paddock.models.images.image import from_base64
 from paddock.text.conversation import Conversation, Message, PastCall, make_message
 
@@ -21,8 +21,15 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
+class _Resume(Fields):
+    token_ids: Many[Many[int]]
+    digest: str = ""
+
+
 class OpenAiBody(GenerationBody):
     n: int = 1
+    return_token_ids: bool = False
+    resume: _Resume | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     response_format: Any = None
@@ -34,6 +41,7 @@ class OpenAiBody(GenerationBody):
         return self._request(
             prompts,
             {"response_format": self.response_format},
+            resume=self.resume and Resume(self.resume.token_ids, self.resume.digest),
             n=self.n,
             max_tokens=self.max_tokens if newer is None else newer,
             **own,

@@ -23,21 +23,21 @@ class _Tokenize(Body):
     return_token_strs: bool = False
 
 
-class _TokenizeText(_Tokenize):
+class TokenizeText(_Tokenize):
     prompt: str
 
 
-class _TokenizeChat(_Tokenize, ChatFields):
+class TokenizeChat(_Tokenize, ChatFields):
     pass
 
 
-class _Detokenize(Body):
+class Detokenize(Body):
     tokens: Many[int]
 
 
 def _to_tokenize(given: dict[str, Any]) -> tuple[_Tokenize, Prompt]:
-    body = _TokenizeChat.parse(given) if given.get("messages") else _TokenizeText.parse(given)
-    return body, body.prompt if isinstance(body, _TokenizeText) else body.to_conversation()
+    body = TokenizeChat.parse(given) if given.get("messages") else TokenizeText.parse(given)
+    return body, body.prompt if isinstance(body, TokenizeText) else body.to_conversation()
 
 
 def _to_count(given: dict[str, Any]) -> tuple[MessagesBody, Prompt]:
@@ -63,7 +63,7 @@ def tokenizer_routes(service: RequestService) -> list[Route]:
         )
 
     async def detokenize(request: Request) -> Response:
-        body = await read_body(request, lanes, _Detokenize.parse)
+        body = await read_body(request, lanes, Detokenize.parse)
         model = service.models.get(body.model)
         return JsonResponse({"prompt": Text(await service.detokenize(model, body.tokens))})
 

@@ -1,5 +1,6 @@
 """Turns a request's prompts into what engines are sent, with the model's defaults filled in."""
 
+import copy
 import itertools
 import math
 import secrets
@@ -7,11 +8,13 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from paddock.contract.block_hash import extend_hashes
 from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError, RequestError
 from paddock.contract.requests import EngineRequest, Generate, Pool, ThinkingBudget, Vocabulary
+from paddock.controller.requests.inputs.adapter_texts import Texts, texts_of
 from paddock.controller.requests.inputs.images import ImageReader, ReadImages
 from paddock.controller.requests.inputs.inserts import FilledPrompt, from_embeddings, with_images
 from paddock.controller.requests.inputs.prompt_embeddings import PromptEmbeddings
@@ -21,11 +24,12 @@ from paddock.controller.requests.outputs.transcriber import Transcriber
 from paddock.controller.requests.request import BaseRequest, Prompt, Request, images_of
 from paddock.controller.settings import RequestSettings
 from paddock.limits.budget import holding, keep
+from paddock.models.adapters.adapter import Adapter
 from paddock.models.checkpoint import Checkpoint
 from paddock.models.generation_defaults import read_generation_defaults
 from paddock.models.images.image import TextWithImages
 from paddock.text.answers.dialect import Expectation
-from paddock.text.conversation import Conversation, characters_in
+from paddock.text.conversation import ChatOptions, Conversation, characters_in
 from paddock.text.detokenizer import Detokenizer, decode
 from paddock.text.grammars.constraint import MAX_SCHEMA_CHARACTERS
 from paddock.text.tokenizer import Tokenizer
@@ -49,18 +53,29 @@ class InputProcessor:
         self.context, self._vocab_size = config.max_model_len, model.config.vocab_size
         self.images = ImageReader(model, config.max_image_megapixels, settings)
         placeholder = self.images.placeholder
-        self.defaults = defaults = read_generation_defaults(model.folder)
-        self.tokenizer = Tokenizer(
-            model.folder,
-            settings.chat_options,
-            self.images.mark,
-            self._vocab_size,
-            defaults.end_tokens,
-        )
+        self.defaults = read_generation_defaults(model.folder)
+        self.tokenizer = self._read_tokenizer(settings.chat_options, ())
         self._placeholder_token = self.tokenizer.encode(placeholder or "", False)
         if placeholder and len(self._placeholder_token) != 1:
             raise PaddockError(f"the tokenizer in {model.folder} has no token {placeholder}")
         self._ids = itertools.count(1)
+        self.adapter: Adapter | None = None
+        self._plain = self
+        self._tokenizers = WeakValueDictionary[Texts, Tokenizer]()
+
+    def with_adapter(self, adapter: Adapter) -> "InputProcessor":
+        """Adapters that have the same template and end of a turn share a tokenizer."""
+        made, options = copy.copy(self._plain), self._settings.chat_options
+        made.adapter = adapter
+        if texts := texts_of(adapter, self._plain.tokenizer, bool(options.templates)):
+            options = replace(options, templates=options.templates or dict(texts.templates))
+            tokenizer = self._tokenizers.get(texts) or self._read_tokenizer(options, texts.ends)
+            made.tokenizer = self._tokenizers[texts] = tokenizer
+        return made
+
+    def _read_tokenizer(self, options: ChatOptions, ends: Iterable[int]) -> Tokenizer:
+        every_end = self.defaults.end_tokens.union(ends)
+        return Tokenizer(self._model.folder, options, self.images.mark, self._vocab_size, every_end)
 
     def encode(
         self, prompt: Prompt, add_special_tokens: bool, read: ReadImages, most: int | None = None
@@ -99,11 +114,12 @@ class InputProcessor:
         self.check_tokens(tokens, "prompt")
         keep(_TOKEN_BYTES * len(tokens))
         salt, hashes = tenant + request.cache_salt.encode(), list[bytes]()
-        if self._config.enable_prefix_caching:
-            extend_hashes(hashes, tokens, self._config.block_size, salt, inserts)
+        adapter, ids = self.adapter.digest if self.adapter else b"", array("I", tokens)
         made = EngineRequest(
-            next(self._ids), array("I", tokens), task, 0, (), salt, request.priority, inserts
+            next(self._ids), ids, task, 0, (), salt, request.priority, inserts, adapter
         )
+        if self._config.enable_prefix_caching:
+            extend_hashes(hashes, tokens, self._config.block_size, made.namespace, inserts)
         return made, hashes
 
     def prepare(
@@ -125,7 +141,7 @@ class InputProcessor:
         if not is_demanded and (request.ignore_eos or not ends):
             return ""
         keep(3 * len(grammar))
-        _ = self._vocabulary
+        _ = self._plain._vocabulary
         return grammar
 
     def choices(self, request: Request, prompts: list[Prepared], grammar: str) -> list[Choice]:
@@ -138,7 +154,12 @@ class InputProcessor:
                 own = replace(prompt.request, id=next(self._ids), task=task)
                 transcriber = self._transcriber(request, given, prompt)
                 choice = Choice(len(choices), own, prompt, self.tokenizer.vocabulary, transcriber)
-                choice.vocabulary = self._vocabulary if grammar or task.thinking else None
+                choice.vocabulary = self._plain._vocabulary if grammar or task.thinking else None
+                choice.adapter = self.adapter
+                if request.resume and (had := request.resume.token_ids[len(choices)]):
+                    self.check_tokens(had[: self.context], "resume")
+                    keep(_TOKEN_BYTES * len(had))
+                    choice.resume(had[: self.context])
                 choices.append(choice)
         return choices
 
@@ -199,7 +220,7 @@ class InputProcessor:
             task, max_tokens=most, min_tokens=min(request.min_tokens, most), thinking=thinking
         )
         costs = {
-            read[one].content.digest + made.cache_salt: read[one].cost for one in images_of(prompt)
+            read[one].content.digest + made.namespace: read[one].cost for one in images_of(prompt)
         }
         return Prepared(filled.tokens, expected, made, task, hashes, filled.contents, costs)
 
@@ -226,7 +247,7 @@ class InputProcessor:
         budget = min((one for one in limits if one is not None), default=most)
         if not expected.thinking or budget >= most:
             return None
-        _ = self._vocabulary
+        _ = self._plain._vocabulary
         closing = self.tokenizer.encode_markup(expected.closing_of_thought)
         return ThinkingBudget(budget, expected.thinking.opener, expected.ends_of_thought, closing)
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from paddock.contract.outputs import RequestOutput
+from paddock.contract.errors import RequestError
+from paddock.contract.outputs import Finish, RequestOutput
 from paddock.contract.requests import Content, EngineRequest, Generate
 from paddock.controller.requests.outputs.logprobs import NO_SCORES, Scores
 from paddock.controller.requests.outputs.transcriber import Transcriber
@@ -40,7 +41,7 @@ class Choice(Job):
     ) -> None:
         super().__init__(request, prompt.hashes)
         self.contents, self.encoder_costs = prompt.contents, prompt.encoder_costs
-        self.is_finished = False
+        self.resumed: Delta | None = None  # the end of one that its client already has whole
         self._index, self._prompt = index, prompt
         self._vocabulary, self._transcriber = vocabulary, transcriber
 
@@ -48,6 +49,21 @@ class Choice(Job):
     def scores_prompt(self) -> bool:
         """They are the same for every choice, so no other needs them, and nor does a replay."""
         return super().scores_prompt and self._prompt.scores is NO_SCORES
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        """They are read as if a worker had just sent them, but nobody is told."""
+        task, deltas = self.request.task, list[Delta]()
+        assert isinstance(task, Generate)
+        stops = [n for n, token in enumerate(tokens, 1) if token in task.stop_tokens]
+        finish: Finish = "stop" if stops else "length" if len(tokens) == task.max_tokens else ""
+        self.deliver = deltas.append
+        self.accept(RequestOutput(self.id, 0, 0, list(tokens), finish=finish))
+        del self.deliver
+        if len(tokens) > min(task.max_tokens, len(self.output), *stops[:1]):
+            raise RequestError("resume has tokens past the end of its answer", field="resume")
+        if self.is_finished:
+            self.resumed = Delta(self._index)
+            self.resumed.finish, self.resumed.stop_reason = deltas[0].finish, deltas[0].stop_reason
 
     def accept(self, output: RequestOutput) -> bool:
         delta, transcriber, tokens = Delta(self._index), self._transcriber, output.tokens

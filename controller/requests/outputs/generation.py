@@ -34,6 +34,7 @@ class Generation(RunningRequest):
         """`token_bytes` is what each token of the answers adds to what the request holds."""
         super().__init__(model, request, choices, request.n, on_change)
         self.request, self.seed = request, seed
+        self.finish_reasons: list[str] = []
         # While `read` waits, a delta in mid-answer is offered to this first. It saves waking a
         # task for each token, and returns whether it has sent the delta on.
         self.shortcut: Callable[[Delta], bool] | None = None
@@ -44,7 +45,9 @@ class Generation(RunningRequest):
             self._delta_bytes += _SCORES_BYTES + bytes_per_score(request.logprobs)
         self._tokens_paid = self._deltas_paid = 0
         self._keep_alive = keep_alive
-        self._unread: list[Delta] = []
+        self._unread = [choice.resumed for choice in choices if choice.resumed]
+        self.completion_tokens = sum(len(choice.output) for choice in choices)
+        self.has_told_digest = False
         self._most_unread = _UNREAD_DELTAS + _UNREAD_PER_CHOICE * len(choices)
         self._unfinished = set(range(len(choices)))
         self._is_paused = self._was_read = False
@@ -78,6 +81,7 @@ class Generation(RunningRequest):
             raise self._error
         if deltas:
             self._note_output()
+            self.finish_reasons += (delta.finish for delta in deltas if delta.finish)
         return deltas
 
     def count(self, delta: Delta) -> None:
@@ -125,10 +129,10 @@ class Generation(RunningRequest):
     def _pay_ahead(self) -> None:
         if self._tokens_paid <= 0:
             tokens = sum(min(_TOKENS_AHEAD, one.max_tokens) for one in self._choices)
-            self._call.charge.add(tokens * self._token_bytes)
+            self.call.charge.add(tokens * self._token_bytes)
             self._tokens_paid += tokens
         if len(self._unread) >= self._deltas_paid:
-            self._call.charge.add(_DELTAS_AHEAD * self._delta_bytes)
+            self.call.charge.add(_DELTAS_AHEAD * self._delta_bytes)
             self._deltas_paid += _DELTAS_AHEAD
 
     def _tick(self) -> None:

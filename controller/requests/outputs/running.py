@@ -1,6 +1,7 @@
 """What every request under way has: its jobs with the router, its deadline and its outcome."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from paddock.contract.errors import RequestError
 from paddock.controller.requests.call import current_call
 from paddock.controller.requests.request import BaseRequest, Usage
 from paddock.controller.routing.job import Job
+from paddock.controller.routing.timeline import Timeline, Timings
 
 if TYPE_CHECKING:
     from paddock.controller.served_model import ServedModel
@@ -26,11 +28,12 @@ class RunningRequest(ABC):
         jobs_a_prompt: int,
         on_change: Callable[["RunningRequest"], None],
     ) -> None:
-        self._call = current_call.get()
-        self.id, self.account, self.model = self._call.id, self._call.account, model
+        self.call = current_call.get()
+        self.id, self.account, self.model = self.call.id, self.call.account, model
         self.started = time.monotonic()
         self.first_output_at: float | None = None
         self.outcome: str | None = None
+        self.error_code: str | None = None
         self.completion_tokens = 0  # that have been handed out
 
         self._jobs, self._first_jobs = jobs, jobs[::jobs_a_prompt]
@@ -52,19 +55,31 @@ class RunningRequest(ABC):
         cached = sum(job.cached_tokens or 0 for job in self._first_jobs)
         return Usage(sum(map(len, self.prompts)), self.completion_tokens, cached)
 
+    @property
+    def last_job(self) -> tuple[Job, float]:
+        """The one that decides how long the request takes, and its end."""
+        job = max(self._jobs, key=lambda one: one.last_token_at or math.inf)
+        return job, (self.is_finished and job.last_token_at) or time.monotonic()
+
+    @property
+    def timings(self) -> Timings:
+        job, end = self.last_job
+        return job.timeline.timings(end, self.usage.cached_tokens)
+
     def __enter__(self) -> Self:
         router = self.model.router
         router.make_room(self._priority, len(self._jobs), self.account)
-        self.account.spend(sum(map(len, self.prompts)))
-        self._call.charge.is_under_way = True
+        self.account.spend(sum(map(len, self.prompts)) + self.completion_tokens)
+        self.call.charge.is_under_way = True
         if self._timeout:
-            left = self._call.arrived + self._timeout - time.monotonic()
+            left = self.call.arrived + self._timeout - time.monotonic()
             self._deadline = self._loop.call_later(left, self.fail, timed_out(self._timeout))
         for job in self._jobs:
             job.fail, job.account = self.fail, self.account
+            job.timeline = Timeline(self.call.arrived)
         self._start()
         self._on_change(self)
-        router.submit(self._jobs)
+        router.submit(job for job in self._jobs if not job.is_finished)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -76,6 +91,7 @@ class RunningRequest(ABC):
             job.__dict__.pop("deliver", None)
         has_failed = self._error and self._error.code not in ("CANCELLED", "DEADLINE_EXCEEDED")
         self.outcome = "completed" if self.is_finished else "failed" if has_failed else "cancelled"
+        self.error_code = self._error.code if self._error and not self.is_finished else None
         self._error = None  # its traceback is another cycle
         self._on_change(self)
 

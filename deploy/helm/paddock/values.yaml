@@ -8,12 +8,14 @@ image:
 
 # A Hugging Face name, or a folder on a volume, such as /cache/my-model.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+# In its place, several: each a name, or a `model` with its own settings, as in the settings file.
+models: []
 
 # Flags of `paddock serve` without their dashes, such as `weights: int8`.
 settings: {}
 
 # standalone: each pod is a whole server.
-# joined: worker pods join one controller pod, which replays a dead pod's requests on the others.
+# joined: worker pods join the controller pods, which replay a dead pod's requests on the others.
 shape: standalone
 
 # From here to `strategy`, the values are for the pods that run workers.
@@ -29,8 +31,9 @@ affinity: {}
 onePodPerNode: false
 strategy: {}
 
-# The controller pod of the joined shape.
+# The controller pods of the joined shape. All serve at once, over the same workers.
 controller:
+  replicas: 2
   cpus: 2
   memory: 2Gi
   nodeSelector: {}

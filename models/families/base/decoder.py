@@ -24,7 +24,7 @@ from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Encoder, Graph, Node
 from paddock.models.graph.layers import Scope, linear
 from paddock.models.graph.ops import Rope
-from paddock.models.graph.weights import Vector, Weight
+from paddock.models.graph.weights import Rearranged, Vector, Weight
 
 if TYPE_CHECKING:
     from paddock.models.images.tiling import Tiler
@@ -55,6 +55,8 @@ class Decoder(Schema):
     norm_name: ClassVar[str] = "norm"
     # Where checkpoints differ: parts of tensors' names, and what the layers call them.
     renamed: ClassVar[Mapping[str, str]] = {}
+    # Likewise for names that transformers has only in memory, and so in adapters. In order.
+    renamed_in_memory: ClassVar[Mapping[str, str]] = {}
     # Where config.json has a text_config: the keys beside it, and the tensors that let it see.
     outer_keys: ClassVar[tuple[str, ...]] = ()
     outer_tensors: ClassVar[tuple[str, ...]] = ()
@@ -121,6 +123,10 @@ class Decoder(Schema):
     def from_projector(cls, settings: GgufConfig, tensors: GgufShapes) -> GgufConfig:
         """What an mmproj file adds to a config. Its settings have lost their prefix."""
         return {}
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        """Where llama.cpp's converter has cut or reordered a matrix, an adapter must follow."""
+        return [Rearranged(name)]
 
     def build(self, root: Scope) -> Graph:
         model, _, features, logits = self.forward(root)

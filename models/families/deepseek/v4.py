@@ -41,6 +41,18 @@ class DeepseekV4(HyperConnections, Drafting):
         "hc_head.hc_": "hc_head_",
         ".attn.norm.": ".attn.kv_norm.",
     }
+    renamed_in_memory: ClassVar = {
+        ".self_attn.": ".attn.",
+        ".mlp.": ".ffn.",
+        ".compressor.indexer.kv_proj.": ".indexer.compressor.wkv.",
+        ".compressor.indexer.gate_proj.": ".indexer.compressor.wgate.",
+        ".compressor.indexer.": ".indexer.",
+        ".scorer.": ".",
+        ".compressor.gate_proj.": ".compressor.wgate.",
+        ".kv_proj.": ".wkv.",
+        **{f".{x}_{y}_proj.": f".w{x}_{y}." for x in "qo" for y in "ab"},
+        **{f".{x}_proj.": f".w{n}." for x, n in (("gate", 1), ("down", 2), ("up", 3))},
+    }
     draft_names = DraftNames.within("mtp.0", "norm", "e_proj", "h_proj")
     draft_settings: ClassVar = {"mlp_layer_types": None, "num_hash_layers": 0}
 

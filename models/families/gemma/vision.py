@@ -24,7 +24,7 @@ from paddock.models.files.schema import Count, Positive, Schema, Unsupported
 from paddock.models.graph import layers, ops
 from paddock.models.graph.graph import Encoder, Node, Stage
 from paddock.models.graph.layers import Scope, apply, linear, pointwise, rms_norm, side_by_side
-from paddock.models.graph.weights import Vector
+from paddock.models.graph.weights import Rearranged, Vector
 
 if TYPE_CHECKING:
     from paddock.models.images.tiling import Tiler
@@ -217,6 +217,14 @@ class Gemma4Vision(Decoder):
             "standardize": "v.std_bias" in tensors,
         }
         return {"vision_config": tower}
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        if not (self.is_gguf and "patch_embedder" in name):
+            return super().stored_as(name)
+        pixels = range(self.vision_config.patch_size**2)
+        return [
+            Rearranged(name, (), [3 * pixel + colour for colour in range(3) for pixel in pixels])
+        ]
 
     def encoder(self, model: Scope) -> Encoder:
         scope, tower, tokens = (

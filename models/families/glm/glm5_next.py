@@ -3,7 +3,7 @@ latent attention over runs of positions in the others.
 """
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,7 @@ class _Linear(Schema):
 
 
 class Glm5Next(GlmMoeDsa, HyperConnections):
+    renamed_in_memory: ClassVar = {".forget_gate.": "."}
     gguf = None
 
     q_lora_rank: Rank | None = 1536

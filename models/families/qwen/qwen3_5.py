@@ -16,7 +16,7 @@ from paddock.models.files.schema import Count
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Node
 from paddock.models.graph.layers import Scope, apply, linear, pointwise, rms_norm
-from paddock.models.graph.weights import Vector, Weight
+from paddock.models.graph.weights import Rearranged, Vector, Weight
 
 SETTINGS = {
     "full_attention_interval": "full_attention_interval",
@@ -114,14 +114,33 @@ class Qwen3_5(QwenVision, Drafting):
         rows = parts_of_heads(heads, 2 * size, half * size, (half + 1) * size)
         return Weight(queries.name, (2 * outputs, inputs), bias, rows)
 
-    def _delta_net(self, scope: Scope, rows: Node) -> Node:
+    def delta_heads(self) -> ops.DeltaHeads:
         key_heads, key_size = self.linear_num_key_heads, self.linear_key_head_dim
         heads = self.linear_num_value_heads
         if not (size := self.linear_value_head_dim or self.linear_value_width // heads):
             raise ValueError("linear_value_head_dim is missing")
         if heads % key_heads:
             raise ValueError(f"{heads} linear value heads cannot share {key_heads} key heads")
-        shape = ops.DeltaHeads(key_heads, key_size, heads, size, self.takes_keys_in_turn())
+        return ops.DeltaHeads(key_heads, key_size, heads, size, self.takes_keys_in_turn())
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        if not (self.takes_keys_in_turn() and ".linear_attn." in name):
+            return super().stored_as(name)
+        key_heads, key_size, heads, size, *_ = self.delta_heads()
+        sharing, keys = heads // key_heads, 2 * key_heads * key_size
+        order = [key * sharing + turn for turn in range(sharing) for key in range(key_heads)]
+        values = [head * size + row for head in order for row in range(size)]
+        rows = {
+            "in_proj_qkv": [*range(keys), *(keys + row for row in values)],
+            "in_proj_z": values,
+            **dict.fromkeys(("in_proj_a", "in_proj_b"), order),
+        }
+        kind = name.split(".")[-2]
+        return [Rearranged(name, rows.get(kind, ()), values if kind == "out_proj" else ())]
+
+    def _delta_net(self, scope: Scope, rows: Node) -> Node:
+        shape = self.delta_heads()
+        heads, size = shape.value_heads, shape.value_size
         inputs, gates, writes, decays = self.delta_weights(scope, shape)
 
         taps = scope.tensor("conv1d.weight", inputs.outputs, 1, self.linear_conv_kernel_dim)

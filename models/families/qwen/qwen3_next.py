@@ -15,7 +15,7 @@ from paddock.models.files.schema import Count, Index
 from paddock.models.graph import ops
 from paddock.models.graph.graph import Node
 from paddock.models.graph.layers import Scope
-from paddock.models.graph.weights import Weight
+from paddock.models.graph.weights import Rearranged, Weight
 
 _TENSORS = (
     TENSORS
@@ -48,17 +48,33 @@ class Qwen3Next(Qwen3_5, SharedExpert):
         return False
 
     def delta_weights(self, scope: Scope, heads: ops.DeltaHeads) -> list[Weight]:
-        count, sharing = heads.key_heads, heads.value_heads // heads.key_heads
-        keys, values = heads.key_size, sharing * heads.value_size
-
-        def by_kind(name: str, *sizes: int) -> tuple[Weight, list[tuple[int, ...]]]:
-            whole = scope.matrix(name, count * sum(sizes), self.hidden_size)
-            edges = pairwise(accumulate(sizes, initial=0))
-            return whole, [parts_of_heads(count, sum(sizes), *edge) for edge in edges]
-
-        whole, (q, k, v, z) = by_kind("in_proj_qkvz", keys, keys, values, values)
-        inputs = [whole.take(q + k + v), whole.take(z)]
+        qkv, z = _rows_of_inputs(heads)
+        whole = scope.matrix("in_proj_qkvz", len(qkv + z), self.hidden_size)
+        inputs = [whole.take(qkv), whole.take(z)]
         if self.has_gates_apart:
             inputs = super().delta_weights(scope, heads)[:2]
-        whole, (writes, decays) = by_kind("in_proj_ba", sharing, sharing)
-        return [*inputs, whole.take(writes), whole.take(decays)]
+        sharing = heads.value_heads // heads.key_heads
+        whole = scope.matrix("in_proj_ba", 2 * heads.value_heads, self.hidden_size)
+        return [*inputs, *map(whole.take, _by_kind(heads.key_heads, sharing, sharing))]
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        if not (self.has_gates_apart and "in_proj_qkvz" in name):
+            return super().stored_as(name)
+        qkv, z = _rows_of_inputs(self.delta_heads())
+        return [
+            Rearranged(name.replace("qkvz", kind), rows, (), len(qkv + z))
+            for kind, rows in (("qkv", qkv), ("z", z))
+        ]
+
+
+def _by_kind(heads: int, *sizes: int) -> list[tuple[int, ...]]:
+    """Each key head has so many rows of each kind."""
+    edges = pairwise(accumulate(sizes, initial=0))
+    return [parts_of_heads(heads, sum(sizes), *edge) for edge in edges]
+
+
+def _rows_of_inputs(heads: ops.DeltaHeads) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of queries, keys and values, and those of the output's gates."""
+    values = heads.value_heads // heads.key_heads * heads.value_size
+    q, k, v, z = _by_kind(heads.key_heads, heads.key_size, heads.key_size, values, values)
+    return q + k + v, z

@@ -30,6 +30,7 @@ from paddock.models.graph.layers import (
     side_by_side,
 )
 from paddock.models.graph.ops import Rope
+from paddock.models.graph.weights import Rearranged
 
 if TYPE_CHECKING:
     from paddock.models.images.tiling import Tiler
@@ -162,6 +163,13 @@ class QwenVision(Decoder):
             return hidden
         zeros = apply(ops.Columns(((None, 0, hidden.width),)), hidden)
         return pointwise("add", hidden, apply(ops.Overlay(index + 1), zeros))
+
+    def stored_as(self, name: str) -> list[Rearranged]:
+        """GGUF numbers the deep mergers by their layers."""
+        for place, layer in enumerate(self.vision_config.deepstack_visual_indexes):
+            if self.is_gguf and (old := f"merger_list.{place}.") in name:
+                return [Rearranged(name.replace(old, f"merger_list.{layer}."))]
+        return super().stored_as(name)
 
     def encoder(self, model: Scope) -> Encoder:
         scope, tower = model / "visual", self.vision_config

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddock.contract.errors import PaddockError
-from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, weight_files
+from paddock.models.files.folder import (
+    ADAPTER_FILES,
+    CONFIG_FILES,
+    SMALL_FILES,
+    is_adapter,
+    weight_files,
+)
 from paddock.models.files.gguf.names import choose, is_named_in_full, projectors_for
 from paddock.models.pooling import module_files
 
@@ -52,6 +58,9 @@ def find_copy(model: str, revision: str | None, config_only: bool, sees: bool) -
 
 
 def _folder_copy(folder: Path, listed: list[str] | None, config_only: bool) -> CachedCopy | None:
+    if is_adapter(folder):
+        own = [name for name in ADAPTER_FILES if name in (listed or ADAPTER_FILES[:2])]
+        return CachedCopy(folder, folder.name, _absent(folder, own))
     needed = ["config.json"] if config_only else ["config.json", *weight_files(folder)]
     if _absent(folder, needed):
         return None

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Literal
 
 from paddock.contract.errors import PaddockError, one_line
-from paddock.models.files.folder import CONFIG_FILES, SMALL_FILES, has_weights, weight_files
+from paddock.models.files.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CONFIG_FILES,
+    INDEX_FILE,
+    SINGLE_FILE,
+    SMALL_FILES,
+    has_weights,
+    weight_files,
+)
 from paddock.models.files.gguf.names import all_parts, choose, models_among, projectors_for
 from paddock.models.files.held import HeldFile
 from paddock.models.files.hub.cache import CachedCopy, find_copy, listed_files
@@ -102,6 +111,9 @@ def _download(
     repository, _, tag = model.partition(":")
     info = model_info(repository, revision=revision, timeout=_ANSWER_SECONDS)
     files = [file.rfilename for file in info.siblings or ()]
+    if not tag and ADAPTER_CONFIG in files and not {SINGLE_FILE, INDEX_FILE}.intersection(files):
+        folder = _download_small(repository, revision, ADAPTER_FILES)
+        return _download_small(repository, folder.name, module_files(folder))
     if tag:
         parts = choose(files, tag, repository)
         # The hub reads one of the files, which may be the vision tower.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paddock.contract.errors import PaddockError, one_line
+from paddock.models.files.folder import ADAPTER_CONFIG
 from paddock.models.files.gguf.names import choose, models_among
 from paddock.models.files.hub import download as hub
 
@@ -41,7 +42,8 @@ def _follow(model: str) -> Path | None:
     path = Path(place).expanduser().absolute()
     if not path.is_dir():
         return path if path.is_file() and not tag else None
-    if not tag and (path / "config.json").exists() and any(path.glob("*.safetensors")):
+    has_config = (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists()
+    if not tag and has_config and any(path.glob("*.safetensors")):
         return path
     files = [str(file.relative_to(path)) for depth in ("*", "*/*") for file in path.glob(depth)]
     return path / choose(files, tag, place)[0] if tag or models_among(files) else path

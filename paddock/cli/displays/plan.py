@@ -43,6 +43,7 @@ def _plan_json(view: PlanView) -> dict[str, Any]:
             | {
                 "overhead_bytes": worker.overhead,
                 "peak_bytes": worker.peak_bytes,
+                "spill": worker.spill and {"nodes": worker.spill.nodes, "bytes": worker.spill.size},
                 "gpu": worker.gpu,
                 "teams": [_holdings_json(team) | {"share": team.share} for team in worker.teams],
             }

@@ -89,12 +89,14 @@ class StartupDisplay:
 
     def _describe_model(self, model: ServedModel, reasons: Sequence[str]) -> None:
         config, workers = model.config, model.router.workers
-        verb = "Will load on demand" if model.is_idle else "Loaded"
+        verb = "Will load on demand" if model.traffic.is_idle else "Loaded"
         self.say(
             f"{verb} {model.name}: {config.weights} weights, "
             f"{config.kv_format} KV cache, a context of {config.max_model_len} tokens"
         )
-        if model.is_idle:
+        if model.adapted:
+            self.say(f"Adapters: {', '.join(model.adapted)}")
+        if model.traffic.is_idle:
             return
         self.say("Plan" if workers else "It has no workers of its own, and waits for hosts to join")
         for worker in workers:

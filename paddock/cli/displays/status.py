@@ -73,6 +73,8 @@ def _models(state: api.StatusResponse) -> Table:
         workers = format_list(one.id for one in state.workers if one.model == model.name)
         cells = model.name, model.state, model.weights, model.max_model_len, model.queued
         table.add_row(*map(str, cells), workers, model.digest[:12])
+        for name in model.adapters:
+            table.add_row(f"  {name}", "adapter")
     return table
 
 

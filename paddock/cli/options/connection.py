@@ -16,7 +16,8 @@ from paddock.controller.settings import ListenSettings
 from paddock.host.network.keys import read_keys, split_terms
 
 if TYPE_CHECKING:
-    from paddock.clients.client import Client, Security
+    from paddock.clients.client import Client
+    from paddock.clients.connection import Security
 
 _SHARED_WITH_SERVE = ("host", "grpc_port", "api_key", "api_key_file", "admin_key")
 _TLS = ("tls", "tls_ca", "tls_cert", "tls_key")

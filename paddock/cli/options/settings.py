@@ -1,5 +1,6 @@
 """The server's settings as a command's options."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 
 from paddock.affinity.notation import format_size
 from paddock.cli.options.command import warn
+from paddock.contract.setting_types import NAMED_PATH
 from paddock.controller import setting_sources as sources
 from paddock.controller.configuration import Configuration, Listed
 from paddock.controller.setting_definitions import DEFINITIONS
@@ -27,6 +29,10 @@ def takes_settings(command: click.Command, names: Iterable[str] | None = None) -
 
 
 def configure(flags: Mapping[str, Any], models: Sequence[str]) -> Configuration:
+    if flags.get("lora_modules"):  # as in vLLM, several may follow the one flag
+        more = tuple(one for one in models if "=" in one and not Path(one).exists())
+        models = [one for one in models if one not in more]
+        flags = {**flags, "lora_modules": flags["lora_modules"] + more}
     if models and flags.get("model") is not None and [flags["model"]] != list(models):
         raise click.UsageError("MODEL and --model name two different models")
     config = flags["config"] or os.environ.get("PADDOCK_CONFIG")
@@ -35,11 +41,13 @@ def configure(flags: Mapping[str, Any], models: Sequence[str]) -> Configuration:
 
 
 def flagged(flags: Mapping[str, Any]) -> dict[str, Given]:
+    def text(name: str, value: Any) -> str:
+        if not isinstance(value, tuple):
+            return str(value)
+        return json.dumps(value) if DEFINITIONS[name].metavar == NAMED_PATH else ",".join(value)
+
     return {
-        name: Given(
-            ",".join(value) if isinstance(value, tuple) else str(value),
-            f"--{name.replace('_', '-')}",
-        )
+        name: Given(text(name, value), f"--{name.replace('_', '-')}")
         for name in DEFINITIONS
         if (value := flags.get(name)) not in (None, ())
     }

@@ -1,5 +1,6 @@
 // Packing and linear layers, in every format.
 #include "checker.h"
+#include "weights/adapter.h"
 
 namespace paddock {
 namespace {
@@ -14,6 +15,7 @@ struct LinearChecks : Checker {
         for (bool gated : {false, true}) check_linear(layout_of(encoding), inputs, outputs, gated);
       }
     }
+    for (bool is_f32 : {true, false}) check_adapters(is_f32);
     for (const BlockForm& form : kBlockForms) {
       const auto encoding = static_cast<Encoding>(&form - kBlockForms);
       if (encoding > f32 && encoding != int6) check_stored(layout_of(encoding));
@@ -48,6 +50,45 @@ struct LinearChecks : Checker {
       take_rounding(Matrix(runtime_, {parts[part]}, inputs, format, false), weights[part]);
     }
     check_product(Matrix(runtime_, parts, inputs, format, gated), weights);
+  }
+
+  // Two of different ranks and none, mixed in one batch, on a matrix of zeros.
+  void check_adapters(bool is_f32) {
+    constexpr int kRows = 14, kInputs = 33, kOutputs = 70, kRanks[] = {3, 17};
+    const std::vector<float> zeros(kOutputs * kInputs);
+    const Matrix matrix(runtime_, {{std::as_bytes(std::span(zeros)), Encoding::f32, kOutputs}},
+                        kInputs, layout_of(Encoding::f32), false);
+    std::deque<Adapter> adapters;
+    std::vector<float> down[2], up[2];
+    for (int a = 0; a < 2; ++a) {
+      down[a] = exact_table(1, kRanks[a] * kInputs, 1.0f / 128)[0];
+      up[a] = exact_table(1, kOutputs * kRanks[a], 1.0f / 128)[0];
+      adapters.emplace_back(runtime_, is_f32).add(matrix, 0, kRanks[a], down[a], up[a], 2);
+    }
+    const Table x = exact_table(kRows, kInputs, 1.0f / 64);
+    const Buffer input = buffer_of(x), output(runtime_, kRows, kOutputs);
+    Program program(runtime_, kRows);
+    program.linear(input, matrix, {}, nullptr, output);
+    const auto run = [&](int rows) {
+      Batch batch{range(0, rows), {}};
+      for (int r = 0; r < rows; ++r)
+        batch.adapters.push_back(r % 3 < 2 ? &adapters[r % 3] : nullptr);
+      program.run(batch);
+      return copy_of(output, rows);
+    };
+    const Table whole = run(kRows);
+    for (int r = 0; r < kRows; ++r) {
+      const int a = r % 3, rank = a < 2 ? kRanks[a] : 0;
+      for (int n = 0; n < kOutputs; ++n) {
+        double wanted = 0;
+        for (int k = 0; k < rank; ++k) {
+          wanted += 2 * up[a][n * rank + k] *
+                    std::inner_product(x[r].begin(), x[r].end(), &down[a][k * kInputs], 0.0);
+        }
+        expect_near(whole[r][n], wanted, 1e-3, "an adapter");
+      }
+    }
+    expect(std::ranges::equal(run(2), std::span(whole).first(2)), "batching adapters");
   }
 
   // On any bytes that make sane scales, this set must hold the weights that the portable one does,

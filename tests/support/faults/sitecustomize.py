@@ -14,14 +14,15 @@ def cut_the_link(number, _):
         if connection.fd == 0 and number == signal.SIGUSR2:
             continue
         with socket.socket(fileno=os.dup(connection.fd)) as link:
-            link.shutdown(socket.SHUT_RDWR)
+            if not link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                link.shutdown(socket.SHUT_RDWR)
 
 
 def dying_of_poison(add):
-    def add_or_die(engine, request, contents):
+    def add_or_die(engine, request, *more):
         if request.cache_salt == b"poison":
             os.kill(os.getpid(), signal.SIGKILL)
-        add(engine, request, contents)
+        add(engine, request, *more)
 
     return add_or_die
 

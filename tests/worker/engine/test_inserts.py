@@ -32,7 +32,8 @@ def vision_engine(folder, **changes):
     """`encoded` gathers the tiles that it works on."""
     engine = make_engine(folder, **{"max_model_len": 512} | changes)
     encoder, engine.encoded = engine._inserts._vision, []
-    encoder.encode = lambda tile, real=encoder.encode: engine.encoded.append(tile) or real(tile)
+    real = encoder.encode
+    encoder.encode = lambda tile, *more: engine.encoded.append(tile) or real(tile, *more)
     return engine
 
 

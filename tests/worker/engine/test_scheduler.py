@@ -40,7 +40,7 @@ class Simulation:
 
     def step(self):
         schedule = self.scheduler.schedule()
-        self.preemptions += schedule.preemptions
+        self.preemptions += len(schedule.preempted)
         assert sum(end - start for _, start, end in schedule.chunks) <= self.budget
         for sequence, start, end in schedule.chunks:
             self.computed += end - start

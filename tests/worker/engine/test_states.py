@@ -14,8 +14,9 @@ from paddock.controller.routing.worker import Worker
 
 class Job(job.Job):
     def __init__(self, number, prompt):
-        extend_hashes(hashes := [], prompt, 16)
-        super().__init__(make_request(number, prompt, 3), hashes)
+        request = make_request(number, prompt, 3)
+        extend_hashes(hashes := [], prompt, 16, request.namespace)
+        super().__init__(request, hashes)
 
     def accept(self, output):
         self.output.extend(output.tokens)

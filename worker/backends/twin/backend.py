@@ -24,6 +24,7 @@ from paddock.worker._kernels import Runtime
 from paddock.worker.backends.distances import bias_table
 from paddock.worker.backends.interface import Floats, Given, Segment
 from paddock.worker.backends.twin import latent, recurrent, row_wise
+from paddock.worker.backends.twin.adapters import AdaptedRows, Adapter
 from paddock.worker.backends.twin.attention import DTYPES, Batch, PagedAttention
 from paddock.worker.backends.twin.constants import Constants
 from paddock.worker.backends.weights import WeightReader
@@ -64,21 +65,27 @@ class TorchBackend:
         }
         self._results: list[Tensor] = []
         self._head_results: list[Tensor] = []
+        self._adapters: Sequence[Adapter | None] = ()
 
     def forward(
-        self, tokens: Sequence[int], segments: Sequence[Segment], given: Sequence[Given] = ()
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        given: Sequence[Given] = (),
+        adapters: Sequence[Adapter | None] = (),
     ) -> None:
         self.batch = Batch(
             tokens, segments, given, self.store.spec, self.device, self.graph.is_bidirectional
         )
-        self._results = self.run(self.graph.body, [])
+        self._adapters = adapters
+        self._results = self.run(self.graph.body, [], adapters)
 
     def logits(self, rows: Sequence[int]) -> Floats:
         assert self.graph.logits is not None
-        return self._finish(self.graph.logits, self._results, rows)[0]
+        return self._finish(self.graph.logits, self._results, rows, self._adapters)[0]
 
     def features(self, rows: Sequence[int]) -> Floats:
-        return self._finish(self.graph.features, self._results, rows)[0]
+        return self._finish(self.graph.features, self._results, rows, self._adapters)[0]
 
     def handed_on(self) -> Floats:
         return self._results[0].cpu().numpy()
@@ -94,10 +101,27 @@ class TorchBackend:
         assert self.graph.head is not None
         return self._finish(self.graph.head.guesses, self._head_results, rows)
 
-    def encode(self, stage: Stage, inputs: Sequence[Floats]) -> Generator[None, None, list[Floats]]:
-        results = self.run(stage, list(map(self._constants.of, inputs)))
+    def encode(
+        self, stage: Stage, inputs: Sequence[Floats], adapter: Adapter | None = None
+    ) -> Generator[None, None, list[Floats]]:
+        results = self.run(stage, list(map(self._constants.of, inputs)), [adapter] * len(inputs[0]))
         yield
         return [result.cpu().numpy() for result in results]
+
+    def new_adapter(self) -> Adapter:
+        return Adapter()
+
+    def add_pair(
+        self,
+        adapter: Adapter,
+        op: ops.Linear | ops.Embed,
+        first_output: int,
+        down: Floats,
+        up: Floats,
+        scale: float,
+    ) -> None:
+        of = self._constants.of
+        adapter.pairs[op].append((first_output, of(down), of(up * scale)))
 
     def set_threads(self, teams: Sequence[ThreadCpus]) -> None:
         torch.set_num_threads(sum(map(len, teams)))
@@ -105,8 +129,11 @@ class TorchBackend:
     def progress(self) -> int:
         return self._progress
 
-    def run(self, stage: Stage, sources: Sequence[Tensor]) -> list[Tensor]:
+    def run(
+        self, stage: Stage, sources: Sequence[Tensor], adapters: Sequence[Adapter | None] = ()
+    ) -> list[Tensor]:
         """A result lives until another takes its buffer, as in the kernels."""
+        self._adapted = AdaptedRows(adapters, self.device)
         owners: dict[Node, Node] = {}
         held: dict[Node, Tensor] = {}
         for node, owner, layer in self._plans[stage]:
@@ -116,9 +143,16 @@ class TorchBackend:
             self._progress += 1
         return [held[owners[result]] for result in stage.results]
 
-    def _finish(self, stage: Stage, carried: list[Tensor], rows: Sequence[int]) -> list[Floats]:
+    def _finish(
+        self,
+        stage: Stage,
+        carried: list[Tensor],
+        rows: Sequence[int],
+        adapters: Sequence[Adapter | None] = (),
+    ) -> list[Floats]:
         chosen = torch.tensor(list(rows)).to(self.device)
-        return [one.cpu().numpy() for one in self.run(stage, [one[chosen] for one in carried])]
+        own = adapters and [adapters[n] for n in rows]
+        return [one.cpu().numpy() for one in self.run(stage, [one[chosen] for one in carried], own)]
 
     def _lower(self, op: ops.Op, width: int) -> Layer:
         match op:
@@ -137,7 +171,9 @@ class TorchBackend:
                 return lambda: values[self.batch.positions]
             case ops.Embed():
                 table, _ = self._matrix(op.table, 0)
-                return lambda: table[self.batch.tokens].float()
+                return lambda: self._adapted.add_to(
+                    table[self.batch.tokens].float(), op, self.batch.tokens
+                )
             case ops.Overlay():
                 return functools.partial(self._overlay, op.part)
             case ops.Linear():
@@ -182,7 +218,7 @@ class TorchBackend:
     def _linear(
         self, matrix: Matrix, activation: ops.Activation, expert: int = 0, up: Matrix | None = None
     ) -> Layer:
-        weights, biases = self._matrix(matrix, expert)
+        op, (weights, biases) = ops.Linear(matrix, activation), self._matrix(matrix, expert)
         if up:
             weights, biases = map(
                 torch.cat, zip((weights, biases), self._load(up, expert), strict=True)
@@ -190,6 +226,7 @@ class TorchBackend:
 
         def apply(rows: Tensor, residual: Tensor | None = None) -> Tensor:
             product = functional.linear(rows.to(weights.dtype), weights, biases).float()
+            product = self._adapted.add_to(product, op, rows)
             if matrix.is_gated or up:
                 return row_wise.activate_gated(activation, *product.chunk(2, dim=-1))
             product = row_wise.ACTIVATIONS[activation.kind](product)

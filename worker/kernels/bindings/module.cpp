@@ -73,7 +73,7 @@ void form_teams(Runtime& runtime, const std::vector<TeamFields>& teams) {
 }
 
 std::tuple<size_t, size_t, size_t> allocated(const Runtime& runtime) {
-  size_t weights = 0, scratch = runtime.scratch.allocated();
+  size_t weights = 0, scratch = runtime.scratch.allocated() + runtime.constants.allocated();
   for (const TeamMemory& team : runtime.teams) {
     weights += team.weights.allocated();
     scratch += team.scratch.allocated();
@@ -188,6 +188,8 @@ NB_MODULE(_kernels, module) {
             return Bytes(self.allocate_cache(bytes, owners).data(), {bytes}, nb::handle());
           },
           "bytes"_a, "owners"_a, nb::rv_policy::reference_internal)
+      .def("release_cache", &Runtime::release_cache)
+      .def("touch_cache", &Runtime::touch_cache)
       .def_prop_ro("allocated", allocated)
       .def("pack", pack, "sources"_a)
       .def("start_trace", [](Runtime& self) { self.pool.trace = std::make_unique<Trace>(); })
@@ -241,5 +243,14 @@ NB_MODULE(_kernels, module) {
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 
+  // It costs nothing until it is touched.
+  module.def(
+      "allocate_on",
+      [](const std::vector<int>& nodes, size_t bytes) {
+        auto* arena = new Arena(Placer({{nodes, bytes}}));
+        const nb::capsule owner(arena, [](void* own) noexcept { delete static_cast<Arena*>(own); });
+        return Bytes(arena->allocate<std::byte>(bytes), {bytes}, owner);
+      },
+      "nodes"_a, "bytes"_a);
   bind_program(module);
 }

@@ -9,6 +9,7 @@ namespace {
 
 using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using ByteRows = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using SegmentFields =
     std::tuple<int, int, std::vector<std::vector<int32_t>>, int, int,
                std::vector<std::pair<int, int>>, std::vector<std::tuple<int, int, int>>, int, int>;
@@ -28,7 +29,8 @@ std::vector<Slots> slots_of(const std::vector<ByteRows>& slices) {
 }
 
 void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFields> segments,
-         int first, std::optional<int> end) {
+         const std::vector<std::optional<const Adapter*>>& adapters, int first,
+         std::optional<int> end) {
   const nb::gil_scoped_release unlocked;
   Batch batch{std::move(indices), {}};
   for (auto& [position, tokens, tables, state, restore, snapshots, pictures, offset, second] :
@@ -45,6 +47,7 @@ void run(Program& program, std::vector<int32_t> indices, std::vector<SegmentFiel
     for (const auto& [start, size, columns] : pictures)
       segment.pictures.push_back({start, size, columns});
   }
+  for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
   program.run(batch, first, end.value_or(program.jobs()));
 }
 
@@ -137,8 +140,28 @@ void bind_operands(nb::module_& module) {
           "slices"_a.noconvert(), "format"_a, "block_size"_a, "heads"_a, "head_size"_a, "group"_a,
           "owners"_a);
 
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<Runtime&, bool>(), "runtime"_a, "is_f32"_a, nb::keep_alive<1, 2>())
+      .def(
+          "add",
+          [](Adapter& self, const Matrix& matrix, int first_output, const Floats& down,
+             const Floats& up, float scale) {
+            self.add(matrix, first_output, down.shape(0), {down.data(), down.size()},
+                     {up.data(), up.size()}, scale);
+          },
+          "matrix"_a, "first_output"_a, "down"_a, "up"_a, "scale"_a)
+      .def(
+          "add_to_table",
+          [](Adapter& self, const Matrix& table, const Floats& down, const Floats& up,
+             float scale) {
+            self.add_to_table(table, down.shape(0), {down.data(), down.size()},
+                              {up.data(), up.size()}, scale);
+          },
+          "table"_a, "down"_a, "up"_a, "scale"_a);
+
   nb::class_<Buffer>(module, "Buffer")
-      .def(nb::init<Runtime&, int, int>(), "runtime"_a, "rows"_a, "width"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Runtime&, int, int, bool>(), "runtime"_a, "rows"_a, "width"_a,
+           "is_constant"_a = false, nb::keep_alive<1, 2>())
       .def_ro("width", &Buffer::width)
       .def(
           "view",
@@ -227,5 +250,6 @@ void bind_program(nb::module_& module) {
           "input"_a, "steps"_a, "constants"_a, "shape"_a, "limits"_a, "slices"_a.noconvert(),
           "owners"_a, "output"_a)
       .def_prop_ro("jobs", &Program::jobs)
-      .def("run", run, "indices"_a, "segments"_a, "first"_a = 0, "end"_a = nb::none());
+      .def("run", run, "indices"_a, "segments"_a, "adapters"_a = nb::tuple(), "first"_a = 0,
+           "end"_a = nb::none());
 }

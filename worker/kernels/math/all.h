@@ -5,6 +5,7 @@
 #include "math/latent/latent_attention.h"
 #include "math/linear/float_linear.h"
 #include "math/linear/fp8_linear.h"
+#include "math/linear/low_rank.h"
 #include "math/linear/quantized_linear.h"
 #include "math/recurrent.h"
 #include "math/rowwise.h"
@@ -27,6 +28,8 @@ constexpr KernelSet kKernelSet = {
     .exponentiate = exponentiate,
     .latent = {store_entry, load_entry, kLatent<FloatTerms>, kLatent<LatentTerms>},
     .packing = {transpose_group, pack_values, quantize, widen},
+    .f16_adapters = kLowRank<uint16_t>,
+    .f32_adapters = kLowRank<float>,
     .reader = {read_scales, unpack},
     .linear = with_integers<WideDot, NarrowDot>(
         {{kLinear<Widened<Format::bf16>>, kLinear<Widened<Format::f16>>,

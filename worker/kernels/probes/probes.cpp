@@ -11,7 +11,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr size_t kChunkBytes = 2 << 20, kLine = 64;
-constexpr int kMostStreams = 16, kMostLookAhead = 4096;
+constexpr int kMostCursors = 16, kMostLookAhead = 4096;
 // Each stream is shorter by this many lines, so that no two meet in one set of a cache.
 constexpr size_t kStagger = 74;
 
@@ -31,7 +31,7 @@ BandwidthProbe::BandwidthProbe(Runtime& runtime, size_t bytes)
 }
 
 double BandwidthProbe::read(int streams, int look_ahead) {
-  require(streams > 0 && streams <= kMostStreams && look_ahead >= 0 && look_ahead <= kMostLookAhead,
+  require(streams > 0 && streams <= kMostCursors && look_ahead >= 0 && look_ahead <= kMostLookAhead,
           "the pattern of reading is out of range");
   const size_t share = chunks_a_thread_ * kChunkBytes, lines = share / kLine / streams - kStagger;
   const auto start = Clock::now();

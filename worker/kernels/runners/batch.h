@@ -10,6 +10,8 @@
 
 namespace paddock {
 
+class Adapter;
+
 // A run of consecutive tokens of one sequence.
 struct Segment {
   int first_position;
@@ -33,6 +35,8 @@ struct Batch {
   std::vector<int32_t> indices;
   // They cover the rows in order. Only what looks at positions needs them.
   std::vector<Segment> segments;
+  // None, or one for each row, which may be null.
+  std::vector<const Adapter*> adapters = {};
 
   int rows() const { return static_cast<int>(indices.size()); }
 };

@@ -14,6 +14,7 @@ Program::Program(Runtime& runtime, int max_rows)
     : runtime_(runtime),
       max_rows_(max_rows),
       inputs_(runtime),
+      adapters_(runtime),
       linear_(runtime),
       experts_(runtime, linear_),
       attention_(runtime),
@@ -55,6 +56,11 @@ void Program::check(const Batch& batch) const {
   for (int32_t index : batch.indices) {
     require(index >= 0 && index < index_limit_, "a token or row is out of range");
   }
+  require(batch.adapters.empty() || std::ssize(batch.adapters) == batch.rows(),
+          "there must be one adapter for each row, or none");
+  for (const Adapter* adapter : batch.adapters) {
+    require(!adapter || &adapter->runtime() == &runtime_, "an adapter is of another runtime");
+  }
   const bool needs_segments =
       needs_segments_ || position_limit_ != kUnlimited || block_size_ || state_slots_;
   if (!needs_segments && batch.segments.empty()) return;
@@ -95,6 +101,7 @@ void Program::run(const Batch& batch, int first, int end) {
   if (state_slots_) recurrent_.plan(batch);
   batch_ = &batch;
   inputs_.start(batch.rows());
+  adapters_.start(batch.adapters);
   attention_.start();
   const bool reads_ahead = batch.rows() <= kMostRowsToReadAhead;
   for (int index = first; index < end; ++index) {

@@ -148,6 +148,7 @@ class Program {
   const Batch* batch_ = nullptr;
   std::vector<Place> places_;
   LayerInputs inputs_;
+  AdapterRunner adapters_;
   LinearRunner linear_;
   ExpertsRunner experts_;
   AttentionRunner attention_;

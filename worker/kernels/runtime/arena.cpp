@@ -18,6 +18,10 @@ Arena::~Arena() {
   for (std::span<std::byte> region : regions_) munmap(region.data(), region.size());
 }
 
+void Arena::release() {
+  for (std::span<std::byte> region : regions_) madvise(region.data(), region.size(), MADV_DONTNEED);
+}
+
 std::byte* Arena::allocate_bytes(size_t bytes) {
   bytes = round_up(bytes, 64);
   if (bytes > unused_.size()) {

@@ -22,6 +22,9 @@ class Arena {
     return reinterpret_cast<T*>(allocate_bytes(count * sizeof(T)));
   }
 
+  // All reads as zeros again, and costs nothing. Its places stay.
+  void release();
+
   size_t allocated() const { return allocated_; }
 
  private:

@@ -9,10 +9,10 @@
 namespace paddock {
 
 struct Buffer {
-  Buffer(Runtime& runtime, int rows, int width)
+  Buffer(Runtime& runtime, int rows, int width, bool is_constant = false)
       : rows(rows), width(width), stride(round_up(width, kSlab)) {
     require(rows > 0 && width > 0 && 1.0 * rows * width < 0x1p56, "a buffer's shape is not valid");
-    data = runtime.scratch.allocate<float>(rows * stride);
+    data = (is_constant ? runtime.constants : runtime.scratch).allocate<float>(rows * stride);
   }
 
   float* row(int index) const { return data + index * stride; }

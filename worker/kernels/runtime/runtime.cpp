@@ -59,13 +59,23 @@ std::span<std::byte> Runtime::allocate_cache(size_t bytes, const std::vector<int
       to_touch[owners[first]].push_back(memory.subspan(at, std::min(kHugePage, end * each - at)));
     }
   }
+  touch(placed_caches_.emplace_back(std::move(to_touch)));
+  return memory;
+}
+
+void Runtime::touch_cache() {
+  for (const RangesByTeam& ranges : placed_caches_) touch(ranges);
+}
+
+void Runtime::release_cache() { cache.release(); }
+
+void Runtime::touch(const RangesByTeam& to_touch) {
   std::vector<int> chunks;
   for (const auto& ranges : to_touch) chunks.push_back(ranges.size());
   pool.run_teams("touch", chunks, [&](int team, int chunk) {
     const std::span<std::byte> range = to_touch[team][chunk];
     for (size_t at = 0; at < range.size(); at += kPage) range[at] = std::byte{0};
   });
-  return memory;
 }
 
 std::vector<int> Runtime::deal_weights(int units) const {

@@ -35,6 +35,9 @@ struct Runtime {
   // Equal pieces, one for each of `owners`, which are teams. Those with a place are touched at
   // once, by their own team, so that nobody else takes the room.
   std::span<std::byte> allocate_cache(size_t bytes, const std::vector<int>& owners);
+  // Around a fork: the parent gives those pieces up, or it would keep a copy that nobody uses.
+  void release_cache();
+  void touch_cache();
   // Shares out so many units of weights. What is left over goes to the teams that hold least.
   std::vector<int> deal_weights(int units) const;
   void require_teams(const std::vector<int>& owners) const;
@@ -45,9 +48,17 @@ struct Runtime {
   const KernelSet& kernels = instruction_set.kernels;
   ThreadPool pool;
   std::deque<TeamMemory> teams;
-  Arena cache, scratch;
+  // Constants lie apart, since a write after a fork would split the huge page that it shares.
+  Arena cache, scratch, constants;
   Scratch<float> partials;                // of one layer's attention
   std::set<std::vector<uint16_t>> grids;  // of coded weights, so that all experts share one
+  int matrices = 0;                       // so far
+
+ private:
+  using RangesByTeam = std::vector<std::vector<std::span<std::byte>>>;
+  void touch(const RangesByTeam& ranges);
+
+  std::vector<RangesByTeam> placed_caches_;
 };
 
 }  // namespace paddock

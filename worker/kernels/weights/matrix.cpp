@@ -74,7 +74,8 @@ Matrix::Matrix(Runtime& runtime, const std::vector<StoredMatrix>& parts, int inp
                   std::vector<MatrixSource>{{parts, inputs, layout, gated, biases, order}})[0]) {}
 
 Matrix::Matrix(Runtime& runtime, const MatrixSource& source)
-    : layout(choose_layout(runtime, source)),
+    : id(runtime.matrices++),
+      layout(choose_layout(runtime, source)),
       gated(source.gated),
       inputs(source.inputs),
       outputs(count_outputs(source.parts, inputs, gated)),

@@ -28,6 +28,7 @@ class Matrix {
   // Writes one output's weights as f32: an embedding shares the output layer's copy this way.
   void copy_row(int output, float* to) const;
 
+  const int id;  // within its runtime; copies share it
   const Layout layout;
   const bool gated;
   const int inputs, outputs;

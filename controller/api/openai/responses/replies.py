@@ -131,6 +131,7 @@ class ResponsesReply(BlockReply):
         ending = {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "timings": self._generation.timings._asdict(),
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

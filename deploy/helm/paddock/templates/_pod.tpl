@@ -38,6 +38,13 @@ spec:
   {{- $_ := set $affinity "podAntiAffinity" (set $anti $rule (append (get $anti $rule | default list) $apart)) }}
   {{- end }}
   affinity: {{ toJson $affinity }}
+  {{- if $isController }}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector: {matchLabels: {{ fromYaml $labels | toJson }}}
+  {{- end }}
   securityContext:
     runAsNonRoot: true
     runAsUser: 10001
@@ -59,7 +66,7 @@ spec:
       args:
         {{- if $isWorker }}
         - worker
-        - --join={{ $name }}-join:50052
+        - --join={{ $name }}-joining:50052
         - --health-port=50051
         {{- else }}
         - serve

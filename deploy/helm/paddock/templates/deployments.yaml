@@ -24,9 +24,10 @@ metadata:
   name: {{ include "paddock.name" . }}-controller
   labels: {{- include "paddock.servers" . | nindent 4 }}
 spec:
-  replicas: 1
-  # A new controller could never become ready while the old one has the workers.
-  strategy: {type: Recreate}
+  replicas: {{ .Values.controller.replicas | default 2 | int }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
     matchLabels: {{- include "paddock.servers" . | nindent 6 }}

@@ -1,5 +1,4 @@
 {{- if .Values.disruptionBudget.enabled }}
-# None covers a lone controller: it would keep its node from ever being drained.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -10,4 +9,17 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "paddock.workers" . | nindent 6 }}
+{{- if eq .Values.shape "joined" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "paddock.name" . }}-controller
+  labels: {{- include "paddock.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "paddock.servers" . | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -7,6 +7,10 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
+  {{- if eq .Values.shape "joined" }}
+  # A stored response is known only to the controller that made it.
+  sessionAffinity: ClientIP
+  {{- end }}
   selector: {{- include "paddock.servers" . | nindent 4 }}
   ports:
     - {name: http, port: {{ int .Values.service.httpPort }}, targetPort: http}
@@ -34,10 +38,11 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ $name }}-join
+  name: {{ $name }}-joining
   labels: {{- include "paddock.labels" . | nindent 4 }}
 spec:
-  # The controller is not ready until a worker has joined it.
+  # A worker joins every controller, and none is ready until one has.
+  clusterIP: None
   publishNotReadyAddresses: true
   selector: {{- include "paddock.servers" . | nindent 4 }}
   ports:

@@ -1,5 +1,5 @@
 {{- $owned := dict
-  "model" "model" "host" "host" "shutdown-timeout" "drainSeconds"
+  "model" "model" "models" "models" "host" "host" "shutdown-timeout" "drainSeconds"
   "port" "service.httpPort" "http-port" "service.httpPort" "grpc-port" "service.grpcPort"
   "api-key" "apiKey" "admin-key" "adminKey" "allow-anonymous" "allowAnonymous"
   "join-secret" "joinSecret" "join-port" "shape" "ray" "shape"
@@ -16,4 +16,5 @@ metadata:
   labels: {{- include "paddock.labels" . | nindent 4 }}
 data:
   paddock.yaml: |
-    {{- merge (dict "version" 1 "model" .Values.model) .Values.settings | toYaml | nindent 4 }}
+    {{- $served := empty .Values.models | ternary (dict "model" .Values.model) (dict "models" .Values.models) }}
+    {{- merge (dict "version" 1) $served .Values.settings | toYaml | nindent 4 }}

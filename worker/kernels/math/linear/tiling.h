@@ -77,8 +77,9 @@ PADDOCK_INLINE void prefetch_row(const LinearTask& task, int row) {
 inline void finish_row(const LinearTask& task, const float* sums, int row) {
   const size_t start = output_start(task, row);
   const auto biased = PADDOCK_LAMBDA(int i) {
-    return task.bias ? load(sums + i) + load(task.bias + task.first_panel * kLanes + i)
-                     : load(sums + i);
+    const Vec sum = task.deltas ? load(sums + i) + load(task.deltas + row * task.delta_stride + i)
+                                : load(sums + i);
+    return task.bias ? sum + load(task.bias + task.first_panel * kLanes + i) : sum;
   };
   for (int i = 0; i < output_count(task); i += kLanes) {
     Vec value = task.gated   ? activate(task.activation, biased(2 * i), biased(2 * i + kLanes))

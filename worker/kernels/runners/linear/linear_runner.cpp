@@ -15,6 +15,8 @@ constexpr int kMostTiledRows = 2048;
 // In a small layer, handing activations from core to core costs more than reading the weights
 // again. So a few threads each take a share of the rows.
 constexpr int kMostRowShares = 4, kFewestSharedRows = 48;
+// Deltas for so many rows of one column fit the L1 cache.
+constexpr int kRowsOfDeltas = 128;
 
 // Work is cut over rows and outputs, and the sums of a band of inputs go on in the next, so no cut
 // changes a bit.
@@ -42,6 +44,7 @@ class PieceRunner {
 
   void run(const Piece& piece) {
     const auto [_, first_row, end_row, group] = piece.rows;
+    end_panel_ = piece.end_panel;
     input_.data += size_t{1} * group * weights_.slabs * kernel_.input_slab_bytes;
     first_column_ = group * round_up(weights_.outputs, kSlab);
     const bool is_one_tile = end_row - first_row <= kernel_.tile_rows;
@@ -122,6 +125,7 @@ class PieceRunner {
   void take_rows(int first, int end, int slab, int end_slab) {
     task_.slabs = end_slab - slab;
     task_.end_row = end - first;
+    task_row_ = first;
     task_.output = operands_.output.row(first) + first_column_;
     if (operands_.residual) task_.residual = operands_.residual + first * task_.output_stride;
     if (gathers_bands_) gather(first, end, slab, end_slab);
@@ -153,6 +157,7 @@ class PieceRunner {
     task_.first_panel = shard_.first_panel + panel;
     task_.panels = count;
     task_.weights = shard_.panel(panel) + bytes_of(weights_.layout, slab);
+    if (operands_.adapters && task_.is_last) find_deltas(panel, count);
     kernel_.multiply(task_);
     if (traced_) {
       traced_->products += uint64_t{1} * task_.end_row * count * kLanes * task_.slabs * kSlab;
@@ -161,6 +166,21 @@ class PieceRunner {
                       bytes_of(weights_.layout, task_.slabs));
       }
     }
+  }
+
+  // With few rows they are made for many columns at once, so that the adapters' weights stream.
+  void find_deltas(int panel, int count) {
+    const std::pair rows{task_row_, task_row_ + task_.end_row};
+    if (rows != delta_rows_ || panel < delta_first_ || panel + count > delta_end_) {
+      const int columns = std::max(1, kRowsOfDeltas / task_.end_row);
+      delta_rows_ = rows;
+      delta_first_ = panel;
+      delta_end_ = std::min(end_panel_, panel / kStreams * kStreams + columns * kStreams);
+      deltas_ = operands_.adapters->expand(team_, rows.first, rows.second, task_.first_panel,
+                                           delta_end_ - panel);
+      task_.delta_stride = (delta_end_ - panel) * kLanes;
+    }
+    task_.deltas = deltas_ ? deltas_ + (panel - delta_first_) * kLanes : nullptr;
   }
 
   void finish(int first_row, int end_row, int first_panel, int end_panel) {
@@ -175,9 +195,12 @@ class PieceRunner {
   const Shard& shard_;
   const int team_;
   InputRows input_;
-  int first_row_ = 0, first_slab_ = 0;  // that it has
-  int first_column_ = 0;                // of the output
+  int first_row_ = 0, first_slab_ = 0;   // that it has
+  int task_row_ = 0, first_column_ = 0;  // of the output
   bool gathers_bands_ = false;
+  int end_panel_ = 0, delta_first_ = 0, delta_end_ = 0;
+  std::pair<int, int> delta_rows_;
+  const float* deltas_ = nullptr;
   Epilogue& after_;
   TracedWork* const traced_ = Trace::current();
   LinearTask task_{};
@@ -198,7 +221,6 @@ void LinearRunner::run(const LinearOperands& operands, const Matrix& weights, in
     shares[share] = {&weights, tiles * share / sharing * tile_rows,
                      std::min(rows, tiles * (share + 1) / sharing * tile_rows)};
   }
-  before.start(runtime_.pool, rows);
   run("linear", operands, std::span(shares, sharing), before, after);
 }
 

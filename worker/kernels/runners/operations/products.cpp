@@ -20,7 +20,10 @@ void Program::linear(const Buffer& input, const Matrix& weights, Activation acti
     earlier->next = weights.shards;
   }
   job.run = [=, this](Job& job) {
-    linear_.run(operands, weights, batch_->rows(), job.before, job.after);
+    job.before.start(runtime_.pool, batch_->rows());
+    LinearOperands own = operands;
+    if (adapters_.shrink(input, weights, job.before)) own.adapters = &adapters_;
+    linear_.run(own, weights, batch_->rows(), job.before, job.after);
   };
   job.after.open(input, output, weights.gated ? kGroup : 0,
                  divide_up(max_rows_, rows.kernel.tile_rows));

@@ -10,6 +10,9 @@ void Program::embed(const Matrix& table, const Buffer& output) {
   add(output, [=, this](int row) {
     output.clear_padding(row);
     table.copy_row(batch_->indices[row], output.row(row));
+    if (!batch_->adapters.empty() && batch_->adapters[row]) {
+      batch_->adapters[row]->add_to_row(table, batch_->indices[row], output.row(row));
+    }
   });
 }
 

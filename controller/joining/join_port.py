@@ -21,6 +21,7 @@ class JoinPort(NamedTuple):
     credentials: grpc.ServerCredentials
     invitation: Invitation
     authorities: Renewing[str] | None  # the operator's, for Ray's nodes
+    signing_keys: list[str]  # for the admin calls that replicas hand on
 
 
 def claim_join_port(
@@ -47,7 +48,8 @@ def claim_join_port(
     if ray_ip and bound.getsockname()[0] in ("0.0.0.0", "::"):
         host = ray_ip
     invitation = Invitation(_address(host, bound), authority.issue_to_host())
-    return JoinPort(bound, credentials, invitation, authorities)
+    signing_keys = [f"change\n{secret}\n{key}" for key in listen.admin_key or [""]]
+    return JoinPort(bound, credentials, invitation, authorities, signing_keys)
 
 
 def _address(host: str, bound: socket.socket) -> str:

@@ -5,15 +5,13 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 from paddock.contract.errors import PaddockError
-from paddock.controller.fleet.fleet import Fleet
-from paddock.controller.fleet.join_port import JoinPort, claim_join_port
-from paddock.controller.fleet.join_service import JoinService
+from paddock.controller.deploying.admin import ModelAdmin
+from paddock.controller.deploying.manager import ModelManager
+from paddock.controller.joining.join_port import JoinPort, claim_join_port
+from paddock.controller.joining.join_service import JoinService
 from paddock.controller.settings import Settings
-from paddock.host.joining.identity import identify
-from paddock.host.planning import HostPlan
+from paddock.host.joining.trust import read_secret
 from paddock.host.ray.job import RayJob
-from paddock.host.settings import ModelSettings
-from paddock.proto import join_pb2 as join
 
 
 class Opening(NamedTuple):
@@ -22,21 +20,15 @@ class Opening(NamedTuple):
 
     @contextlib.asynccontextmanager
     async def receiving(
-        self, names: ModelSettings, plan: HostPlan, fleet: Fleet, say: Callable[[str], None]
+        self, manager: ModelManager, admin: ModelAdmin, say: Callable[[str], None]
     ) -> AsyncIterator[None]:
         """With Ray, it is entered once the nodes that are there have their workers."""
-        named = [(names.model, names.revision), (names.draft_model or "", None)]
-        models = [identify(*name, model) for name, model in zip(named, plan.models, strict=False)]
-        terms = join.Terms(models=models, config=join.EngineConfig(**vars(plan.config)))
-        join_service = JoinService(self.port, terms, fleet, plan.models[0].content.adopt)
+        join_service = JoinService(self.port, manager, admin)
         async with join_service.running():
             say(f"Hosts join at {self.port.invitation.address}")
             if self.ray:
                 join_service.logs_refusals = False  # starting Ray tells of each node that fails
-                await self.ray.start(
-                    self.port.invitation,
-                    lambda: {host.name for host in join_service.hosts if host.is_ready},
-                )
+                await self.ray.start(self.port.invitation, join_service.ready_hosts)
             join_service.logs_refusals = True
             yield
 
@@ -44,8 +36,10 @@ class Opening(NamedTuple):
 @contextlib.contextmanager
 def opening_to_hosts(settings: Settings) -> Iterator[Opening | None]:
     wanted = settings.ray
-    if not wanted.ray and (wanted.ray_cpus or wanted.ray_label or wanted.ray_resource):
-        raise PaddockError("--ray-cpus, --ray-label and --ray-resource need --ray")
+    if not wanted.ray and any(vars(wanted).values()):
+        raise PaddockError("--ray-cpus, --ray-group, --ray-label and --ray-resource need --ray")
+    if wanted.ray_group:
+        read_secret(settings.joining)  # one that is made for this job would be nobody else's
     if wanted.ray and settings.engine.device == "cuda":
         raise PaddockError("--ray reserves no GPUs, so it cannot go with --device cuda")
     with RayJob(wanted, settings.for_joiner()) if wanted.ray else contextlib.nullcontext() as ray:

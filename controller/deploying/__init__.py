@@ -1,0 +1,1 @@
+"""Which models a server has, and how their versions come and go."""

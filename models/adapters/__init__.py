@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, and the layers that they change."""
