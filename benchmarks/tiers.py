@@ -5,8 +5,12 @@ import contextlib
 import itertools
 import os
 import random
+import secrets
 import signal
+import socket
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -16,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fleets import serving
 
 import paddock
+from paddock.affinity.notation import format_list
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_BYTES_PER_TOKEN = 40960
@@ -102,25 +107,49 @@ def unshared(folder: str, rounds: int) -> None:
     )
 
 
+def _pauses(client: paddock.Client, ways: list[str]) -> None:
+    for how in ways:
+        times = []
+        for piece in client.stream(words(4000), max_tokens=40, ignore_eos=True):
+            times += [time.perf_counter()] * len(piece.choices)
+            if len(times) == 5:
+                [worker] = (one for one in client.status().workers if one.running)
+                if how == "killed":
+                    os.kill(worker.pid, signal.SIGKILL)
+                else:
+                    threading.Thread(target=client.restart, args=[worker.id]).start()
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        print(f"{how}: a gap of {max(gaps):.2f} s, among {statistics.median(gaps):.2f} s")
+
+
 def moved(_: str, rounds: int) -> None:
     """A stream's worker is restarted and hands its blocks on, or is killed and cannot."""
     with client_for(LARGE, workers=2, kv_cache_size="1GiB") as client:
-        for how in ["restarted", "killed"] * rounds:
-            times = []
-            for piece in client.stream(words(4000), max_tokens=40, ignore_eos=True):
-                times += [time.perf_counter()] * len(piece.choices)
-                if len(times) == 5:
-                    [worker] = (one for one in client.status().workers if one.running)
-                    if how == "killed":
-                        os.kill(worker.pid, signal.SIGKILL)
-                    else:
-                        threading.Thread(target=client.restart, args=[worker.id]).start()
-            gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-            print(f"{how}: a gap of {max(gaps):.2f} s, among {statistics.median(gaps):.2f} s")
+        _pauses(client, [*["restarted"] * rounds, "killed"])
+
+
+def relayed(_: str, rounds: int) -> None:
+    """The same between two hosts, which have half of this machine each."""
+    cpus, secret = sorted(os.sched_getaffinity(0)), secrets.token_hex(16)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with contextlib.ExitStack() as stack:
+        for name, own in enumerate([cpus[: len(cpus) // 2], cpus[len(cpus) // 2 :]]):
+            flags = f"--join 127.0.0.1:{port} --host-name {name} --cpuset {format_list(own)}"
+            host = subprocess.Popen(
+                [sys.executable, *f"-m paddock worker {flags} --kv-cache-size 1GiB".split()],
+                env=os.environ | {"PADDOCK_JOIN_SECRET": secret, "PADDOCK_LOG_LEVEL": "error"},
+            )
+            stack.enter_context(host)
+            stack.callback(host.terminate)
+        with client_for(LARGE, workers=0, join_port=port, join_secret=secret) as client:
+            while [one.state for one in client.status().workers] != ["ready"] * 2:
+                time.sleep(0.1)
+            _pauses(client, [*["restarted"] * rounds, "killed"])
 
 
 def main() -> None:
-    cases = {one.__name__: one for one in (restart, conversations, unshared, moved)}
+    cases = {one.__name__: one for one in (restart, conversations, unshared, moved, relayed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--folder", default="build", help="on the disk to measure")

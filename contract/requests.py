@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 from paddock.contract.sampling import SamplingParams
 
+# The most that one CacheQuery may ask for.
+RELAYED_BYTES = 1 << 20
+
 
 class Content(NamedTuple):
     """What stands in a prompt in place of tokens."""
@@ -106,11 +109,21 @@ class EngineRequest:
     inserts: Sequence[Insert] = ()  # in order, and without overlap
     adapter: bytes = b""  # its digest
     donor: str = ""  # the address of a worker on the same host, whose cache has its blocks
+    donor_ticket: str = ""  # for the controller, if that worker is on another host
 
     @property
     def namespace(self) -> bytes:
         """What its cached blocks and images are filed under. No salt can pass for an adapter."""
         return bytes([len(self.adapter)]) + self.adapter + self.cache_salt
+
+
+class CacheQuery(NamedTuple):
+    """For some bytes of one page or state. With no size, for a byte a key: is it in the cache?"""
+
+    ticket: str
+    keys: Sequence[bytes]
+    start: int = 0
+    size: int = 0
 
 
 @dataclass

@@ -172,9 +172,9 @@ class Footprint:
         return config.adapter_size and config.max_loras * each + _COPIES * ADAPTER_PART_BYTES
 
     def _entries_in_transit(self) -> int:
-        """Those that are being read in; and one that is being saved, or handed on."""
+        """Those being read in, twice if from another host; and one being saved, or handed on."""
         spec = self.specs[0]
-        held = (spec.most_readers + 1) * spec.page_bytes + 2 * 4 * spec.state_floats
+        held = (2 * spec.most_readers + 1) * spec.page_bytes + 3 * 4 * spec.state_floats
         return held if self.config.can_copy_blocks else 0
 
     def _grammars(self) -> int:

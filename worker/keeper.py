@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from paddock.affinity import Placement, PlacementError
 from paddock.affinity.pinning import confine
-from paddock.contract.engine_config import EngineConfig
 from paddock.contract.errors import PaddockError
 from paddock.contract.supervision import Notice
 from paddock.limits.lifeline import die_with
@@ -21,6 +20,7 @@ from paddock.proto import worker_pb2 as pb
 from paddock.worker.backends.native import NativeBackend
 from paddock.worker.cache.prefaulting import prefault
 from paddock.worker.cache.tiers.donors import offering_cache
+from paddock.worker.cache.tiers.opening import cache_format
 from paddock.worker.engine.engine import Engine
 from paddock.worker.loading import load_engine
 from paddock.worker.serve import serve
@@ -44,6 +44,14 @@ def keep(agent: Connection, line: Connection, placement: Placement, warnings: li
         return str(error)
     except MemoryError:
         return _NO_MEMORY
+    hello = pb.Hello(
+        instruction_set=engine.backend.instruction_set,
+        warnings=warnings,
+        tier_blocks=engine.tier_blocks,
+        shares_tiers=engine.shares_tiers,
+    )
+    if config.can_copy_blocks and isinstance(engine.backend, NativeBackend):
+        hello.cache_format = cache_format(config, engine.backend)
     gc.freeze()
     # PyTorch's threads and a GPU's context do not survive a fork.
     while child := _fork(engine) if not config.uses_torch else 0:
@@ -54,7 +62,7 @@ def keep(agent: Connection, line: Connection, placement: Placement, warnings: li
     line.close()
     if config.cache_dir:
         prefault(engine.backend.store.first_pages(config.max_model_len // config.block_size))
-    return _serve(agent, engine, config, placement, warnings)
+    return _serve(agent, engine, placement, hello)
 
 
 def _fork(engine: Engine) -> int:
@@ -70,13 +78,7 @@ def _fork(engine: Engine) -> int:
     return 0
 
 
-def _serve(
-    agent: Connection,
-    engine: Engine,
-    config: EngineConfig,
-    placement: Placement,
-    warnings: list[str],
-) -> NoReturn:
+def _serve(agent: Connection, engine: Engine, placement: Placement, hello: pb.Hello) -> NoReturn:
     def take_place() -> None:
         engine.backend.set_threads([team.thread_cpus for team in placement.teams])
         if isinstance(engine.backend, NativeBackend):
@@ -85,14 +87,7 @@ def _serve(
     try:
         confine(placement.cpus)
         offer = offering_cache(engine.scheduler.cache, engine.backend.store)
-        with offer if config.can_copy_blocks else contextlib.nullcontext("") as cache_address:
-            hello = pb.Hello(
-                instruction_set=engine.backend.instruction_set,
-                warnings=warnings,
-                tier_blocks=engine.tier_blocks,
-                shares_tiers=engine.shares_tiers,
-                cache_address=cache_address,
-            )
+        with offer if hello.cache_format else contextlib.nullcontext("") as hello.cache_address:
             serve(agent, engine, hello, take_place)
     except (PaddockError, PlacementError) as error:
         agent.send(Notice("failed", str(error)))

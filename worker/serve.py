@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Literal, NoReturn
 
@@ -15,6 +16,7 @@ from paddock.affinity.pinning import confine
 from paddock.contract.requests import Work
 from paddock.contract.supervision import Dial, HangUp, Notice, Repin, TakeTurns
 from paddock.proto import worker_pb2 as pb
+from paddock.worker.cache.tiers.relayed import answer
 from paddock.worker.engine.engine import Engine
 from paddock.worker.link import Link, Mail
 from paddock.worker.switchboard import Switchboard
@@ -97,9 +99,11 @@ class _Worker:
             self._hang_up(message.caller)
         elif isinstance(message, Dial):
             self._hang_up(message.caller)
-            self._links[message.caller] = self._elsewhere.submit(
-                Link, message, self._hello, engine.backend.progress, self._inbox.put
+            supply = partial(answer, engine.scheduler.cache, engine.backend.store)
+            link = self._links[message.caller] = self._elsewhere.submit(
+                Link, message, self._hello, engine.backend.progress, self._inbox.put, supply
             ).result()
+            engine.relays[message.caller] = link.ask
         elif self._links.get(message.link.caller) is message.link:
             self._take_mail(*message)
 

@@ -1,6 +1,7 @@
 """The controller's end of one worker's stream, across the processes that its agent starts."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -13,6 +14,7 @@ from paddock.contract.errors import RequestError
 from paddock.contract.outputs import StepOutput
 from paddock.contract.supervision import STUCK_SECONDS, Command, CommandKind, WorkerReport
 from paddock.controller.fleet.host import Host
+from paddock.controller.fleet.relay import Relays, Write
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.router import Router
 from paddock.controller.routing.worker import Worker
@@ -39,10 +41,12 @@ class Connection:
         first: WorkerReport,
         router: Router,
         metrics: Metrics,
+        relays: Relays,
         changed: Callable[[Worker], None],
     ) -> None:
         self.worker, self.host, self.token = worker, host, ""
         self.warnings: list[str] = []
+        self._relays = relays
         self._report, self._router, self._changed = first, router, changed
         self._restarts = metrics.restarts.labels(worker.id)
         self._preemptions = metrics.preemptions.labels(worker.id)
@@ -92,8 +96,10 @@ class Connection:
         """Tells its agent, once the jobs that have left it have taken their blocks along."""
         if self.worker.is_donating:
             asyncio.get_running_loop().call_later(_HANDOVER_POLL_SECONDS, self.let_go)
-        else:
-            self.command("vacated")
+            return
+        if self.worker.state == "stopped":
+            self.hang_up()
+        self.command("vacated")
 
     async def restart(self) -> None:
         """Has a ready worker's process replaced, once its jobs have moved. Raises if that fails."""
@@ -103,7 +109,7 @@ class Connection:
             raise RequestError(f"worker {self.worker.id} {cause}", "INTERNAL")
 
     def close(self) -> None:
-        self._hang_up()
+        """Its stream stays open for its donees, until it is hung up."""
         self._stop_checking()
         self._settle("was retired")
 
@@ -142,13 +148,13 @@ class Connection:
             self._router.refuse(f"no worker can start: worker {worker.id} {cause}")
 
     def _lose(self) -> None:
-        self._hang_up()
+        self.hang_up()
         if self.worker.state == "ready":
             self.worker.state = "restarting"
         self._router.worker_lost(self.worker)
         self._changed(self.worker)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         if self._conversation:
             self._conversation.cancel()
         self._conversation, self.token = None, ""
@@ -165,29 +171,32 @@ class Connection:
     async def _listen(self, stream: Stream, hello: pb.Hello, countersign: str) -> None:
         self.worker.learn_tiers(hello.tier_blocks, hello.shares_tiers, self._router.workers)
         await stream.send_initial_metadata([("countersign", countersign)])
-        sender, progress, is_first = asyncio.create_task(self._send(stream)), 0, True
-        try:
+        writing, progress, is_first = asyncio.Lock(), 0, True
+
+        async def write(message: pb.ConnectResponse) -> None:
+            async with writing:
+                # If it fails, the reader sees the stream end too.
+                with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+                    await stream.write(message)
+
+        with self._relays.to(self.worker, write) as relay, contextlib.ExitStack() as stack:
+            stack.callback(asyncio.create_task(self._send(write)).cancel)
             while isinstance(message := await stream.read(), pb.ConnectRequest):
-                if not message.HasField("step"):
+                if message.HasField("step"):
+                    self._take_step(wire.decode_step(message.step))
+                    if is_first:  # which has told what its cache holds
+                        is_first = False
+                        self._welcome(hello)
+                elif message.HasField("answer"):
+                    relay.take_answer(message.answer)
+                else:
                     self._signs_of_life += message.heartbeat != progress
                     progress = message.heartbeat
-                    continue
-                self._take_step(wire.decode_step(message.step))
-                if is_first:  # which has told what its cache holds
-                    is_first = False
-                    self._welcome(hello)
-        finally:
-            sender.cancel()
 
-    async def _send(self, stream: Stream) -> None:
+    async def _send(self, write: Write) -> None:
         while True:
             await self.worker.has_work.wait()
-            try:
-                await stream.write(
-                    pb.ConnectResponse(work=wire.encode_work(self.worker.take_work()))
-                )
-            except (grpc.aio.BaseError, asyncio.InvalidStateError):
-                return  # the reader sees the stream end too
+            await write(pb.ConnectResponse(work=wire.encode_work(self.worker.take_work())))
 
     def _take_step(self, step: StepOutput) -> None:
         self._signs_of_life += 1
@@ -206,7 +215,7 @@ class Connection:
                 if warning not in self.warnings:
                     _log.warning("worker %d: %s", worker.id, printable(warning, 400))
         worker.state, worker.ready_at, worker.age_at_last_step = "ready", time.monotonic(), 0
-        worker.cache_address = hello.cache_address
+        worker.cache_format, worker.cache_address = hello.cache_format, hello.cache_address
         worker.instruction_set, self.warnings = hello.instruction_set, list(hello.warnings)
         worker.has_work.set()  # from which it learns that it serves
         self._settle("")

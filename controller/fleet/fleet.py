@@ -15,6 +15,7 @@ from paddock.contract.errors import RequestError
 from paddock.contract.supervision import Dial, WorkerReport
 from paddock.controller.fleet.connection import Connection, Stream
 from paddock.controller.fleet.host import Host
+from paddock.controller.fleet.relay import Call, Relays, read_cache
 from paddock.controller.metrics.prometheus import Metrics
 from paddock.controller.routing.router import Router
 from paddock.controller.routing.worker import Worker
@@ -39,6 +40,7 @@ class Fleet(WorkerServiceServicer):
     ) -> None:
         """All the fleets of a server take their workers' `ids` from one source."""
         self.router, self.workers = router, router.workers
+        self.relays = Relays()
         self.observers: list[Callable[[Worker], None]] = []
         self._config, self._spec, self._metrics = config, spec, metrics
         # An abstract socket leaves no file behind, even after SIGKILL. Anyone on the host can
@@ -86,7 +88,7 @@ class Fleet(WorkerServiceServicer):
                 worker = Worker(next(self._ids), report.placement, config, self._spec, host)
                 self.workers.append(worker)
                 self._connections[place] = Connection(
-                    worker, host, report, self.router, self._metrics, self.notify
+                    worker, host, report, self.router, self._metrics, self.relays, self.notify
                 )
             self._connections[place].take_report(report)
 
@@ -94,7 +96,9 @@ class Fleet(WorkerServiceServicer):
         """Forgets a host that has gone, and replays its requests. Its workers are not ended, so
         that their caches stay warm.
         """
-        self._remove([one for one in self._connections if one[0] is host], self.router.worker_lost)
+        places = [one for one in self._connections if one[0] is host]
+        for connection in self._remove(places, self.router.worker_lost):
+            connection.hang_up()
 
     def stop(self) -> None:
         """Fails the requests that are still open."""
@@ -102,7 +106,8 @@ class Fleet(WorkerServiceServicer):
         for worker in self.workers:
             worker.state = "stopped"
         self.router.refuse("the server is shutting down")
-        self._remove(list(self._connections), self.router.evacuate)
+        for connection in self._remove(list(self._connections), self.router.evacuate):
+            connection.hang_up()
 
     def drain(self, worker_id: int, resume: bool = False) -> None:
         """Moves a worker's streams to the others, and sends it no more until it is resumed."""
@@ -135,6 +140,9 @@ class Fleet(WorkerServiceServicer):
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
         await connect(context, lambda: [self], lambda _: "")
 
+    async def ReadCache(self, request: pb.ReadCacheRequest, context: Call) -> pb.ReadCacheResponse:
+        return await read_cache(request, context, [self.relays])
+
     def notify(self, worker: Worker) -> None:
         for observer in self.observers:
             observer(worker)
@@ -146,7 +154,9 @@ class Fleet(WorkerServiceServicer):
         known = ", ".join(str(worker.id) for worker in self.workers)
         raise RequestError(f"there is no worker {worker_id}; there are {known}", "NOT_FOUND")
 
-    def _remove(self, places: list[tuple[Host, int]], move_jobs: Callable[[Worker], None]) -> None:
+    def _remove(
+        self, places: list[tuple[Host, int]], move_jobs: Callable[[Worker], None]
+    ) -> list[Connection]:
         connections = list(map(self._connections.pop, places))
         for connection in connections:
             connection.worker.state = "stopped"
@@ -156,6 +166,7 @@ class Fleet(WorkerServiceServicer):
             move_jobs(worker)
             self._metrics.forget_worker(worker.id)
             self.notify(worker)
+        return connections
 
 
 async def connect(

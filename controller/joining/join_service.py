@@ -20,6 +20,7 @@ from paddock.controller.deploying.manager import ModelManager
 from paddock.controller.fleet.connection import Stream
 from paddock.controller.fleet.fleet import connect
 from paddock.controller.fleet.joined_host import JoinedAgent, JoinedHost
+from paddock.controller.fleet.relay import Call, read_cache
 from paddock.controller.joining.join_port import JoinPort
 from paddock.controller.routing.worker import Worker
 from paddock.host.joining.messages import decode_observations, decode_report
@@ -27,6 +28,7 @@ from paddock.host.joining.trust import OPTIONS, printable
 from paddock.host.network.sockets import listen_on
 from paddock.proto import join_pb2 as join
 from paddock.proto import join_pb2_grpc, worker_pb2_grpc
+from paddock.proto import worker_pb2 as pb
 
 JoinStream = grpc.aio.ServicerContext[join.JoinRequest, join.JoinResponse]
 
@@ -82,6 +84,9 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
     async def Connect(self, request_iterator: object, context: Stream) -> None:  # type: ignore[override]
         countersign = self._port.invitation.keys.countersign
         await connect(context, lambda: self._manager.fleets, countersign)
+
+    async def ReadCache(self, request: pb.ReadCacheRequest, context: Call) -> pb.ReadCacheResponse:
+        return await read_cache(request, context, (one.relays for one in self._manager.fleets))
 
     async def Join(self, request_iterator: object, context: JoinStream) -> None:  # type: ignore[override]
         name = unquote(context.peer()).partition(":")[2]
@@ -199,7 +204,7 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
                         one.fleet.notify(worker)
                 for worker in workers if one.router.can_serve else ():
                     one.router.evacuate(worker)
-                is_needed |= any(worker.jobs for worker in workers)
+                is_needed |= any(worker.jobs or worker.is_donating for worker in workers)
             if not is_needed:
                 return
             await asyncio.sleep(0.05)

@@ -81,7 +81,8 @@ class Job(ABC):
 
     def engine_request(self) -> EngineRequest:
         """What a worker is sent, to start it or to go on with it."""
-        task = self.request.task
+        task, donor = self.request.task, self.donor
+        is_near = donor and self.worker and donor.host is self.worker.host
         if (
             isinstance(task, Generate)
             and task.prompt_logprobs is not None
@@ -94,7 +95,8 @@ class Job(ABC):
             attempt=self.attempt,
             output=self.output[:],
             priority=self.urgency,
-            donor=self.donor.cache_address if self.donor else "",
+            donor=donor.cache_address if donor and is_near else "",
+            donor_ticket=donor.ticket if donor and not is_near else "",
         )
 
     @abstractmethod

@@ -218,15 +218,12 @@ class Router:
         self.dispatch()
 
     def evacuate(self, worker: Worker) -> None:
-        """Moves a worker's jobs elsewhere. It must no longer serve.
-
-        The other workers of its host can read their blocks from it.
-        """
-        has_heir = any(one.serves and one.host is worker.host for one in self.workers)
+        """Moves a worker's jobs to others, which read their blocks from it. It must not serve."""
+        has_heir = any(one.serves and one.can_read(worker) for one in self.workers)
         for job in list(worker.jobs.values()):
             donor = job.donor or (worker if job.has_started else None)
             self._requeue(job)
-            if donor and donor.cache_address and has_heir and not job.scores_prompt:
+            if donor and has_heir and not job.scores_prompt:
                 donor.donate_to(job)
         self.dispatch()
 

@@ -35,8 +35,8 @@ _STEPS_AHEAD = 2
 _MOST_UNSENT_BYTES = 8 << 20
 # To send an adapter and pack it.
 _ADAPTER_BYTES_A_SECOND = 3e8
-# Of the time that computing a token takes, to read it from a tier or a donor.
-_READING_SHARE = 0.05
+# Of the time that computing a token takes, to read it on its host, and from another.
+_READING_SHARE, _RELAYING_SHARE = 0.05, 0.2
 _LEAST_HANDOVER_SECONDS = 2
 
 
@@ -114,7 +114,8 @@ class Worker:
         self._image_tokens = 0
         self.adapters = AdapterSlots(self.config.max_loras)
         self._has_part_on_its_way = False
-        self.cache_address = ""
+        # How those that agree in the format reach its cache: from its host, and from others.
+        self.cache_format = self.cache_address = self.ticket = ""
         for job in list(self.donees):
             job.leave_donor()
         self.take_work()
@@ -187,8 +188,9 @@ class Worker:
             blocks = self._spec.blocks_for(length, self._budget)
             shared = shared * windows.count(0) // len(windows)
         tokens, costs = length - restored * size or 1, job.encoder_costs
-        if job.donor and job.donor.host is self.host:
-            tokens = math.ceil(tokens * _READING_SHARE)
+        if job.donor and self.can_read(job.donor):
+            is_near = job.donor.host is self.host
+            tokens = math.ceil(tokens * (_READING_SHARE if is_near else _RELAYING_SHARE))
         elif self.tiers and not job.scores_prompt:
             readable = min(tokens - 1, (self.tiers.prefix(hashes, restored) - restored) * size)
             tokens -= int(readable * (1 - _READING_SHARE))
@@ -209,7 +211,7 @@ class Worker:
         self._promised_tails.update(hashes)
 
     def start(self, job: Job) -> None:
-        if job.donor and job.donor.host is not self.host:
+        if job.donor and not self.can_read(job.donor):
             job.leave_donor()
         need = self._unstarted[job.id] = self.need(job, job.length)
         self._count_unstarted(need, 1)
@@ -232,6 +234,10 @@ class Worker:
         if job.contents:
             self._send_contents(job)
         self.has_work.set()
+
+    def can_read(self, donor: "Worker") -> bool:
+        """Another build or instruction set would change the bits of all that share its blocks."""
+        return bool(self.cache_format) and self.cache_format == donor.cache_format
 
     def donate_to(self, job: Job) -> None:
         """It stays for its donees for about as long as computing them again would take."""

@@ -256,23 +256,31 @@ def test_large_requests_wait_until_the_worker_has_memory_for_them():
     assert (router.queued, any(one.error for one in jobs)) == (100 - held - 5, False)
 
 
-def test_a_worker_that_is_left_stays_until_its_jobs_have_started_on_its_host():
-    router, workers = make_router(1, 1, 1)
-    (leaving, elsewhere, sibling), jobs = workers, [Job(range(n, 999)) for n in range(2)]
-    for worker, host in zip(workers, "xyx", strict=True):
-        worker.host, worker.cache_address = host, f"cache {worker.id}"
-        worker.is_drained = worker is not leaving
+def test_a_worker_that_is_left_stays_until_its_jobs_have_read_their_blocks():
+    def leave(worker):
+        step(router, worker)
+        worker.is_drained = True
+        router.evacuate(worker)
+
+    def donors(worker):
+        return [(one.donor, one.donor_ticket) for one in worker.take_work().requests]
+
+    router, workers = make_router(1, 1, 1, 1)
+    (first, unlike, far, sibling), jobs = workers, [Job(range(n, 999)) for n in range(2)]
+    for worker, host, kind in zip(workers, "xxyx", "abaa", strict=True):
+        worker.host, worker.cache_format = host, kind
+        worker.cache_address, worker.ticket = f"cache {worker.id}", f"ticket {worker.id}"
+        worker.is_drained = worker is not first
     send(router, *jobs)
-    step(router, leaving)
     for worker in workers:
-        worker.is_drained = worker is leaving
-    router.evacuate(leaving)
-    assert [one.donor for one in sibling.take_work().requests] == ["cache 0"] * 2
+        worker.is_drained = False
+    leave(first)
+    assert donors(sibling) == [("cache 0", "")] * 2
     router.withdraw(jobs[0])
-    assert leaving.is_donating
-    step(router, sibling)
-    assert not leaving.is_donating
-    sibling.is_drained = True
-    router.evacuate(sibling)
-    assert [one.donor for one in elsewhere.take_work().requests] == [""]
-    assert not sibling.is_donating
+    assert first.is_donating
+    leave(sibling)
+    assert (first.is_donating, sibling.is_donating) == (False, True)
+    assert donors(far) == [("", "ticket 3")]
+    leave(far)
+    assert donors(unlike) == [("", "")]
+    assert not far.is_donating

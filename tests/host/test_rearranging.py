@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from servers import FAULTS, is_gone
 
 from paddock.affinity import Placement, Team, Wishes, read_limits, read_topology
 from paddock.affinity.claims import Claims
@@ -156,6 +157,30 @@ def test_a_worker_is_replaced_in_mid_stream(plan, both_fit, changed):
                 == 0
             )
 
+    asyncio.run(move())
+
+
+def test_a_retired_worker_stays_to_hand_its_blocks_to_another_host(plan, monkeypatch):
+    async def move():
+        async with serving(plan) as server, contextlib.AsyncExitStack() as stack:
+            fleet, request = server.fleet, replace(REQUEST, prompts=[list(range(3, 103))])
+            Attachment(other := Agent(plan), fleet.local_dial, fleet.take_report)
+            stack.push_async_callback(other.stop)
+            await other.start(plan.plan.workers)
+            old, heir = fleet.workers
+            heir.is_drained = True
+            async with server.generating(request) as undisturbed:
+                [expected] = await undisturbed.whole()
+            async with server.generating(request) as stream:
+                deltas, heir.is_drained = await stream.read(), False
+                await server.agent.retire(server.agent.supervisors)
+                while not deltas[-1].finish:
+                    deltas += await stream.read()
+            assert [token for one in deltas for token in one.token_ids] == list(expected.token_ids)
+            assert heir.restored_tokens >= 96
+            assert is_gone(old.pid) and list(fleet.relays.open) == [heir.ticket]
+
+    monkeypatch.setenv("PYTHONPATH", FAULTS["PYTHONPATH"])
     asyncio.run(move())
 
 

@@ -8,8 +8,8 @@ import signal
 
 import pytest
 from changing import ASKED, paddock_plan, states, streamed, under_load
-from hosts import Host, controller, free_port, serving_hosts
-from servers import wait_until
+from hosts import SECRET, Host, controller, free_port, serving_hosts
+from servers import FAULTS, wait_until
 
 import paddock
 from paddock.controller.deploying.changes import Changes
@@ -21,8 +21,8 @@ FLAGS = "--served-model-name", "m", "--max-model-len", 512
 def replicas(model, names, *host_flags, workers_each=1):
     ports = free_port(), free_port()
     with contextlib.ExitStack() as stack:
-        flags = "--join", f"127.0.0.1:{ports[1]}", *host_flags
-        hosts = [stack.enter_context(Host(ports[0], name, *flags)) for name in names]
+        flags, env = ("--join", f"127.0.0.1:{ports[1]}", *host_flags), SECRET | FAULTS
+        hosts = [stack.enter_context(Host(ports[0], name, *flags, env=env)) for name in names]
         pair = [stack.enter_context(controller(model, port, *FLAGS)) for port in ports]
         expected = sorted(names * workers_each)
         hosts[0].wait_until(lambda: all(serving_hosts(one) == expected for one in pair))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from paddock.models.graph.cache import CacheSpec, padded, state_parts
 from paddock.models.graph.ops import CachedLayer, Recurrent
 from paddock.worker.cache.sharding import Sharding
@@ -84,6 +86,18 @@ def gather(views: list[Array], into: Array) -> None:
 def scatter(data: Array, views: list[Array]) -> None:
     for view, part in zip(views, _shaped_like(views, data), strict=True):
         view[...] = part
+
+
+def byte_range(views: list[Array], start: int, size: int) -> bytes:
+    """That part of what `gather` gives."""
+    parts = []
+    for view in views:
+        width, first, end = view.shape[-1], max(0, start), min(view.size, start + size)
+        for row in range(first // width, -(-end // width)) if first < end else ():
+            own = view[np.unravel_index(row, view.shape[:-1])]
+            parts.append(own[max(0, first - row * width) : end - row * width].data)
+        start -= view.size
+    return b"".join(parts)
 
 
 def _shaped_like(views: list[Array], data: Array) -> Iterator[Array]:

@@ -14,6 +14,7 @@ from paddock.models.graph.graph import max_logit_rows
 from paddock.worker.backends.interface import Backend
 from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.cache.tiers.disk import DiskTier
+from paddock.worker.cache.tiers.relayed import Ask
 from paddock.worker.cache.tiers.restorer import Restorer
 from paddock.worker.cache.tiers.saver import Saver
 from paddock.worker.cache.tiers.tier import Tier
@@ -72,6 +73,7 @@ class Engine:
         self._inserts = Inserts(model.config.hidden_size, vision)
         self.grammars = Grammars(self._inserts.cached_bytes)
         self.adapters = defaultdict[int, Adapters](lambda: Adapters(backend, model))  # by caller
+        self.relays: dict[int, Ask] = {}  # likewise
         self._pace = Pace(config.target_token_gap)
         self._short_context = model.short_context
         self._generates, self._outputs = model.generates, model.outputs
@@ -137,6 +139,7 @@ class Engine:
         for sequence in [one for one in self.sequences if one.caller == caller]:
             self.abort(sequence.request.id)
         self.adapters.pop(caller, None)
+        self.relays.pop(caller, None)
 
     def report_whole_cache(self) -> None:
         """In the next step, for a new controller."""
@@ -217,7 +220,7 @@ class Engine:
             raise ValueError("a grammar or a budget for thinking came before the vocabulary")
 
     def _start(self, sequence: Sequence) -> None:
-        if not self._restorer.add(sequence):
+        if not self._restorer.add(sequence, self.relays.get(sequence.caller)):
             self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:

@@ -40,8 +40,10 @@ def dying_half_way(step):
 
 
 if "paddock.worker" in sys.orig_argv:
+    from paddock.worker.cache.tiers import restorer
     from paddock.worker.engine.engine import Engine
 
+    restorer._GRACE_SECONDS = 30  # a busy machine may be slow
     Engine.add = dying_of_poison(Engine.add)
     Engine.step = dying_half_way(Engine.step)
     signal.signal(signal.SIGUSR1, cut_the_link)

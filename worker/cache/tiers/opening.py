@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from blake3 import blake3
@@ -39,21 +40,29 @@ def open_tiers(
     if config.cache_dir:
         try:
             folder = open_private_folder(config.cache_dir)
-            tiers.append(DiskTier(folder, config.cache_dir_size, _key(config, backend, digest())))
+            key = blake3(f"{digest()} {cache_format(config, backend)}".encode()).digest()
+            tiers.append(DiskTier(folder, config.cache_dir_size, key))
         except PaddockError as error:  # its agent found it in order, and serving comes first
             warn(str(error))
     return tiers
 
 
-def _key(config: EngineConfig, backend: NativeBackend, digest: str) -> bytes:
-    """Any other build may round otherwise, so the code that computes is part of it."""
-    store, code = backend.store, blake3(Path(_kernels.__file__).read_bytes())
-    for package in (paddock.models, paddock.worker):
-        for file in sorted(one for place in package.__path__ for one in Path(place).rglob("*.py")):
-            code.update(file.read_bytes())
+def cache_format(config: EngineConfig, backend: NativeBackend) -> str:
+    """A digest of what decides a block's bytes, besides the model and the block's name."""
+    store = backend.store
     facts = [
-        *(digest, code.hexdigest(), backend.instruction_set, bool(backend.graph.head)),
+        *(_digest_of_code(), backend.instruction_set, bool(backend.graph.head)),
         *(config.weights, config.kv_format, config.block_size, store.spec.windows),
         *map(store.entry_bytes, (False, True)),
     ]
-    return blake3(json.dumps(facts).encode()).digest()
+    return blake3(json.dumps(facts).encode()).hexdigest()
+
+
+@cache
+def _digest_of_code() -> str:
+    """Any other build may round otherwise."""
+    code = blake3(Path(_kernels.__file__).read_bytes())
+    for package in (paddock.models, paddock.worker):
+        for file in sorted(one for place in package.__path__ for one in Path(place).rglob("*.py")):
+            code.update(file.read_bytes())
+    return code.hexdigest()

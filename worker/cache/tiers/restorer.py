@@ -13,6 +13,7 @@ from paddock.worker.cache.block_manager import BlockManager
 from paddock.worker.cache.block_pool import Entry
 from paddock.worker.cache.kv_store import KvStore, scatter
 from paddock.worker.cache.tiers.donors import Donor
+from paddock.worker.cache.tiers.relayed import Ask, RelayedDonor
 from paddock.worker.cache.tiers.tier import Source, entry_buffer
 from paddock.worker.engine.helper_threads import leave_the_engines_core
 from paddock.worker.engine.scheduler import Scheduler
@@ -75,10 +76,17 @@ class Restorer:
         is_read = self._read is not None and self._read.sequence is sequence
         return is_read or any(one.sequence is sequence for one in self._waits)
 
-    def add(self, sequence: Sequence) -> bool:
-        """Returns whether it must wait. None does while a source has not answered for another."""
-        donor = Donor(sequence.request.donor) if sequence.request.donor else None
-        sources: Collection[Source] = [donor, *self._tiers] if donor else self._tiers
+    def add(self, sequence: Sequence, ask: Ask | None = None) -> bool:
+        """Returns whether it must wait. None does while a source has not answered for another.
+
+        `ask` goes to its controller.
+        """
+        request, sources = sequence.request, list(self._tiers)
+        donor: Donor | RelayedDonor | None = None
+        if request.donor:
+            sources.insert(0, donor := Donor(request.donor))
+        elif request.donor_ticket and ask:
+            sources.append(donor := RelayedDonor(request.donor_ticket, ask))
         self._overdue = [one for one in self._overdue if not one.done()]
         if not sources or self._overdue or not self._cache.could_restore_more(sequence):
             return False
