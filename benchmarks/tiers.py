@@ -27,13 +27,15 @@ SMALL_BYTES_PER_TOKEN = 40960
 
 
 @contextlib.contextmanager
-def client_for(model: str, **settings: object) -> Iterator[paddock.Client]:
+def client_for(model: str, joining: int = 0, **settings: object) -> Iterator[paddock.Client]:
     with (
         serving(
             model=model, weights="auto", max_model_len=4096, **{"workers": 1} | settings
         ) as server,
         paddock.Client(server.grpc, api_key=server.api_key) as client,
     ):
+        while sum(one.state == "ready" for one in client.status().workers) < joining:
+            time.sleep(0.1)
         client.generate(words(40), max_tokens=4)
         yield client
 
@@ -48,7 +50,7 @@ def restart(folder: str, rounds: int) -> None:
         case = f"restored {pause} s after the start" if number else "computed"
         # Each of these servers has another key.
         own = {"cache_dir": folder, "kv_cache_size": "1GiB", "share_prefix_cache": True}
-        with client_for(LARGE, **own) as client:
+        with client_for(LARGE, 0, **own) as client:
             time.sleep(pause)
             started = time.perf_counter()
             stream = client.stream(prompt, max_tokens=16, seed=1, logprobs=0, ignore_eos=True)
@@ -138,13 +140,11 @@ def relayed(_: str, rounds: int) -> None:
             flags = f"--join 127.0.0.1:{port} --host-name {name} --cpuset {format_list(own)}"
             host = subprocess.Popen(
                 [sys.executable, *f"-m paddock worker {flags} --kv-cache-size 1GiB".split()],
-                env=os.environ | {"PADDOCK_JOIN_SECRET": secret, "PADDOCK_LOG_LEVEL": "error"},
+                env=os.environ | {"PADDOCK_JOIN_SECRET": secret},
             )
             stack.enter_context(host)
             stack.callback(host.terminate)
-        with client_for(LARGE, workers=0, join_port=port, join_secret=secret) as client:
-            while [one.state for one in client.status().workers] != ["ready"] * 2:
-                time.sleep(0.1)
+        with client_for(LARGE, 2, workers=0, join_port=port, join_secret=secret) as client:
             _pauses(client, [*["restarted"] * rounds, "killed"])
 
 
