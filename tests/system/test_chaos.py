@@ -16,12 +16,13 @@ from hosts import SECRET, Program
 from networks import wired_hosts
 from servers import PADDOCK, is_gone, wait_until
 
-FAULTS = int(os.environ.get("PADDOCK_TEST_FAULTS", 16))
+FAULTS = int(os.environ.get("PADDOCK_TEST_FAULTS", 18))
 # One in so many outlasts every timeout.
 LONG_EVERY, LONG_SECONDS = 12, 10
 KINDS = [
     *(("worker", how) for how in ("kill", "freeze")),
     *((what, how) for what in ("host", "controller") for how in ("kill", "freeze", "cut")),
+    ("host", "terminate"),  # which hands its blocks on, while a controller may fail
 ]
 
 
@@ -47,9 +48,9 @@ class Machine:
             self.network.ip("link set cable down")
             time.sleep(seconds)
             return self.network.ip("link set cable up")
-        if how == "kill" and not worker:
-            self.process.kill()
-            self.process.wait()
+        if how in ("kill", "terminate") and not worker:
+            getattr(self.process, how)()
+            assert self.process.wait(60) == (-signal.SIGKILL if how == "kill" else 0)
             return self.start()
         pids = [worker] if worker else [self.process.pid, *(one.pid for one in self.family())]
         for number in [signal.SIGKILL] if how == "kill" else [signal.SIGSTOP, signal.SIGCONT]:
@@ -95,9 +96,9 @@ def test_no_fault_costs_a_request_a_token_a_block_or_a_process(versions, tmp_pat
         serve += "--join-port", 50052, "--max-model-len", 512
         controllers = [Machine(one, stack, *serve) for one in networks[:2]]
         joins = [word for one in networks[:2] for word in ("--join", f"{one.address}:50052")]
-        own = "--cores", 1, "--kv-cache-size", "1MiB", "--cache-dir", tmp_path
+        own = "--cores", 1, "--kv-cache-size", "1MiB", "--cache-dir"
         hosts = [
-            Machine(one, stack, "worker", *joins, *own, "--host-name", n)
+            Machine(one, stack, "worker", *joins, *own, tmp_path / str(n), "--host-name", n)
             for n, one in enumerate(networks[2:])
         ]
         wait_until(lambda: all(len(ready(one)) == 2 for one in controllers), 120)
