@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 
-from servers import PADDOCK, Server, run_paddock, wait_until
+from servers import PADDOCK, Server, is_gone, run_paddock, wait_until
 
 SECRET = {"PADDOCK_JOIN_SECRET": "a secret of the tests"}
 # Too short to be paused for a slow reader, which would take it off its worker.
@@ -45,8 +45,10 @@ class Program:
         return self
 
     def __exit__(self, failure, *_):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        is_reused = self.process.returncode is not None and not is_gone(self.process.pid)
+        if not is_reused:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         if failure:
             print(self.process.args, self.log[-6000:], sep="\n")

@@ -50,7 +50,10 @@ class Machine:
             return self.network.ip("link set cable up")
         if how in ("kill", "terminate") and not worker:
             getattr(self.process, how)()
-            assert self.process.wait(60) == (-signal.SIGKILL if how == "kill" else 0)
+            wait_until(lambda: is_gone(self.process.pid), 60)
+            # Left unreaped, so that no stranger gets its id before its group is killed at the end.
+            end = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+            assert end.si_status == (signal.SIGKILL if how == "kill" else 0)
             return self.start()
         pids = [worker] if worker else [self.process.pid, *(one.pid for one in self.family())]
         for number in [signal.SIGKILL] if how == "kill" else [signal.SIGSTOP, signal.SIGCONT]:
