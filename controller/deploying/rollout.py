@@ -81,7 +81,7 @@ class Rollout:
             if state in ("failed", "full") and not self.has_switched:
                 kind = _HostIsFull if state == "full" else PaddockError
                 raise kind(f"on {agent.name}: {printable(progress.cause, 1000)}")
-            if state not in ("serving", "failed", "full"):
+            if state not in ("serving", "failed", "full") or new.fleet.awaits_calls_from(agent):
                 pending.append(agent)
         is_done = own.done() and not pending
         has_half = bool(old and self._released) and _serving(new) >= max(1, _serving(old))

@@ -219,7 +219,7 @@ class Connection:
         worker.instruction_set, self.warnings = hello.instruction_set, list(hello.warnings)
         worker.has_work.set()  # from which it learns that it serves
         self._settle("")
-        self._router.worker_ready()
+        self._router.stop_refusing()
         self._changed(worker)
 
     async def _check_health(self) -> None:

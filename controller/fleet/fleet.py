@@ -74,6 +74,10 @@ class Fleet(WorkerServiceServicer):
     def workers_of(self, host: Host) -> list[Worker]:
         return [worker for worker in self.workers if worker.host is host]
 
+    def awaits_calls_from(self, host: Host) -> bool:
+        """Workers that serve another controller may not have reached this one yet."""
+        return any(worker.state == "starting" for worker in self.workers_of(host))
+
     def take_report(self, host: Host, report: WorkerReport) -> None:
         place = host, report.slot
         if report.state == "retired":

@@ -58,11 +58,12 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
 
     def ready_hosts(self) -> set[str]:
         """Those that have started all that they can."""
-        needed = [one.id for one in self._manager.versions.values() if one.state == "serving"]
+        needed = [one for one in self._manager.versions.values() if one.state == "serving"]
         return {
             host.name
             for host in self._manager.hosts
-            for states in [{host.agents[one].progress.state for one in needed}]
+            if not any(one.fleet.awaits_calls_from(host.agents[one.id]) for one in needed)
+            for states in [{host.agents[one.id].progress.state for one in needed}]
             if not needed or ("serving" in states and states <= {"serving", "failed", "full"})
         }
 
@@ -185,7 +186,9 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
     def _take_progress(self, one: Deployment, agent: JoinedAgent, progress: join.Progress) -> None:
         agent.progress = progress
         one.plan.models[0].content.adopt(printable(progress.digest, 64))
-        if progress.state in ("failed", "full") and one.state in ("serving", "leaving"):
+        if progress.state == "serving":  # though perhaps only another controller so far
+            one.router.stop_refusing()
+        elif progress.state in ("failed", "full") and one.state in ("serving", "leaving"):
             if len(self._manager.versions) > 1:  # or else the host is about to give up
                 cause = printable(progress.cause, 1000)
                 _log.warning("%s cannot run on %s: %s", one.name, agent.name, cause)

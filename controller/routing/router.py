@@ -199,7 +199,7 @@ class Router:
         for worker in self.workers:
             worker.drop_unused_adapters(digests)
 
-    def worker_ready(self) -> None:
+    def stop_refusing(self) -> None:
         self._refusal = None
         self.dispatch()
 
@@ -228,7 +228,7 @@ class Router:
         self.dispatch()
 
     def refuse(self, reason: str) -> None:
-        """Until a worker is ready again, jobs that would wait for one fail instead."""
+        """Until `stop_refusing`, jobs that would wait for a worker fail instead."""
         self._refusal = RequestError(reason, "UNAVAILABLE")
         self.dispatch()
 

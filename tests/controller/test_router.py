@@ -98,7 +98,7 @@ def test_the_queue_is_bounded_and_keeps_the_most_urgent():
     router.make_room(-1)
     send(router, urgent := Job(priority=-1))
     worker.state = "ready"
-    router.worker_ready()
+    router.stop_refusing()
     assert (idle.error.code, list(worker.jobs.values())) == (
         "RESOURCE_EXHAUSTED",
         [urgent, ordinary],
@@ -126,7 +126,7 @@ def test_a_job_waits_for_a_worker_unless_it_is_cancelled():
     router.withdraw(cancelled)
     assert (router.queued, worker.jobs) == (1, {})
     worker.state = "ready"
-    router.worker_ready()
+    router.stop_refusing()
     assert (router.queued, list(worker.jobs.values())) == (0, [kept])
 
 
@@ -142,7 +142,7 @@ def test_only_the_job_that_kills_workers_fails(count, place):
             router.worker_lost(worker)
         elif worker.state == "restarting":
             worker.state = "ready"
-            router.worker_ready()
+            router.stop_refusing()
         else:
             worker.ready_at -= 10
             step(router, worker, [one for one in jobs if len(one.output) >= 5])

@@ -18,10 +18,10 @@ FLAGS = "--served-model-name", "m", "--max-model-len", 512
 
 
 @contextlib.contextmanager
-def replicas(model, names, *host_flags, workers_each=1):
+def replicas(model, names, *host_flags, workers_each=1, env=FAULTS):
     ports = free_port(), free_port()
     with contextlib.ExitStack() as stack:
-        flags, env = ("--join", f"127.0.0.1:{ports[1]}", *host_flags), SECRET | FAULTS
+        flags, env = ("--join", f"127.0.0.1:{ports[1]}", *host_flags), SECRET | env
         hosts = [stack.enter_context(Host(ports[0], name, *flags, env=env)) for name in names]
         pair = [stack.enter_context(controller(model, port, *FLAGS)) for port in ports]
         expected = sorted(names * workers_each)
@@ -59,6 +59,18 @@ def test_admin_changes_reach_both_and_one_that_starts_later(versions, answers):
             assert streamed(later.client, "m") == answers[1]
             later.client.unload("m")
             wait_until(lambda: not states(second) and not second.workers)
+
+
+def test_the_controller_that_a_new_worker_reaches_last_fails_no_request(versions, answers):
+    with replicas(versions[0], "x", env=FAULTS | {"TEST_LATE_CALLS": "1"}) as (first, second, _):
+        with under_load(first.client, "m") as one, under_load(second.client, "m") as other:
+            first.client.load(str(versions[1]), name="m")
+            wait_until(lambda: streamed(second.client, "m") == answers[1])
+        assert all(answer in answers for answer in one + other)
+
+        first.client.load(str(versions[0]), name="late", settings={"load-on-demand": True})
+        wait_until(lambda: "late" in dict(states(second)))
+        assert [streamed(each.client, "late") for each in (first, second)] == [answers[0]] * 2
 
 
 def test_a_rollout_without_room_and_then_a_controller_dies_in_mid_stream(versions, answers):

@@ -101,12 +101,21 @@ def test_two_deployments_on_one_node_get_disjoint_cores(cluster, tiny_model, tmp
         wait_until_gone(family)
 
 
-def test_controllers_in_a_group_share_their_workers_and_changes(cluster, versions, tmp_path):
+def test_controllers_in_a_group_share_their_workers_and_changes(
+    cluster, versions, tmp_path, request
+):
+    def end_the_node():
+        for agent in actor.children():
+            agent.terminate()  # as it would 20 s after its last controller
+        wait_until_gone([worker["pid"], actor.pid])
+
     (secret := tmp_path / "secret").write_text("0123456789abcdef")
     flags = ["--ray-label=role=head", "--ray-group=g", "--join-secret-file", secret]
     head = cluster.networks[0].address
     with Deployment(cluster, versions[0], *flags) as one:
         [worker] = one.ready().workers().values()
+        actor = psutil.Process(worker["pid"]).parents()[2]
+        request.addfinalizer(end_the_node)
         with Deployment(cluster, versions[0], *flags) as two:
             assert two.ready().workers()[head]["pid"] == worker["pid"]
             port = re.search(r"gRPC on \S+:(\d+)", one.log)[1]
@@ -117,11 +126,8 @@ def test_controllers_in_a_group_share_their_workers_and_changes(cluster, version
             body = {"prompt": "a", "max_tokens": 5, "ignore_eos": True, "model": "more"}
             assert two.network.json(f"{two.url}/v1/completions", body)["choices"]
             assert not is_gone(worker["pid"])
-            actor = psutil.Process(worker["pid"]).parents()[2]
             two.process.terminate()
             assert two.process.wait(60) == 0
-    actor.children()[0].terminate()  # as it would 20 s later
-    wait_until_gone([worker["pid"], actor.pid])
 
 
 def test_a_node_follows_the_operators_renewed_certificate(cluster, tiny_model, tmp_path):

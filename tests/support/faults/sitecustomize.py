@@ -1,9 +1,11 @@
 """On a server's PYTHONPATH, gives its workers faults that cannot be caused from outside."""
 
+import itertools
 import os
 import signal
 import socket
 import sys
+import time
 
 
 def cut_the_link(number, _):
@@ -39,10 +41,23 @@ def dying_half_way(step):
     return step_or_die
 
 
+def late_but_for_the_first(outgoing, seconds):
+    calls = itertools.count()
+
+    def outgoing_late(link, hello):
+        time.sleep(seconds if next(calls) else 0)
+        yield from outgoing(link, hello)
+
+    return outgoing_late
+
+
 if "paddock.worker" in sys.orig_argv:
     from paddock.worker.cache.tiers import restorer
     from paddock.worker.engine.engine import Engine
+    from paddock.worker.link import Link
 
+    if late := os.environ.get("TEST_LATE_CALLS"):
+        Link._outgoing = late_but_for_the_first(Link._outgoing, float(late))
     restorer._GRACE_SECONDS = 30  # a busy machine may be slow
     Engine.add = dying_of_poison(Engine.add)
     Engine.step = dying_half_way(Engine.step)
