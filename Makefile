@@ -29,7 +29,8 @@ test-system: dev .venv/.system-tools
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -n 3 --dist loadfile tests/system/test_*.py $(ARGS)
 
 # Type checkers do not follow the table in pyproject.toml that puts our folders under `paddock.`, so
-# build/typed has links in the installed layout. A user's program finds it as an installed package.
+# build/typed has links in the installed layout. A user's program finds it as an installed package,
+# with a cache of its own that starts as a copy, for the libraries' sake.
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,6 +40,7 @@ lint: dev
 	for folder in $(FOLDERS); do cp -rs "$(CURDIR)/$$folder" build/typed/paddock/; done
 	cd .venv/lib/*/site-packages && cp --parents paddock/*/*.pyi "$(CURDIR)/build/typed/"
 	cd build/typed && $(MYPY) -p paddock && $(MYPY) ../../benchmarks
+	test -d build/mypy-user || cp -r build/mypy build/mypy-user
 	cd tests/typing && PYTHONPATH="$(CURDIR)/build/typed" $(MYPY) --cache-dir ../../build/mypy-user user_program.py
 	@if command -v $(BUF) >/dev/null; then echo $(BUF) lint; $(BUF) lint; \
 	else echo "buf is not installed, so the .proto files were not checked: see docs/development.md"; fi

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from kernel_builds import NEWER_SETS, installed_kernels, without_sets
 from servers import ANY_PORTS, Server
 
 ROOT = Path(__file__).parents[2]
@@ -21,9 +22,10 @@ def test_an_install_from_a_git_url_serves_without_torch(tiny_model, tmp_path):
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test", "--no-gpg-sign"]):
         subprocess.run([*git, *step], check=True)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    # Optimising the kernels again would take minutes, and show nothing about the package.
+    # Building the x86 sets or optimising again would take minutes, and show nothing of the package.
     quickly = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-Og"}
-    quickly["CMAKE_ARGS"] = "-DPADDOCK_UNITY=ON"
+    reused = f"-DCMAKE_CXX_STANDARD_LIBRARIES={installed_kernels()}"
+    quickly["CMAKE_ARGS"] = f"-DPADDOCK_UNITY=ON {without_sets(NEWER_SETS | {'avx2'})} {reused}"
     install = [venv / "bin/pip", "install", "--quiet", "--no-compile", f"git+file://{clone}"]
     subprocess.run(install, check=True, env=quickly)
     shutil.rmtree(clone)

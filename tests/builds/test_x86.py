@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 from engines import make_engine, prompt_logprobs
-from kernel_builds import ROOT, SOURCE, STATIC_RELEASE, build, check, needs, on_avx2
+from kernel_builds import (
+    NEWER_SETS,
+    ROOT,
+    SOURCE,
+    STATIC_RELEASE,
+    build,
+    check,
+    installed_kernels,
+    needs,
+    on_avx2,
+    without_sets,
+)
 
 from paddock.worker import _kernels
 
@@ -17,14 +28,9 @@ XEON_VM = Path(os.environ.get("XEON_VM", Path.home() / ".cache/xeon-vm"))
 pytestmark = [on_avx2, pytest.mark.timeout(3600)]
 
 
-def installed_kernels():
-    [library] = ROOT.glob(f"build/cp3{sys.version_info.minor}-*/worker/kernels/libkernels.a")
-    return f"-DBUILT_KERNELS={library}"
-
-
 def build_on_the_installed_kernels():
     """It is the very machine code that serves, and need not be compiled again."""
-    return build("x86", *STATIC_RELEASE, installed_kernels())
+    return build("x86", *STATIC_RELEASE, f"-DBUILT_KERNELS={installed_kernels()}")
 
 
 @pytest.mark.skipif(not (XEON_VM / "ready").exists(), reason="needs `xeon_vm/run prepare`")
@@ -63,11 +69,9 @@ def test_this_cpus_paths_under_a_sanitizer(sanitizer):
     # The same checks as calls and traps, which compile in under half the time.
     flags += " --param asan-instrumentation-with-call-threshold=0"
     flags += " -fsanitize-undefined-trap-on-error"
-    newer = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
     # Every set shares its work among threads through the same runners.
-    built = newer if sanitizer == "thread" else newer.difference(_kernels.instruction_sets())
-    names = ";".join(sorted(built)).replace("-", "_")
-    reused = [installed_kernels(), f"-DPADDOCK_BUILT_SETS={names}"] if built else []
+    built = NEWER_SETS.difference(() if sanitizer == "thread" else _kernels.instruction_sets())
+    reused = [f"-DBUILT_KERNELS={installed_kernels()}", without_sets(built)] if built else []
     program = build(sanitizer.partition(",")[0], flags, *reused)
     # Newer kernels randomise addresses more than the sanitizers' shadow memory allows for.
     sets = check("env", "ASAN_OPTIONS=handle_sigill=1", "setarch", "-R", program)

@@ -15,6 +15,7 @@ from paddock.worker import _kernels
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "tests/builds"
 STATIC_RELEASE = "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"
+NEWER_SETS = {"avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"}
 
 on_avx2 = pytest.mark.skipif(
     platform.machine() != "x86_64" or "avx2" not in _kernels.instruction_sets(),
@@ -25,6 +26,16 @@ on_avx2 = pytest.mark.skipif(
 def needs(*programs):
     missing = [program for program in programs if not shutil.which(program)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def installed_kernels():
+    [library] = ROOT.glob(f"build/cp3{sys.version_info.minor}-*/worker/kernels/libkernels.a")
+    return library
+
+
+def without_sets(names):
+    """For a build that links them from the installed kernels."""
+    return "-DPADDOCK_BUILT_SETS=" + ";".join(sorted(names)).replace("-", "_")
 
 
 @functools.cache

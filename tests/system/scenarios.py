@@ -141,10 +141,6 @@ def plain():
     return look_at_one()
 
 
-def second_socket():
-    return look_at_one(given=[NODE_1])
-
-
 def membind():
     return look_at_one(given=[bind_to_node_1, NODE_0])
 

@@ -10,10 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 BOOTS = [
-    (
-        "two",
-        ["rewritten", "plain", "side_by_side", "second_socket", "resized", "teams", "locality"],
-    ),
+    ("two", ["rewritten", "plain", "side_by_side", "resized", "teams", "locality"]),
     (
         "mixed",
         [
@@ -95,10 +92,6 @@ def test_a_team_reads_its_own_node(seen, name, nodes):
                 assert read[nodes[socket]] >= 0.98 * sum(read.values())
 
 
-def test_taskset_on_the_second_socket(seen):
-    check(seen["second_socket"], (NODE_1, {1}))
-
-
 def test_a_users_membind_wins(seen):
     check(seen["membind"], (NODE_0, {1}))
 
@@ -114,7 +107,7 @@ def test_a_small_hbm_is_filled_and_spills_to_its_own_ddr(seen):
     assert arena["2"] + arena["0"] >= 1200
 
 
-def test_slow_memory_is_left_alone(seen):
+def test_taskset_on_the_second_socket_leaves_its_slow_memory_alone(seen):
     check(seen["beside_cxl"], (NODE_1, {1}))
 
 
