@@ -3,6 +3,9 @@
 Where two copies do not fit, a host asks for an old worker's room, one worker after another. That
 one's streams move to the other old ones. The last stays until they have all ended, and if the new
 version has no worker by then, new requests wait, up to --shutdown-timeout.
+
+A host needs the consent of all its controllers, so they all take the hosts in one order, and not as
+those ask. Otherwise each of two hosts could wait for the controller that has chosen the other.
 """
 
 import asyncio
@@ -92,6 +95,7 @@ class Rollout:
         return is_done
 
     def _release_some(self, old: Deployment, pending: list[JoinedAgent], is_own_done: bool) -> None:
+        pending = sorted(pending, key=lambda one: one.host.rank)
         theirs = {one.host.agents[old.id]: one for one in pending if old.id in one.host.agents}
         requests: list[tuple[Host, int, asyncio.Event | None]] = [
             (host, one.progress.slot, None)
@@ -99,15 +103,14 @@ class Rollout:
             if one.progress.state == "waiting"
         ]
         requests += filter(None, [self._own_request])
-        unfinished = {*theirs, None if is_own_done else old.attachment}
-        busy = {connection.host for connection in self._released} & unfinished
+        unfinished = [*([] if is_own_done else [old.attachment]), *theirs]
         most = max(1, len(self._hosts) // _HOSTS_FOR_EACH_BUSY) if _serving(self._new) else 1
+        due = {*unfinished[:most], *(connection.host for connection in self._released)}
         for host, slot, released in requests:
             connection = old.fleet.at(host, slot)
             if connection and connection not in self._released:
-                if (host not in busy and len(busy) >= most) or not self._can_spare(old, connection):
+                if host not in due or not self._can_spare(old, connection):
                     continue
-                busy.add(host)
                 self._released[connection] = connection.worker.is_drained
                 connection.set_drained(True)
                 connection.command("release")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
 
 from paddock.affinity.observing import Whereabouts
 from paddock.contract.supervision import Command
@@ -16,10 +15,11 @@ _OBSERVE_SECONDS = 1.0
 
 class JoinedHost:
     def __init__(
-        self, name: str, nodes: Iterable[api.NodeStatus], authorities: Renewing[str] | None
+        self, name: str, greeting: join.Greeting, authorities: Renewing[str] | None
     ) -> None:
         self.name, self.authorities = name, authorities
-        self.status = api.HostStatus(name=name, nodes=nodes)
+        self.status = api.HostStatus(name=name, nodes=greeting.nodes)
+        self.rank = greeting.name, greeting.instance  # the same in all its controllers
         self.outbox = asyncio.Queue[join.JoinResponse]()
         self.has_reported = False
         self.wants_to_leave = asyncio.Event()

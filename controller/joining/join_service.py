@@ -98,7 +98,7 @@ class JoinService(join_pb2_grpc.HostServiceServicer, worker_pb2_grpc.WorkerServi
                 heard = (await _read(context)).changes.changes
             # First, or the host would start models that the other controllers have replaced.
             await asyncio.shield(self._admin.follow(heard))
-            await self._keep(JoinedHost(name, greeting.nodes, self._port.authorities), context)
+            await self._keep(JoinedHost(name, greeting, self._port.authorities), context)
         except (EOFError, TimeoutError):
             pass
         except PaddockError as error:

@@ -18,6 +18,7 @@ from paddock.proto import join_pb2 as join
 from paddock.proto.join_pb2_grpc import HostServiceStub
 
 _HANDSHAKE_SECONDS = 10
+_INSTANCE = secrets.token_hex(8)
 
 
 class Lost(Exception):
@@ -30,11 +31,12 @@ class Call:
         self._invitation, self._stream = invitation, HostServiceStub(channel).Join()
 
     async def shake_hands(self, name: str) -> None:
-        greeting = join.Greeting(version=VERSION, name=name, token=secrets.token_hex(16))
+        token = secrets.token_hex(16)
+        greeting = join.Greeting(version=VERSION, name=name, token=token, instance=_INSTANCE)
         greeting.nodes.extend(encode_nodes(read_topology()))
         await self.write(join.JoinRequest(greeting=greeting))
         welcome = (await self.read()).welcome
-        expected = self._invitation.keys.countersign(greeting.token)
+        expected = self._invitation.keys.countersign(token)
         if not secrets.compare_digest(welcome.countersign.encode(), expected.encode()):
             raise PaddockError(f"what answers at {self._invitation.address} lacks the join secret")
         self.instance = welcome.instance

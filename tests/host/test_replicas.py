@@ -5,11 +5,14 @@ import contextlib
 import os
 import random
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from changing import ASKED, paddock_plan, states, streamed, under_load
 from hosts import SECRET, Host, controller, free_port, serving_hosts
-from servers import FAULTS, wait_until
+from servers import FAULTS, is_gone, wait_until
 
 import paddock
 from paddock.controller.deploying.changes import Changes
@@ -27,6 +30,11 @@ def replicas(model, names, *host_flags, workers_each=1, env=FAULTS):
         expected = sorted(names * workers_each)
         hosts[0].wait_until(lambda: all(serving_hosts(one) == expected for one in pair))
         yield *pair, ports
+
+
+def room_for_one(versions):
+    [worker] = paddock_plan(versions[0], *FLAGS, "--kv-cache-size", "16MiB")["workers"]
+    return "--memory", worker["peak_bytes"] + (160 << 20)
 
 
 def pids(server):
@@ -73,10 +81,24 @@ def test_the_controller_that_a_new_worker_reaches_last_fails_no_request(versions
         assert [streamed(each.client, "late") for each in (first, second)] == [answers[0]] * 2
 
 
+@pytest.mark.usefixtures("free_cores")
+def test_both_let_the_same_host_go_first_whichever_asks_first(versions, answers):
+    """Or each host would wait for the controller that has chosen the other."""
+    with replicas(versions[0], "xy", "--cores", 1, *room_for_one(versions)) as (first, second, _):
+        old = {one.host: psutil.Process(one.pid) for one in first.workers}
+        (late := old["x"].parents()[1]).suspend()
+        with ThreadPoolExecutor(1) as thread:
+            loading = thread.submit(first.client.load, str(versions[1]), name="m", timeout=120)
+            time.sleep(1.5)
+            late.resume()
+            wait_until(lambda: is_gone(old["y"].pid))
+            assert is_gone(old["x"].pid)
+            loading.result()
+        wait_until(lambda: streamed(second.client, "m") == answers[1])
+
+
 def test_a_rollout_without_room_and_then_a_controller_dies_in_mid_stream(versions, answers):
-    [worker] = paddock_plan(versions[0], *FLAGS, "--kv-cache-size", "16MiB")["workers"]
-    tight = "--memory", worker["peak_bytes"] + (160 << 20)
-    with replicas(versions[0], "x", *tight) as (first, second, _):
+    with replicas(versions[0], "x", *room_for_one(versions)) as (first, second, _):
         addresses = [first.address, second.address]
         with paddock.Client(addresses) as client, under_load(client, "m") as seen:
             second.client.load(str(versions[1]), name="m")
