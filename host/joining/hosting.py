@@ -1,6 +1,7 @@
 """Runs what a host's controllers ask for. Those that ask for the same share its workers."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable, Coroutine
@@ -28,7 +29,7 @@ _log = logging.getLogger("paddock")
 
 # For a second controller to take up a rollout that has no room for both versions.
 _FOLLOWING_SECONDS = 120
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _SETTLING_SECONDS = 0.02, 0.25
 
 
 @dataclass(eq=False)
@@ -71,6 +72,7 @@ class Hosting:
         self._tasks: set[asyncio.Task[None]] = set()
         self._starting: tuple[list[_Hosted], asyncio.Task[None]] | None = None
         self._has_work, self._has_room_to_give = asyncio.Event(), False
+        self._has_garbage = False
 
     @property
     def agents(self) -> list[Agent]:
@@ -117,6 +119,9 @@ class Hosting:
             needed = [one for one in self._hosted.values() if "serving" in one.states]
             if needed and not self.agents and all(one.failure for one in needed):
                 raise PaddockError(needed[0].progress().cause)
+            if self._has_garbage:  # a version's cycles keep its files open, even deleted ones
+                self._has_garbage = False
+                asyncio.get_running_loop().call_later(_SETTLING_SECONDS, gc.collect)
 
     async def stop(self) -> None:
         self._residence.stop_following()
@@ -152,6 +157,7 @@ class Hosting:
                 if one.fetching:
                     one.fetching.cancel()
                 del self._hosted[key]
+                self._has_garbage = True
             elif not (one.applicant or one.fetching or one.failure):
                 one.fetching = self._spawn(self._fetch(one, is_first and len(self._hosted) == 1))
         if self._starting and not any(one.is_wanted for one in self._starting[0]):
@@ -244,7 +250,7 @@ class Hosting:
             for other in self._hosted.values() if was_up else ():
                 if other.progress().state == "full" and "serving" in other.states:
                     other.failure = None
-            self._has_room_to_give = True
+            self._has_room_to_give = self._has_garbage = True
             self._has_work.set()
 
         if agent := one.agent:

@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 from changing import answer_of, paddock_plan, states, streamed, under_load
 from hosts import Host, controller, free_port, serving_hosts
@@ -51,6 +54,28 @@ def test_each_host_runs_the_models_as_they_change(versions, answers, tmp_path):
         wait_until(lambda: placed(main) == everywhere[2:] and is_gone(by_model["a"].pid))
         assert states(main) == [("b", "ready"), ("lazy", "idle")]
         wait_until(lambda: all(len(one.cpus) > 1 for one in main.workers))
+
+
+def test_a_host_closes_the_files_of_what_is_replaced_unloaded_or_refused(versions, tmp_path):
+    def held():
+        files = psutil.Process(host.process.pid).open_files()
+        return {Path(one.path).parent.name for one in files} & {"old", "other", "wrong"}
+
+    old, other, wrong = (
+        str(shutil.copytree(versions[0], tmp_path / name)) for name in ("old", "other", "wrong")
+    )
+    port = free_port()
+    with controller(old, port, "--served-model-name", "m") as main, Host(port, "x") as host:
+        host.wait_until(lambda: serving_hosts(main))
+        main.client.load(other, name="other")
+        assert held() == {"old", "other"}
+        main.client.load(str(versions[1]), name="m")
+        wait_until(lambda: held() == {"other"})
+        main.client.unload("other")
+        wait_until(lambda: not held())
+        with pytest.raises(RequestError, match="nonsense"):
+            main.client.load(wrong, name="m", settings={"instruction-set": "nonsense"})
+        wait_until(lambda: not held())
 
 
 def test_an_idle_model_is_ready_only_while_a_host_could_load_it(versions):
