@@ -115,11 +115,12 @@ class Connection:
 
     async def converse(self, stream: Stream, hello: pb.Hello, countersign: str) -> None:
         self.token, self._failed_calls = "", 0
-        conversation = self._conversation = asyncio.create_task(
-            self._listen(stream, hello, countersign)
-        )
+        # If a hang-up cancelled this, gRPC would send it again with the status, and fail.
+        greeting = asyncio.create_task(stream.send_initial_metadata([("countersign", countersign)]))
+        conversation = asyncio.create_task(self._listen(stream, hello, greeting))
+        self._conversation = conversation
         try:
-            await asyncio.wait([conversation])
+            await asyncio.gather(greeting, conversation, return_exceptions=True)
             if not conversation.cancelled():
                 conversation.result()
         finally:
@@ -168,9 +169,9 @@ class Connection:
         if self._outcome and not self._outcome.done():
             self._outcome.set_result(cause)
 
-    async def _listen(self, stream: Stream, hello: pb.Hello, countersign: str) -> None:
+    async def _listen(self, stream: Stream, hello: pb.Hello, greeting: asyncio.Task[None]) -> None:
         self.worker.learn_tiers(hello.tier_blocks, hello.shares_tiers, self._router.workers)
-        await stream.send_initial_metadata([("countersign", countersign)])
+        await asyncio.wait([greeting])  # if it has failed, the stream has ended
         writing, progress, is_first = asyncio.Lock(), 0, True
 
         async def write(message: pb.ConnectResponse) -> None:
