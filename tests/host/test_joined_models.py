@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from changing import answer_of, paddock_plan, states, streamed, under_load
+from changing import answer_of, room_for_one, states, streamed, under_load
 from hosts import Host, controller, free_port, serving_hosts
 from servers import is_gone, wait_until
 from tiny_adapters import save_adapter
@@ -90,8 +90,7 @@ def test_an_idle_model_is_ready_only_while_a_host_could_load_it(versions):
 @pytest.mark.parametrize("names", ["x", "xy"])
 def test_hosts_without_room_for_two_copies_take_turns(versions, answers, names):
     flags, port = ["--max-model-len", 512], free_port()
-    [worker] = paddock_plan(versions[0], *flags, "--kv-cache-size", "16MiB")["workers"]
-    tight = ["--memory", worker["peak_bytes"] + (160 << 20)]
+    tight = room_for_one(versions[0], *flags)
     with contextlib.ExitStack() as stack:
         main = stack.enter_context(
             controller(versions[0], port, "--served-model-name", "m", *flags)

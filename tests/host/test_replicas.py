@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from changing import ASKED, paddock_plan, states, streamed, under_load
+from changing import ASKED, room_for_one, states, streamed, under_load
 from hosts import SECRET, Host, controller, free_port, serving_hosts
 from servers import FAULTS, is_gone, wait_until
 
@@ -30,11 +30,6 @@ def replicas(model, names, *host_flags, workers_each=1, env=FAULTS):
         expected = sorted(names * workers_each)
         hosts[0].wait_until(lambda: all(serving_hosts(one) == expected for one in pair))
         yield *pair, ports
-
-
-def room_for_one(versions):
-    [worker] = paddock_plan(versions[0], *FLAGS, "--kv-cache-size", "16MiB")["workers"]
-    return "--memory", worker["peak_bytes"] + (160 << 20)
 
 
 def pids(server):
@@ -84,7 +79,8 @@ def test_the_controller_that_a_new_worker_reaches_last_fails_no_request(versions
 @pytest.mark.usefixtures("free_cores")
 def test_both_let_the_same_host_go_first_whichever_asks_first(versions, answers):
     """Or each host would wait for the controller that has chosen the other."""
-    with replicas(versions[0], "xy", "--cores", 1, *room_for_one(versions)) as (first, second, _):
+    tight = room_for_one(versions[0], *FLAGS)
+    with replicas(versions[0], "xy", "--cores", 1, *tight) as (first, second, _):
         old = {one.host: psutil.Process(one.pid) for one in first.workers}
         (late := old["x"].parents()[1]).suspend()
         with ThreadPoolExecutor(1) as thread:
@@ -98,7 +94,7 @@ def test_both_let_the_same_host_go_first_whichever_asks_first(versions, answers)
 
 
 def test_a_rollout_without_room_and_then_a_controller_dies_in_mid_stream(versions, answers):
-    with replicas(versions[0], "x", *room_for_one(versions)) as (first, second, _):
+    with replicas(versions[0], "x", *room_for_one(versions[0], *FLAGS)) as (first, second, _):
         addresses = [first.address, second.address]
         with paddock.Client(addresses) as client, under_load(client, "m") as seen:
             second.client.load(str(versions[1]), name="m")

@@ -49,3 +49,9 @@ def states(server):
 
 def paddock_plan(*arguments):
     return json.loads(run_paddock("plan", "--json", *arguments).stdout)
+
+
+def room_for_one(model, *flags):
+    """The flags of a host that cannot hold two copies."""
+    [worker] = paddock_plan(model, *flags, "--kv-cache-size", "16MiB")["workers"]
+    return "--memory", worker["peak_bytes"] + (160 << 20)
